@@ -1,0 +1,38 @@
+// The C interface of gk. These rules hold for every function in it.
+//
+// Errors. A function that can fail returns a gk_status and leaves a message for gk_last_error.
+// It then has handed out nothing, and the context stays usable. On a GPU, wrong values inside a
+// tensor are found later: the next gk_sync or read of a tensor reports the first of them.
+//
+// Results. A `gk_tensor **` is both a result and its optional destination. If it points to NULL,
+// it receives a new tensor that the caller releases. If it points to a tensor, which must have the
+// result's shape, dtype and device, the result is written there.
+//
+// Backward. A differentiable op ends in a `gk_saved **`. Pass NULL for the result alone, or
+// receive what gk_backward needs.
+//
+// Options. A zeroed options struct, or NULL in its place, gives the defaults.
+//
+// Axes count from 0, and negative ones from the end.
+//
+// Threads. A context serves one thread at a time. Retaining and releasing is safe on any thread.
+#ifndef GK_H
+#define GK_H
+
+#include "gk/backward.h"
+#include "gk/context.h"
+#include "gk/elementwise.h"
+#include "gk/files.h"
+#include "gk/groups.h"
+#include "gk/indexing.h"
+#include "gk/matmul.h"
+#include "gk/optim.h"
+#include "gk/products.h"
+#include "gk/random.h"
+#include "gk/reduce.h"
+#include "gk/routing.h"
+#include "gk/rowwise.h"
+#include "gk/tensor.h"
+#include "gk/types.h"
+
+#endif

@@ -1,0 +1,39 @@
+// The backward pass of every differentiable op.
+#ifndef GK_BACKWARD_H
+#define GK_BACKWARD_H
+
+#include "gk/context.h"
+
+typedef struct gk_tensor gk_tensor;
+
+// What one forward call keeps for its backward. It can be used any number of times.
+typedef struct gk_saved gk_saved;
+
+typedef enum {
+  GK_GRAD_WRITE,  // `tensor` is a result: a destination, or NULL to receive a new tensor
+  GK_GRAD_ADD,    // the gradient is added to `tensor`, which may be f32 whatever the argument is
+  GK_GRAD_SKIP,   // the gradient is not computed
+} gk_grad_mode;
+
+typedef struct {
+  gk_tensor *tensor;
+  gk_grad_mode mode;
+} gk_grad;
+
+// Computes the gradients that the op's comment lists, in that order. `dy` holds the gradient of
+// each result. Entries past `grad_count`, and those of absent arguments, are skipped. It fails if
+// a tensor that it needs has been written to since the forward call.
+GK_API gk_status gk_backward(gk_context *cx, const gk_saved *saved, const gk_tensor *const *dy,
+                             int dy_count, gk_grad *grads, int grad_count);
+
+// The name of the op that made `saved`, its device, and the number of gradients that it has.
+GK_API const char *gk_saved_op(const gk_saved *saved);
+GK_API gk_device gk_saved_device(const gk_saved *saved);
+GK_API int gk_saved_grad_count(const gk_saved *saved);
+
+// A by-product that the op's comment names, or NULL. It lives as long as `saved`.
+GK_API const gk_tensor *gk_saved_tensor(const gk_saved *saved, const char *name);
+
+GK_API void gk_saved_release(gk_saved *saved);  // NULL is ignored
+
+#endif

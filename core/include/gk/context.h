@@ -1,0 +1,103 @@
+// Contexts, their devices and memory, timing, and graph capture.
+#ifndef GK_CONTEXT_H
+#define GK_CONTEXT_H
+
+#include "gk/types.h"
+
+typedef struct gk_context gk_context;
+typedef struct gk_graph gk_graph;
+
+typedef enum { GK_CPU, GK_CUDA } gk_device_kind;
+
+typedef struct {
+  gk_device_kind kind;
+  int index;
+} gk_device;
+
+GK_API const char *gk_version(void);
+
+// Makes a context. It touches no GPU until one is asked for. Fails only for lack of memory.
+GK_API gk_status gk_context_create(gk_context **out);
+
+// Drops the caller's reference. The context lives on until its last tensor is released.
+GK_API void gk_context_release(gk_context *cx);
+
+// The message of the latest failure, valid until the next one.
+GK_API const char *gk_last_error(const gk_context *cx);
+
+// Which kernels ran the latest grouped product: "hopper", "portable", "cpu", or "" before any.
+GK_API const char *gk_last_path(const gk_context *cx);
+
+// ---- Devices ----
+
+// Reads "cpu", "cuda" or "cuda:N". It does not check that the device exists.
+GK_API gk_status gk_device_parse(gk_context *cx, const char *name, gk_device *out);
+
+// "cpu", "cuda" for the first GPU, "cuda:1" and so on. The string is static.
+GK_API const char *gk_device_name(gk_device device);
+
+// The one that was set, else the one that GK_DEVICE names, else the first GPU, else the CPU.
+GK_API gk_status gk_default_device(gk_context *cx, gk_device *out);
+GK_API gk_status gk_set_default_device(gk_context *cx, gk_device device);
+
+// The number of GPUs. If it is 0, gk_last_error says why.
+GK_API int gk_gpu_count(gk_context *cx);
+
+// The strings live as long as the context.
+typedef struct {
+  const char *model;
+  const char *path;  // the best kernels that it runs: "hopper", "portable" or "cpu"
+  int processors;    // multiprocessors of a GPU, threads of the CPU
+  int capability;    // 90 for sm_90; 0 for the CPU
+} gk_device_info;
+
+GK_API gk_status gk_describe_device(gk_context *cx, gk_device device, gk_device_info *out);
+
+// Waits for every device in use, and reports the first wrong value that a kernel has met.
+GK_API gk_status gk_sync(gk_context *cx);
+
+// ---- Memory ----
+
+typedef struct {
+  size_t live;      // held by tensors
+  size_t peak;      // the highest `live` since gk_reset_peak
+  size_t reserved;  // taken from the device: live, cached, or set aside for graphs
+  size_t limit;     // the most that may be live
+} gk_memory_info;
+
+GK_API gk_status gk_memory(gk_context *cx, gk_device device, gk_memory_info *out);
+GK_API gk_status gk_reset_peak(gk_context *cx, gk_device device);
+
+// Caps the live bytes. 0 restores the default, which is the device's whole memory.
+GK_API gk_status gk_set_memory_limit(gk_context *cx, gk_device device, size_t bytes);
+
+// Gives cached memory back to the device.
+GK_API gk_status gk_trim_memory(gk_context *cx, gk_device device);
+
+// The live bytes of all devices together. It is cheap enough to ask after every op.
+GK_API size_t gk_live_bytes(const gk_context *cx);
+
+// ---- Timing ----
+
+// Starts the device's stopwatch. A GPU first idles for `lead` seconds (at most 1), so that the
+// host can queue the work ahead of it and launch overhead stays out of the measurement.
+GK_API gk_status gk_timer_start(gk_context *cx, gk_device device, double lead);
+
+// Waits for the work queued since gk_timer_start, and gives its duration.
+GK_API gk_status gk_timer_stop(gk_context *cx, gk_device device, double *seconds);
+
+// ---- Graphs ----
+
+// From here to gk_capture_end, ops on this GPU are recorded and not run. Whatever needs their
+// results on the host, and any op on another device, fails with GK_ERROR_CAPTURE.
+GK_API gk_status gk_capture_begin(gk_context *cx, gk_device device);
+
+// Ends the recording, or abandons it if `out` is NULL. The graph keeps the memory of every tensor
+// that its ops touched, whether or not the caller does.
+GK_API gk_status gk_capture_end(gk_context *cx, gk_graph **out);
+
+// Queues one run of the recorded ops.
+GK_API gk_status gk_graph_launch(gk_context *cx, gk_graph *graph);
+GK_API void gk_graph_release(gk_graph *graph);
+
+#endif

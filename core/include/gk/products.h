@@ -1,0 +1,6 @@
+#ifndef GK_PRODUCTS_H
+#define GK_PRODUCTS_H
+
+#include "gk/tensor.h"
+
+#endif

@@ -1,0 +1,60 @@
+// A cache of device memory. Blocks come in size classes, and a freed block serves the next request
+// of its class. All of a device's work is on one stream, so that needs no wait.
+//
+// While a graph is recorded, blocks come from its private pool and go back there: a replay writes
+// to the recorded addresses, so nothing else may have them until the graph is gone.
+#ifndef GK_RUNTIME_ALLOCATOR_H
+#define GK_RUNTIME_ALLOCATOR_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "backend.h"
+
+#define MAX_ALLOCATION ((size_t)1 << 48)
+#define SIZE_CLASSES 320
+
+typedef enum {
+  CHECK_NOTHING,
+  CHECK_GUARDS,  // blocks are poisoned when handed out, and have guard bytes on both sides
+  CHECK_EXACT,   // blocks have the very size asked for and are not cached, for memory checkers
+} memory_check;
+
+typedef struct pool pool;
+
+typedef struct block {
+  void *data;
+  size_t bytes, size;  // asked for, and taken from the device
+  pool *pool;
+  struct block *next;  // for the holder's use; links the free list otherwise
+} block;
+
+struct pool {
+  block *free[SIZE_CLASSES];
+  size_t blocks_out;
+  bool closed;  // its graph is gone, and the pool goes with its last block
+};
+
+typedef struct {
+  const backend *backend;
+  queue *queue;
+  memory_check check;
+  pthread_mutex_t lock;  // tensors may be released on any thread
+  pool shared, *recording;
+  atomic_size_t live;
+  size_t peak, reserved, limit;
+} allocator;
+
+void allocator_init(allocator *a, const backend *backend, queue *q, memory_check check);
+void allocator_destroy(allocator *a);
+
+block *allocator_take(allocator *a, size_t bytes);  // NULL if the device or the limit refuses
+void allocator_give(allocator *a, block *b);
+void allocator_trim(allocator *a);
+
+// Blocks come from a new private pool until allocator_stop_recording. NULL for lack of memory.
+pool *allocator_start_recording(allocator *a);
+void allocator_stop_recording(allocator *a);
+void allocator_close_pool(allocator *a, pool *p);
+
+#endif

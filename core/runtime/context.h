@@ -1,0 +1,53 @@
+// The inside of a context: its open devices, its message, and the graph being recorded.
+#ifndef GK_RUNTIME_CONTEXT_H
+#define GK_RUNTIME_CONTEXT_H
+
+#include "gk.h"
+#include "runtime/allocator.h"
+
+#define MAX_GPUS 16
+#define DEVICE_SLOTS (1 + MAX_GPUS)
+
+typedef struct {
+  gk_context *cx;
+  gk_device id;
+  const backend *backend;
+  queue *queue;
+  allocator allocator;
+} device;
+
+struct gk_context {
+  atomic_int references;
+  device *devices[DEVICE_SLOTS];  // the CPU, then the GPUs; each is opened on first use
+  gk_device default_device;
+  bool has_default;
+  uint64_t seed;  // where the generator of a device that opens later starts
+  gk_graph *recording;
+  uint64_t recordings;  // numbers the graphs
+  const char *path;
+  char message[1024];
+};
+
+void context_retain(gk_context *cx);
+
+// Keeps a message and returns `status`. The values may include the previous message.
+gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...) PRINTF_LIKE(3);
+
+// Opens the device if need be.
+gk_status context_device(gk_context *cx, gk_device id, device **out);
+
+void device_close(device *dev);
+
+// Passes on a back end's status, with its message under the name of `what`.
+gk_status device_status(device *dev, const char *what, gk_status status);
+
+// Reports, and forgets, the wrong value that a kernel met. The device must be idle.
+gk_status device_take_fault(device *dev);
+
+// Waits for the device and reports its fault.
+gk_status device_sync(device *dev, const char *what);
+
+// Fails, saying that `what` needs to wait for the device, if a graph is being recorded.
+gk_status refuse_capture(gk_context *cx, const char *what);
+
+#endif

@@ -1,0 +1,193 @@
+// Devices: their names, opening them, and turning what they report into messages.
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/context.h"
+
+static const char *const DEVICE_NAMES[DEVICE_SLOTS] = {
+    "cpu",    "cuda",   "cuda:1",  "cuda:2",  "cuda:3",  "cuda:4",  "cuda:5",  "cuda:6", "cuda:7",
+    "cuda:8", "cuda:9", "cuda:10", "cuda:11", "cuda:12", "cuda:13", "cuda:14", "cuda:15"};
+
+// -1 for a value that names no device.
+static int slot_of(gk_device id) {
+  if (id.kind == GK_CPU) return id.index == 0 ? 0 : -1;
+  return id.kind == GK_CUDA && id.index >= 0 && id.index < MAX_GPUS ? 1 + id.index : -1;
+}
+
+const char *gk_device_name(gk_device id) {
+  int slot = slot_of(id);
+  return slot < 0 ? "no device" : DEVICE_NAMES[slot];
+}
+
+gk_status gk_device_parse(gk_context *cx, const char *name, gk_device *out) {
+  const char *plain = strcmp(name, "cuda:0") == 0 ? "cuda" : name;
+  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+    if (strcmp(plain, DEVICE_NAMES[slot]) != 0) continue;
+    *out = slot == 0 ? (gk_device){GK_CPU, 0} : (gk_device){GK_CUDA, slot - 1};
+    return GK_OK;
+  }
+  return context_fail(cx, GK_ERROR_ARGUMENT,
+                      "device must be \"cpu\", \"cuda\" or \"cuda:N\" (N below %d), got \"%.64s\"",
+                      MAX_GPUS, name);
+}
+
+static gk_status read_memory_check(gk_context *cx, memory_check *check) {
+  const char *value = getenv("GK_MEMORY_CHECK");
+  if (!value || !*value) {
+    *check = CHECK_NOTHING;
+  } else if (strcmp(value, "guards") == 0) {
+    *check = CHECK_GUARDS;
+  } else if (strcmp(value, "exact") == 0) {
+    *check = CHECK_EXACT;
+  } else {
+    return context_fail(cx, GK_ERROR_ARGUMENT, "GK_MEMORY_CHECK is \"%.64s\", not guards or exact",
+                        value);
+  }
+  return GK_OK;
+}
+
+static gk_status seed_new_device(device *dev) {
+  rng_state start = {.seed = dev->cx->seed};
+  dev->backend->enter(dev->queue);
+  gk_status status =
+      dev->backend->upload(dev->queue, &(upload_args){dev->queue->rng, &start, sizeof start});
+  dev->backend->leave(dev->queue);
+  return device_status(dev, gk_device_name(dev->id), status);
+}
+
+static gk_status device_open(gk_context *cx, gk_device id, device **out) {
+  memory_check check = CHECK_NOTHING;
+  gk_status status = read_memory_check(cx, &check);
+  if (status != GK_OK) return status;
+
+  const backend *table = id.kind == GK_CPU ? cpu_backend() : cuda_backend();
+  const char *name = gk_device_name(id);
+  char why[512];
+  int count = table->count(why, sizeof why);
+  if (count > 0 && id.index >= count) {
+    return context_fail(cx, GK_ERROR_DEVICE, "%s is not available: this machine has %d GPU%s", name,
+                        count, count == 1 ? "" : "s");
+  }
+  queue *q = count > 0 ? table->open(id.index, why, sizeof why) : NULL;
+  if (!q) return context_fail(cx, GK_ERROR_DEVICE, "%s is not available: %s", name, why);
+
+  device *dev = malloc(sizeof *dev);
+  if (!dev) {
+    table->close(q);
+    return context_fail(cx, GK_ERROR_MEMORY, "out of memory while opening %s", name);
+  }
+  *dev = (device){.cx = cx, .id = id, .backend = table, .queue = q};
+  allocator_init(&dev->allocator, table, q, check);
+  status = seed_new_device(dev);
+  if (status == GK_OK) {
+    *out = dev;
+  } else {
+    device_close(dev);
+  }
+  return status;
+}
+
+void device_close(device *dev) {
+  allocator_destroy(&dev->allocator);
+  dev->backend->close(dev->queue);
+  free(dev);
+}
+
+gk_status context_device(gk_context *cx, gk_device id, device **out) {
+  int slot = slot_of(id);
+  *out = NULL;
+  if (slot < 0) {
+    return context_fail(cx, GK_ERROR_ARGUMENT, "there is no device of kind %d and index %d",
+                        (int)id.kind, id.index);
+  }
+  gk_status status = cx->devices[slot] ? GK_OK : device_open(cx, id, &cx->devices[slot]);
+  *out = cx->devices[slot];
+  return status;
+}
+
+int gk_gpu_count(gk_context *cx) {
+  device *first;
+  if (context_device(cx, (gk_device){GK_CUDA, 0}, &first) != GK_OK) return 0;
+  char why[512];
+  int count = first->backend->count(why, sizeof why);
+  return count < MAX_GPUS ? count : MAX_GPUS;
+}
+
+gk_status gk_set_default_device(gk_context *cx, gk_device id) {
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (status != GK_OK) return status;
+  cx->default_device = id;
+  cx->has_default = true;
+  return GK_OK;
+}
+
+// A GPU that is there but will not open is an error: falling back in silence would hide it.
+static gk_status choose_default(gk_context *cx) {
+  const char *name = getenv("GK_DEVICE");
+  gk_device id = {GK_CPU, 0};
+  if (!name || !*name) {
+    char why[512];
+    if (cuda_backend()->count(why, sizeof why) > 0) id.kind = GK_CUDA;
+    return gk_set_default_device(cx, id);
+  }
+  gk_status status = gk_device_parse(cx, name, &id);
+  if (status == GK_OK) status = gk_set_default_device(cx, id);
+  return status == GK_OK ? GK_OK : context_fail(cx, status, "GK_DEVICE: %s", cx->message);
+}
+
+gk_status gk_default_device(gk_context *cx, gk_device *out) {
+  gk_status status = cx->has_default ? GK_OK : choose_default(cx);
+  *out = cx->default_device;
+  return status;
+}
+
+gk_status gk_describe_device(gk_context *cx, gk_device id, gk_device_info *out) {
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (status != GK_OK) return status;
+  const queue *q = dev->queue;
+  *out = (gk_device_info){q->model, q->best_path, q->processors, q->capability};
+  return GK_OK;
+}
+
+gk_status device_status(device *dev, const char *what, gk_status status) {
+  return status == GK_OK ? GK_OK
+                         : context_fail(dev->cx, status, "%s: %s", what, dev->queue->message);
+}
+
+gk_status device_take_fault(device *dev) {
+  fault_record f = *dev->queue->fault;
+  if (f.kind == FAULT_NONE) return GK_OK;
+  dev->queue->fault->kind = FAULT_NONE;
+  gk_context *cx = dev->cx;
+  switch (f.kind) {
+    case FAULT_RANGE:
+      return context_fail(cx, GK_ERROR_DATA, "%s: %s holds %" PRId64 ", outside 0 .. %" PRId64,
+                          f.op, f.argument, f.value, f.limit - 1);
+    case FAULT_NEGATIVE:
+      return context_fail(cx, GK_ERROR_DATA, "%s: %s holds %" PRId64 ", which is negative", f.op,
+                          f.argument, f.value);
+    case FAULT_SUM:
+      return context_fail(cx, GK_ERROR_DATA,
+                          "%s: %s add up to %" PRId64 ", but there are %" PRId64 " rows", f.op,
+                          f.argument, f.value, f.limit);
+    case FAULT_ZERO:
+      return context_fail(cx, GK_ERROR_DATA, "%s: %s holds 0, which cannot divide", f.op,
+                          f.argument);
+    default:
+      return context_fail(cx, GK_ERROR_DEVICE,
+                          "%s: a kernel wrote byte %" PRId64 " of a buffer of %" PRId64 " bytes",
+                          f.op, f.value, f.limit);
+  }
+}
+
+gk_status device_sync(device *dev, const char *what) {
+  gk_status status = refuse_capture(dev->cx, what);
+  if (status != GK_OK) return status;
+  dev->backend->enter(dev->queue);
+  status = dev->backend->sync(dev->queue);
+  dev->backend->leave(dev->queue);
+  return status == GK_OK ? device_take_fault(dev) : device_status(dev, what, status);
+}

@@ -1,0 +1,118 @@
+// Recording ops as a graph, and replaying it.
+#include <stdlib.h>
+
+#include "runtime/tensor.h"
+
+typedef struct {
+  storage *storage;
+  bool written;
+} held_storage;
+
+struct gk_graph {
+  device *device;  // the graph holds a reference to its context
+  uint64_t number;
+  pool *pool;
+  void *runnable;
+  held_storage *held;  // what its ops touched outside the pool
+  size_t count, capacity;
+};
+
+device *graph_device(const gk_graph *graph) {
+  return graph->device;
+}
+
+bool graph_hold(gk_graph *graph, storage *s, bool written) {
+  if (s->block->pool == graph->pool) return true;
+  if (s->recording == graph->number) {
+    graph->held[s->recording_place].written |= written;
+    return true;
+  }
+  if (graph->count == graph->capacity) {
+    size_t capacity = graph->capacity > 0 ? 2 * graph->capacity : 64;
+    held_storage *held = realloc(graph->held, capacity * sizeof *held);
+    if (!held) return false;
+    graph->held = held;
+    graph->capacity = capacity;
+  }
+  storage_retain(s);
+  s->recording = graph->number;
+  s->recording_place = graph->count;
+  graph->held[graph->count++] = (held_storage){s, written};
+  return true;
+}
+
+void gk_graph_release(gk_graph *graph) {
+  if (!graph) return;
+  device *dev = graph->device;
+  if (graph->runnable) dev->backend->graph_release(graph->runnable);
+  for (size_t i = 0; i < graph->count; i++) storage_release(graph->held[i].storage);
+  allocator_close_pool(&dev->allocator, graph->pool);
+  free(graph->held);
+  free(graph);
+  gk_context_release(dev->cx);
+}
+
+gk_status gk_capture_begin(gk_context *cx, gk_device id) {
+  if (cx->recording) {
+    return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph is already being recorded");
+  }
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (status != GK_OK) return status;
+  if (!dev->backend->capture_begin) {
+    return context_fail(cx, GK_ERROR_CAPTURE, "capture: %s has no graphs", gk_device_name(id));
+  }
+  gk_graph *graph = malloc(sizeof *graph);
+  pool *private_pool = graph ? allocator_start_recording(&dev->allocator) : NULL;
+  if (!private_pool) {
+    free(graph);
+    return context_fail(cx, GK_ERROR_MEMORY, "capture: out of host memory");
+  }
+  context_retain(cx);
+  *graph = (gk_graph){.device = dev, .number = ++cx->recordings, .pool = private_pool};
+
+  dev->backend->enter(dev->queue);
+  status = dev->backend->capture_begin(dev->queue);
+  dev->backend->leave(dev->queue);
+  if (status == GK_OK) {
+    cx->recording = graph;
+  } else {
+    allocator_stop_recording(&dev->allocator);
+    gk_graph_release(graph);
+  }
+  return device_status(dev, "capture", status);
+}
+
+gk_status gk_capture_end(gk_context *cx, gk_graph **out) {
+  gk_graph *graph = cx->recording;
+  if (!graph) return context_fail(cx, GK_ERROR_CAPTURE, "capture: no graph is being recorded");
+  device *dev = graph->device;
+  cx->recording = NULL;
+  dev->backend->enter(dev->queue);
+  gk_status status = dev->backend->capture_end(dev->queue, out ? &graph->runnable : NULL);
+  dev->backend->leave(dev->queue);
+  allocator_stop_recording(&dev->allocator);
+  status = device_status(dev, "capture", status);
+  if (status == GK_OK && out) {
+    *out = graph;
+  } else {
+    gk_graph_release(graph);
+  }
+  return status;
+}
+
+gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
+  if (!graph || graph->device->cx != cx) {
+    return context_fail(cx, GK_ERROR_ARGUMENT, "capture: graph is not one of this context's");
+  }
+  if (cx->recording) {
+    return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph cannot run inside a recording");
+  }
+  for (size_t i = 0; i < graph->count; i++)
+    graph->held[i].storage->version += graph->held[i].written;
+  device *dev = graph->device;
+  dev->backend->enter(dev->queue);
+  gk_status status = dev->backend->graph_launch(dev->queue, graph->runnable);
+  dev->backend->leave(dev->queue);
+  return device_status(dev, "capture", status);
+}

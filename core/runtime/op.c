@@ -1,0 +1,288 @@
+// The op frame's ownership of tensors and memory, and its calls into the back end.
+#include "runtime/op.h"
+
+#include <stdalign.h>
+#include <stdlib.h>
+
+#include "runtime/saved.h"
+
+struct host_memory {
+  struct host_memory *next;
+  alignas(max_align_t) char bytes[];
+};
+
+static held_tensor *held(op_frame *op) {
+  return op->spilled ? op->spilled : op->inline_held;
+}
+
+static bool is_owned(held_role role) {
+  return role == HELD_TEMPORARY || role == HELD_RESULT;
+}
+
+void *op_host_memory(op_frame *op, size_t count, size_t item_size) {
+  if (!op_ok(op)) return NULL;
+  size_t bytes;
+  bool fits = !__builtin_mul_overflow(count, item_size, &bytes) && bytes <= MAX_ALLOCATION;
+  struct host_memory *memory = fits ? calloc(1, sizeof *memory + bytes) : NULL;
+  if (!memory) {
+    op_fail(op, GK_ERROR_MEMORY, "out of host memory");
+    return NULL;
+  }
+  memory->next = op->host;
+  op->host = memory;
+  return memory->bytes;
+}
+
+static bool make_room(op_frame *op) {
+  if (op->count < op->capacity) return true;
+  held_tensor *larger = op_host_memory(op, 2 * (size_t)op->capacity, sizeof *larger);
+  if (!larger) return false;
+  memcpy(larger, held(op), (size_t)op->count * sizeof *larger);
+  op->spilled = larger;
+  op->capacity *= 2;
+  return true;
+}
+
+// Returns `t`, or NULL after a failure, which releases it if the role is an owner's.
+static gk_tensor *hold(op_frame *op, held_role role, gk_tensor *t, gk_tensor **slot) {
+  if (op_ok(op) && t && make_room(op)) {
+    held(op)[op->count++] = (held_tensor){role, t, slot};
+    return t;
+  }
+  if (is_owned(role)) gk_tensor_release(t);
+  return NULL;
+}
+
+// A replay would leave out work on any other device.
+static bool use_device(op_frame *op, device *dev, const char *source) {
+  const gk_graph *graph = op->cx->recording;
+  op->device = dev;
+  op->device_source = source;
+  return !graph || graph_device(graph) == dev ||
+         op_fail(op, GK_ERROR_CAPTURE, "work on %s cannot be captured in a graph of %s",
+                 gk_device_name(dev->id), gk_device_name(graph_device(graph)->id));
+}
+
+bool op_device(op_frame *op, gk_device id) {
+  device *dev;
+  return op_ok(op) && op_check(op, context_device(op->cx, id, &dev)) &&
+         use_device(op, dev, "the result");
+}
+
+static bool admit(op_frame *op, const char *name, const gk_tensor *t, unsigned types,
+                  bool written) {
+  if (!OP_REQUIRE(op, t, "%s is missing", name)) return false;
+  device *dev = tensor_device(t);
+  gk_graph *graph = op->cx->recording;
+  return OP_REQUIRE(op, dev->cx == op->cx, "%s belongs to another context", name) &&
+         (op->device || use_device(op, dev, name)) &&
+         OP_REQUIRE(op, dev == op->device, "%s is on %s, but %s is on %s", op->device_source,
+                    gk_device_name(op->device->id), name, gk_device_name(dev->id)) &&
+         op_dtype(op, name, t->dtype, types) &&
+         OP_REQUIRE(op, !written || !t->storage->read_only, "%s is read-only", name) &&
+         OP_REQUIRE(op, !written || !tensor_repeats(t),
+                    "%s is an expanded view, which cannot be written to", name) &&
+         (!graph || graph_hold(graph, t->storage, written) ||
+          op_fail(op, GK_ERROR_MEMORY, "out of host memory"));
+}
+
+bool op_declare(op_frame *op, const char *name, const gk_tensor *t, unsigned types) {
+  return admit(op, name, t, types, false) && hold(op, HELD_INPUT, (gk_tensor *)t, NULL);
+}
+
+bool op_target(op_frame *op, const char *name, gk_tensor *t, unsigned types) {
+  return admit(op, name, t, types, true) && hold(op, HELD_TARGET, t, NULL);
+}
+
+static gk_tensor *allocate(op_frame *op, gk_dtype dtype, gk_shape shape) {
+  if (!op_valid_shape(op, shape)) return NULL;
+  gk_tensor *t = tensor_new(op->device, op->name, dtype, shape);
+  if (!t) op->status = GK_ERROR_MEMORY;
+  return t;
+}
+
+gk_tensor *op_temporary(op_frame *op, gk_dtype dtype, gk_shape shape) {
+  return hold(op, HELD_TEMPORARY, allocate(op, dtype, shape), NULL);
+}
+
+gk_tensor *op_adopt(op_frame *op, gk_tensor *t) {
+  return hold(op, HELD_TEMPORARY, t, NULL);
+}
+
+bool op_overlaps(op_frame *op, const gk_tensor *t) {
+  for (int i = 0; i < op->count; i++) {
+    if (tensors_overlap(held(op)[i].tensor, t)) return true;
+  }
+  return false;
+}
+
+bool op_overwrites(op_frame *op, const gk_tensor *t) {
+  for (int i = 0; i < op->count; i++) {
+    const held_tensor *h = &held(op)[i];
+    if (h->role == HELD_RESULT && *h->slot && tensors_overlap(*h->slot, t)) return true;
+  }
+  return false;
+}
+
+gk_tensor *op_result(op_frame *op, const char *name, gk_tensor **slot, gk_dtype dtype,
+                     gk_shape shape) {
+  if (!OP_REQUIRE(op, slot, "%s has nowhere to go", name)) return NULL;
+  gk_tensor *destination = *slot;
+  if (destination) {
+    bool direct = gk_tensor_is_contiguous(destination) && !op_overlaps(op, destination);
+    if (!op_target(op, name, destination, TYPE(dtype)) || !op_shape(op, name, destination, shape)) {
+      return NULL;
+    }
+    if (direct) return destination;
+  }
+  return hold(op, HELD_RESULT, allocate(op, dtype, shape), slot);
+}
+
+gk_tensor *op_view(op_frame *op, const gk_tensor *t, int64_t offset, gk_shape shape,
+                   const int64_t *stride) {
+  if (!op_ok(op)) return NULL;
+  gk_tensor *view = tensor_view(t);
+  if (!view) {
+    op_fail(op, GK_ERROR_MEMORY, "out of host memory");
+    return NULL;
+  }
+  view->shape = shape;
+  if (shape_numel(shape) > 0) view->data = element_at(t->data, t->dtype, offset);
+  if (stride) {
+    memcpy(view->stride, stride, (size_t)shape.rank * sizeof *stride);
+  } else {
+    tensor_set_contiguous_strides(view);
+  }
+  return op_adopt(op, view);
+}
+
+static const gk_tensor *copy_of(op_frame *op, const gk_tensor *t, gk_dtype dtype) {
+  gk_tensor *copy = op_temporary(op, dtype, t->shape);
+  return op_copy(op, copy, t) ? copy : NULL;
+}
+
+const gk_tensor *op_as(op_frame *op, const gk_tensor *t, gk_dtype dtype) {
+  if (!op_ok(op) || !t) return NULL;
+  return t->dtype == dtype && gk_tensor_is_contiguous(t) ? t : copy_of(op, t, dtype);
+}
+
+const gk_tensor *op_contiguous(op_frame *op, const gk_tensor *t) {
+  return t ? op_as(op, t, t->dtype) : NULL;
+}
+
+const gk_tensor *op_unaliased(op_frame *op, const gk_tensor *t, const gk_tensor *target) {
+  if (!op_ok(op) || !t) return NULL;
+  return tensors_overlap(t, target) && !tensors_coincide(t, target) ? copy_of(op, t, t->dtype) : t;
+}
+
+static void *kernel_scratch(void *owner, size_t bytes) {
+  op_frame *op = owner;
+  allocator *a = &op->device->allocator;
+  block *b = allocator_take(a, bytes);
+  if (!b) {
+    queue_fail(a->queue, GK_ERROR_MEMORY, "out of memory on %s for %zu bytes of scratch",
+               gk_device_name(op->device->id), bytes);
+    return NULL;
+  }
+  if (a->check == CHECK_GUARDS) a->backend->poison(a->queue, &(poison_args){b->data, bytes});
+  b->next = op->blocks;
+  op->blocks = b;
+  return b->data;
+}
+
+queue *op_enter(op_frame *op) {
+  queue *q = op->device->queue;
+  q->op = op->name;
+  q->scratch = kernel_scratch;
+  q->owner = op;
+  q->path = NULL;
+  op->device->backend->enter(q);
+  return q;
+}
+
+bool op_leave(op_frame *op, gk_status status) {
+  device *dev = op->device;
+  dev->backend->leave(dev->queue);
+  if (dev->queue->path) op->cx->path = dev->queue->path;
+  gk_status fault = dev->backend->is_host ? device_take_fault(dev) : GK_OK;
+  return op_check(op, status == GK_OK ? fault : device_status(dev, op->name, status));
+}
+
+bool op_copy(op_frame *op, gk_tensor *to, const gk_tensor *from) {
+  return OP_RUN(op, copy, .walk = WALK(to->shape, to, from));
+}
+
+bool op_add(op_frame *op, gk_tensor *to, const gk_tensor *from) {
+  return OP_RUN(op, copy, .walk = WALK(to->shape, to, from), .add = true);
+}
+
+bool op_fill(op_frame *op, gk_tensor *to, gk_scalar value) {
+  if (!op_ok(op)) return false;
+  union {
+    uint64_t u64;
+    double f64;
+    float f32;
+    uint32_t u32;
+    uint16_t u16;
+  } element = {0};
+  if (value.is_integer) {
+    store_integer(&element, to->dtype, 0, value.integer);
+  } else {
+    store_real(&element, to->dtype, 0, value.real);
+  }
+  fill_args args = {.walk = WALK(to->shape, to)};
+  memcpy(&args.bits, &element, sizeof args.bits);
+  return OP_RUN_ARGS(op, fill, &args);
+}
+
+static void check_guards(op_frame *op) {
+  for (int i = 0; i < op->count; i++) {
+    const held_tensor *h = &held(op)[i];
+    const block *b = h->tensor->storage->block;
+    if (h->role == HELD_INPUT || tensor_device(h->tensor) != op->device) continue;
+    OP_RUN(op, check_guards, b->data, b->bytes);
+  }
+  for (const block *b = op->blocks; b; b = b->next) OP_RUN(op, check_guards, b->data, b->bytes);
+}
+
+static void finish_writes(op_frame *op) {
+  for (int i = 0; i < op->count; i++) {
+    const held_tensor *h = &held(op)[i];
+    if (h->role == HELD_RESULT && *h->slot) op_copy(op, *h->slot, h->tensor);
+    if (h->role == HELD_TARGET && op->status != GK_ERROR_ARGUMENT) h->tensor->storage->version++;
+  }
+  if (op->device && op->device->allocator.check == CHECK_GUARDS) check_guards(op);
+}
+
+static void hand_over(op_frame *op) {
+  if (op->saved && op_ok(op)) {
+    saved_seal(op->saved);
+    *op->saved_slot = op->saved;
+  } else {
+    gk_saved_release(op->saved);
+  }
+  for (int i = 0; i < op->count; i++) {
+    const held_tensor *h = &held(op)[i];
+    if (h->role == HELD_RESULT && op_ok(op) && !*h->slot) {
+      *h->slot = h->tensor;
+    } else if (is_owned(h->role)) {
+      gk_tensor_release(h->tensor);
+    }
+  }
+}
+
+gk_status op_end(op_frame *op) {
+  finish_writes(op);
+  hand_over(op);
+  while (op->blocks) {
+    block *b = op->blocks;
+    op->blocks = b->next;
+    allocator_give(&op->device->allocator, b);
+  }
+  while (op->host) {
+    struct host_memory *memory = op->host;
+    op->host = memory->next;
+    free(memory);
+  }
+  return op->status;
+}

@@ -1,0 +1,49 @@
+// How an op declares its backward pass. At the end of the forward:
+//
+//   if (op_save(&op, saved, softmax_backward, &params, sizeof params)) {
+//     save_result(&op, out);
+//     save_gradient(&op, "x", x);
+//     save_tensor(&op, "y", out);
+//   }
+//
+// gk_backward then checks dy and the kept tensors, allocates the gradients, and calls the function.
+#ifndef GK_RUNTIME_SAVED_H
+#define GK_RUNTIME_SAVED_H
+
+#include "runtime/op.h"
+
+// Each array is in the order of the calls that declared it.
+typedef struct {
+  const void *params;
+  const gk_tensor *const *tensor;
+  const gk_tensor *const *dy;  // with the result's shape and dtype, but any strides
+  gk_tensor *const *grad;      // contiguous and like the argument; NULL where it is not wanted
+  const bool *add;             // the gradient is an f32 buffer to add to: see save_weight_gradient
+  int results, grads;
+} backward_call;
+
+typedef void backward_function(op_frame *op, const backward_call *call);
+
+// False if `slot` is NULL or the op has failed. The parameters are copied.
+bool op_save(op_frame *op, gk_saved **slot, backward_function *backward, const void *params,
+             size_t size);
+
+// Declares a result, for which the caller will give a dy.
+void save_result(op_frame *op, const gk_tensor *result);
+
+// Declares the next gradient. It is never wanted if `argument` is NULL or not of a real type.
+void save_gradient(op_frame *op, const char *name, const gk_tensor *argument);
+
+// The same, where the backward function can itself add the gradient to an f32 buffer.
+void save_weight_gradient(op_frame *op, const char *name, const gk_tensor *argument);
+
+// Keeps a tensor, or NULL, for the backward function.
+void save_tensor(op_frame *op, const char *name, const gk_tensor *t);
+
+// The same, and callers can read it by name: gk_saved_tensor in C, ctx.name in Lua.
+void save_by_product(op_frame *op, const char *name, const gk_tensor *t);
+
+// Notes the kept tensors' versions, once the op has written its destinations.
+void saved_seal(gk_saved *saved);
+
+#endif

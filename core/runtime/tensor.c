@@ -1,0 +1,160 @@
+// Making, sharing and inspecting tensors.
+#include "runtime/tensor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "numeric.h"
+
+const char *gk_dtype_name(gk_dtype dtype) {
+  static const char *const names[] = {"f32", "f16", "bf16", "f64", "i32", "i64", "u8", "bool"};
+  return (unsigned)dtype <= GK_BOOL ? names[dtype] : NULL;
+}
+
+size_t gk_dtype_size(gk_dtype dtype) {
+  return (size_t)dtype_size(dtype);
+}
+
+block *device_allocate(device *dev, const char *what, size_t bytes) {
+  allocator *a = &dev->allocator;
+  block *b = allocator_take(a, bytes);
+  if (!b) {
+    const double mebibyte = 1 << 20;
+    context_fail(dev->cx, GK_ERROR_MEMORY,
+                 "%s: out of memory on %s: %.1f MiB more are needed, with %.1f of %.1f MiB in use",
+                 what, gk_device_name(dev->id), (double)bytes / mebibyte,
+                 (double)a->live / mebibyte, (double)a->limit / mebibyte);
+  } else if (a->check == CHECK_GUARDS) {
+    dev->backend->enter(dev->queue);
+    dev->backend->poison(dev->queue, &(poison_args){b->data, bytes});
+    dev->backend->leave(dev->queue);
+  }
+  return b;
+}
+
+void storage_retain(storage *s) {
+  atomic_fetch_add_explicit(&s->references, 1, memory_order_relaxed);
+}
+
+void storage_release(storage *s) {
+  if (atomic_fetch_sub(&s->references, 1) > 1) return;
+  device *dev = s->device;
+  allocator_give(&dev->allocator, s->block);
+  free(s);
+  gk_context_release(dev->cx);
+}
+
+void tensor_set_contiguous_strides(gk_tensor *t) {
+  int64_t stride = 1;
+  for (int axis = t->shape.rank - 1; axis >= 0; axis--) {
+    t->stride[axis] = stride;
+    stride *= max64(t->shape.size[axis], 1);
+  }
+}
+
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape) {
+  block *b = device_allocate(dev, what, (size_t)shape_numel(shape) * gk_dtype_size(dtype));
+  if (!b) return NULL;
+  storage *s = malloc(sizeof *s);
+  gk_tensor *t = malloc(sizeof *t);
+  if (!s || !t) {
+    free(s);
+    free(t);
+    allocator_give(&dev->allocator, b);
+    context_fail(dev->cx, GK_ERROR_MEMORY, "%s: out of host memory", what);
+    return NULL;
+  }
+  context_retain(dev->cx);
+  *s = (storage){.references = 1, .device = dev, .block = b};
+  *t = (gk_tensor){.references = 1, .storage = s, .data = b->data, .dtype = dtype, .shape = shape};
+  tensor_set_contiguous_strides(t);
+  return t;
+}
+
+gk_tensor *tensor_view(const gk_tensor *layout) {
+  gk_tensor *t = malloc(sizeof *t);
+  if (!t) return NULL;
+  *t = (gk_tensor){.references = 1,
+                   .storage = layout->storage,
+                   .data = layout->data,
+                   .dtype = layout->dtype,
+                   .shape = layout->shape};
+  memcpy(t->stride, layout->stride, sizeof t->stride);
+  storage_retain(t->storage);
+  return t;
+}
+
+gk_tensor *gk_tensor_retain(const gk_tensor *t) {
+  gk_tensor *shared = (gk_tensor *)t;
+  if (shared) atomic_fetch_add_explicit(&shared->references, 1, memory_order_relaxed);
+  return shared;
+}
+
+void gk_tensor_release(gk_tensor *t) {
+  if (!t || atomic_fetch_sub(&t->references, 1) > 1) return;
+  storage_release(t->storage);
+  free(t);
+}
+
+gk_dtype gk_tensor_dtype(const gk_tensor *t) {
+  return t->dtype;
+}
+
+gk_device gk_tensor_device(const gk_tensor *t) {
+  return tensor_device(t)->id;
+}
+
+const gk_shape *gk_tensor_shape(const gk_tensor *t) {
+  return &t->shape;
+}
+
+const int64_t *gk_tensor_strides(const gk_tensor *t) {
+  return t->stride;
+}
+
+int64_t gk_tensor_numel(const gk_tensor *t) {
+  return shape_numel(t->shape);
+}
+
+void *gk_tensor_data(const gk_tensor *t) {
+  return t->data;
+}
+
+size_t tensor_bytes(const gk_tensor *t) {
+  return (size_t)gk_tensor_numel(t) * gk_dtype_size(t->dtype);
+}
+
+bool gk_tensor_is_contiguous(const gk_tensor *t) {
+  int64_t expected = 1;
+  bool in_order = true;
+  for (int axis = t->shape.rank - 1; axis >= 0; axis--) {
+    if (t->shape.size[axis] != 1 && t->stride[axis] != expected) in_order = false;
+    expected *= t->shape.size[axis];
+  }
+  return in_order || expected == 0;
+}
+
+bool tensor_repeats(const gk_tensor *t) {
+  for (int axis = 0; axis < t->shape.rank; axis++) {
+    if (t->stride[axis] == 0 && t->shape.size[axis] > 1) return gk_tensor_numel(t) > 0;
+  }
+  return false;
+}
+
+static const char *past_last_byte(const gk_tensor *t) {
+  int64_t last = 0;
+  for (int axis = 0; axis < t->shape.rank; axis++) {
+    last += (t->shape.size[axis] - 1) * t->stride[axis];
+  }
+  return element_at(t->data, t->dtype, last + 1);
+}
+
+bool tensors_overlap(const gk_tensor *a, const gk_tensor *b) {
+  if (a->storage != b->storage || gk_tensor_numel(a) == 0 || gk_tensor_numel(b) == 0) return false;
+  return (const char *)a->data < past_last_byte(b) && (const char *)b->data < past_last_byte(a);
+}
+
+bool tensors_coincide(const gk_tensor *a, const gk_tensor *b) {
+  return a->data == b->data && a->dtype == b->dtype && shape_equal(a->shape, b->shape) &&
+         memcmp(a->stride, b->stride, (size_t)a->shape.rank * sizeof *a->stride) == 0;
+}

@@ -1,0 +1,62 @@
+// The inside of a tensor and of its storage.
+#ifndef GK_RUNTIME_TENSOR_H
+#define GK_RUNTIME_TENSOR_H
+
+#include "runtime/context.h"
+#include "runtime/shape.h"
+
+typedef struct {
+  atomic_int references;
+  device *device;  // the storage holds a reference to its context
+  block *block;
+  uint64_t version;  // counts writes in place, so that a backward pass can notice them
+  bool read_only;
+  uint64_t recording;  // the number of the latest graph that holds it, and its place there
+  size_t recording_place;
+} storage;
+
+struct gk_tensor {
+  atomic_int references;
+  storage *storage;
+  void *data;
+  gk_dtype dtype;
+  gk_shape shape;
+  int64_t stride[GK_MAX_AXES];  // in elements, never negative
+};
+
+static inline device *tensor_device(const gk_tensor *t) {
+  return t->storage->device;
+}
+
+// The data of a tensor that may be absent.
+static inline void *data_or_null(const gk_tensor *t) {
+  return t ? t->data : NULL;
+}
+
+void storage_retain(storage *s);
+void storage_release(storage *s);
+
+// A block for `what`, poisoned if memory is checked. On NULL, the context has a message.
+block *device_allocate(device *dev, const char *what, size_t bytes);
+
+// A contiguous tensor of a valid shape. On NULL, the context has a message.
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape);
+
+// A new tensor like `layout`, which lies in the storage that it names. NULL for lack of memory.
+gk_tensor *tensor_view(const gk_tensor *layout);
+
+void tensor_set_contiguous_strides(gk_tensor *t);
+size_t tensor_bytes(const gk_tensor *t);
+
+// Whether one element stands at several positions, as in an expanded view.
+bool tensor_repeats(const gk_tensor *t);
+
+// Whether the two may share an element, and whether they are the same elements in the same order.
+bool tensors_overlap(const gk_tensor *a, const gk_tensor *b);
+bool tensors_coincide(const gk_tensor *a, const gk_tensor *b);
+
+// Makes the graph being recorded keep `s`. False for lack of memory.
+bool graph_hold(gk_graph *graph, storage *s, bool written);
+device *graph_device(const gk_graph *graph);
+
+#endif

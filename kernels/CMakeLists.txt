@@ -1,0 +1,40 @@
+# Both back ends, as one static library that goes into libgk.
+find_package(OpenMP REQUIRED COMPONENTS C)
+
+file(GLOB host_sources CONFIGURE_DEPENDS *.c cpu/*.c)
+add_library(gk_kernels STATIC ${host_sources})
+target_include_directories(gk_kernels PUBLIC . include)
+target_link_libraries(gk_kernels PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+# Neither changes a result; both let loops with comparisons and square roots vectorise.
+target_compile_options(gk_kernels PRIVATE
+  "$<$<COMPILE_LANGUAGE:C>:-fno-math-errno;-fno-trapping-math>")
+install(DIRECTORY include/ DESTINATION include)
+
+if(NOT GK_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  target_sources(gk_kernels PRIVATE cuda/absent.c)
+  return()
+endif()
+
+find_package(CUDAToolkit 12.5 REQUIRED)
+file(GLOB portable_sources CONFIGURE_DEPENDS cuda/*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/hopper/*.cu)
+target_sources(gk_kernels PRIVATE ${portable_sources} ${hopper_sources})
+target_link_libraries(gk_kernels PRIVATE CUDA::cudart_static)
+set_target_properties(gk_kernels PROPERTIES
+  CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden)
+
+set(cuda_flags -Xfatbin=-compress-all -Xcompiler=-fno-exceptions,-fno-rtti,-fno-threadsafe-statics
+               -Xptxas=-warn-spills)
+if(GK_WERROR)
+  list(APPEND cuda_flags -Werror=all-warnings)
+endif()
+if(GK_WATCHDOG)
+  list(APPEND cuda_flags -DGK_WATCHDOG)
+endif()
+target_compile_options(gk_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later cards.
+set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
+set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_90a,code=sm_90a")

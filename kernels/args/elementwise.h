@@ -1,0 +1,8 @@
+#ifndef GK_KERNELS_ARGS_ELEMENTWISE_H
+#define GK_KERNELS_ARGS_ELEMENTWISE_H
+
+#include "queue.h"
+
+#define ELEMENTWISE_KERNELS(X)
+
+#endif

@@ -1,0 +1,69 @@
+// Strided copies, casts and fills.
+#include "cpu/cpu.h"
+
+static inline void move_sized(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                              int64_t count, int64_t size) {
+  for (int64_t i = 0; i < count; i++) {
+    memcpy(to + i * to_stride * size, from + i * from_stride * size, (size_t)size);
+  }
+}
+
+// Moves elements bit for bit.
+static void move(void *to, int64_t to_stride, const void *from, int64_t from_stride, int64_t count,
+                 int size) {
+  if (to_stride == 1 && from_stride == 1) {
+    memmove(to, from, (size_t)(count * size));
+    return;
+  }
+  switch (size) {
+    case 1: move_sized(to, to_stride, from, from_stride, count, 1); break;
+    case 2: move_sized(to, to_stride, from, from_stride, count, 2); break;
+    case 4: move_sized(to, to_stride, from, from_stride, count, 4); break;
+    default: move_sized(to, to_stride, from, from_stride, count, 8);
+  }
+}
+
+static bool fits_f32(gk_dtype dtype) {
+  return dtype_is_real(dtype) && dtype != GK_F64;
+}
+
+static void copy_span(const span *s, const void *arguments) {
+  const copy_args *args = arguments;
+  gk_dtype to = args->walk.operand[0].dtype, from = args->walk.operand[1].dtype;
+  if (to == from && !args->add) {
+    move(s->data[0], s->stride[0], s->data[1], s->stride[1], s->count, dtype_size(to));
+  } else if (fits_f32(to) && fits_f32(from)) {
+    float values[SPAN], old[SPAN];
+    load_span(values, s->data[1], from, s->stride[1], s->count);
+    if (args->add) {
+      load_span(old, s->data[0], to, s->stride[0], s->count);
+      for (int64_t i = 0; i < s->count; i++) values[i] += old[i];
+    }
+    store_span(s->data[0], to, s->stride[0], values, s->count);
+  } else {
+    for (int64_t i = 0; i < s->count; i++) {
+      convert_element(s->data[0], to, i * s->stride[0], s->data[1], from, i * s->stride[1],
+                      args->add);
+    }
+  }
+}
+
+gk_status cpu_copy(queue *q, const copy_args *args) {
+  for_each_span(&args->walk, copy_span, args);
+  return GK_OK;
+}
+
+static void fill_span(const span *s, const void *arguments) {
+  const fill_args *args = arguments;
+  int size = dtype_size(args->walk.operand[0].dtype);
+  if (args->bits == 0 && s->stride[0] == 1) {
+    memset(s->data[0], 0, (size_t)(s->count * size));
+  } else {
+    move(s->data[0], s->stride[0], &args->bits, 0, s->count, size);
+  }
+}
+
+gk_status cpu_fill(queue *q, const fill_args *args) {
+  for_each_span(&args->walk, fill_span, args);
+  return GK_OK;
+}

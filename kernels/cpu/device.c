@@ -1,0 +1,105 @@
+// The CPU as a device: its memory, its clock and its table of kernels.
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "cpu/cpu.h"
+#include "fault.h"
+
+typedef struct {
+  queue base;
+  fault_record fault;
+  rng_state rng;
+  double started;
+} cpu_queue;
+
+static int count_devices(char *why, size_t size) {
+  return 1;
+}
+
+static queue *open_device(int index, char *why, size_t size) {
+  cpu_queue *cpu = calloc(1, sizeof *cpu);
+  if (!cpu) {
+    snprintf(why, size, "out of memory");
+    return NULL;
+  }
+  cpu->base = (queue){
+      .model = "CPU",
+      .best_path = "cpu",
+      .processors = omp_get_max_threads(),
+      .capacity = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
+      .fault = &cpu->fault,
+      .rng = &cpu->rng,
+  };
+  return &cpu->base;
+}
+
+static void close_device(queue *q) {
+  free(q);
+}
+
+static void stay(queue *q) {}
+
+static void *allocate(queue *q, size_t bytes) {
+  void *memory = NULL;
+  return posix_memalign(&memory, 256, bytes) == 0 ? memory : NULL;
+}
+
+static void release(queue *q, void *memory) {
+  free(memory);
+}
+
+static gk_status already_done(queue *q) {
+  return GK_OK;
+}
+
+static gk_status timer_start(queue *q, double lead) {
+  ((cpu_queue *)q)->started = omp_get_wtime();
+  return GK_OK;
+}
+
+static gk_status timer_stop(queue *q, double *seconds) {
+  *seconds = omp_get_wtime() - ((cpu_queue *)q)->started;
+  return GK_OK;
+}
+
+gk_status cpu_upload(queue *q, const upload_args *args) {
+  if (args->bytes > 0) memmove(args->target, args->source, args->bytes);
+  return GK_OK;
+}
+
+gk_status cpu_download(queue *q, const download_args *args) {
+  return cpu_upload(q, args);
+}
+
+gk_status cpu_poison(queue *q, const poison_args *args) {
+  memset(args->data - GUARD_BYTES, POISON_BYTE, GUARD_BYTES + args->bytes + GUARD_BYTES);
+  return GK_OK;
+}
+
+gk_status cpu_check_guards(queue *q, const check_guards_args *args) {
+  int64_t bytes = (int64_t)args->bytes;
+  for (int64_t i = -GUARD_BYTES; i < GUARD_BYTES; i++) {
+    int64_t at = i < 0 ? i : bytes + i;
+    if (args->data[at] != POISON_BYTE) report_fault(queue_faults(q, ""), FAULT_GUARD, at, bytes);
+  }
+  return GK_OK;
+}
+
+const backend *cpu_backend(void) {
+#define KERNEL_ENTRY(name) .name = cpu_##name,
+  static const backend table = {.is_host = true,
+                                .count = count_devices,
+                                .open = open_device,
+                                .close = close_device,
+                                .enter = stay,
+                                .leave = stay,
+                                .allocate = allocate,
+                                .release = release,
+                                .sync = already_done,
+                                .timer_start = timer_start,
+                                .timer_stop = timer_stop,
+                                ALL_KERNELS(KERNEL_ENTRY)};
+  return &table;
+}

@@ -1,0 +1,80 @@
+// What the CUDA kernels share: their declarations, the device's state, and launching.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "backend.h"
+#include "numeric.h"
+
+#define DECLARE_KERNEL(name) C_LINKAGE gk_status cuda_##name(queue *q, const name##_args *args);
+ALL_KERNELS(DECLARE_KERNEL)
+#undef DECLARE_KERNEL
+
+struct cuda_queue {
+  queue base;
+  int index, outer_index;  // this device, and the thread's current one before `enter`
+  cudaStream_t stream;
+  cudaEvent_t started, stopped;
+  bool capturing;
+  bool hopper;              // the sm_90a kernels may run
+  unsigned *tile_counter;   // hands out a persistent kernel's tiles; 0 between launches
+  void *encode_tensor_map;  // the driver's cuTensorMapEncodeTiled
+  void *blas;               // cuBLAS, from its first use on
+  void (*close_blas)(void *blas);
+};
+
+static inline cuda_queue *cuda_of(queue *q) {
+  return reinterpret_cast<cuda_queue *>(q);
+}
+
+// Turns a CUDA error into a status and a message.
+gk_status cuda_check(queue *q, cudaError_t error);
+
+#define TRY(call)                         \
+  do {                                    \
+    gk_status status_ = (call);           \
+    if (status_ != GK_OK) return status_; \
+  } while (0)
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFF;
+
+struct launch_shape {
+  int64_t blocks;  // always along grid.x; with none, nothing is launched
+  int threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;
+};
+
+// Queues a kernel on the context's stream.
+template <typename... Params, typename... Args>
+gk_status launch(queue *q, void (*kernel)(Params...), launch_shape shape, const Args &...args) {
+  if (shape.blocks == 0) return GK_OK;
+  if (shape.blocks > INT32_MAX) return queue_fail(q, GK_ERROR_ARGUMENT, "too large for one launch");
+  if (shape.shared_bytes > 48 << 10) {
+    TRY(cuda_check(q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                           int(shape.shared_bytes))));
+  }
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {unsigned(shape.cluster), 1, 1};
+  cudaLaunchConfig_t config = {dim3(unsigned(shape.blocks)),
+                               dim3(shape.threads),
+                               shape.shared_bytes,
+                               cuda_of(q)->stream,
+                               &cluster,
+                               shape.cluster > 1};
+  return cuda_check(q, cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+// A grid for `count` items, one a thread, that a kernel covers with GRID_LOOP.
+static inline launch_shape grid_for(const queue *q, int64_t count, int threads = 256) {
+  return {min64(ceil_div(count, threads), q->processors * 64), threads};
+}
+
+#define GRID_LOOP(i, count)                                                     \
+  for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); \
+       i += int64_t(gridDim.x) * blockDim.x)
+
+__host__ __device__ inline bool is_aligned(const void *pointer, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}

@@ -1,0 +1,216 @@
+// A GPU as a device: finding and opening it, its memory, stream, timer and graphs, and its table.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cuda/cuda.cuh"
+
+gk_status cuda_check(queue *q, cudaError_t error) {
+  if (error == cudaSuccess) return GK_OK;
+  cudaGetLastError();  // or the next call would report it again
+  gk_status status = error == cudaErrorMemoryAllocation ? GK_ERROR_MEMORY : GK_ERROR_DEVICE;
+  return queue_fail(q, status, "CUDA reports: %s", cudaGetErrorString(error));
+}
+
+namespace {
+
+// Makes a device current for as long as it lives, without touching the queue.
+struct device_switch {
+  int outer = 0, inner;
+  explicit device_switch(int index) : inner(index) {
+    cudaGetDevice(&outer);
+    if (outer != inner) cudaSetDevice(inner);
+  }
+  ~device_switch() {
+    if (outer != inner) cudaSetDevice(outer);
+  }
+};
+
+int count_devices(char *why, size_t size) {
+  int count = 0, driver = 0;
+  cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess && count > 0) return count;
+  cudaGetLastError();
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) {
+    snprintf(why, size, "no NVIDIA driver is installed");
+  } else if (error == cudaErrorInsufficientDriver) {
+    snprintf(why, size, "the NVIDIA driver supports CUDA %d.%d, and gk was built with %d.%d",
+             driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  } else {
+    snprintf(why, size, "%s", cudaGetErrorString(error == cudaSuccess ? cudaErrorNoDevice : error));
+  }
+  return 0;
+}
+
+gk_status describe(cuda_queue *cuda) {
+  queue *q = &cuda->base;
+  cudaDeviceProp properties;
+  TRY(cuda_check(q, cudaGetDeviceProperties(&properties, cuda->index)));
+  snprintf(q->model, sizeof q->model, "%s", properties.name);
+  q->processors = properties.multiProcessorCount;
+  q->capability = properties.major * 10 + properties.minor;
+  q->capacity = properties.totalGlobalMem;
+  if (q->capability < 80) {
+    return queue_fail(q, GK_ERROR_DEVICE, "the %s is sm_%d, and gk needs sm_80 or later", q->model,
+                      q->capability);
+  }
+  const char *path = getenv("GK_CUDA_PATH");
+  bool portable = path && strcmp(path, "portable") == 0;
+  if (path && *path && !portable && strcmp(path, "auto") != 0) {
+    return queue_fail(q, GK_ERROR_DEVICE, "GK_CUDA_PATH is \"%.64s\", not auto or portable", path);
+  }
+  cuda->hopper = q->capability == 90 && !portable;
+  q->best_path = cuda->hopper ? "hopper" : "portable";
+  return GK_OK;
+}
+
+struct resident_state {
+  rng_state rng;
+  unsigned tile_counter;
+};
+
+gk_status acquire(cuda_queue *cuda) {
+  queue *q = &cuda->base;
+  TRY(cuda_check(q, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
+  TRY(cuda_check(q, cudaEventCreate(&cuda->started)));
+  TRY(cuda_check(q, cudaEventCreate(&cuda->stopped)));
+  TRY(cuda_check(q, cudaHostAlloc(&q->fault, sizeof *q->fault, cudaHostAllocMapped)));
+  *q->fault = {};
+  resident_state *state;
+  TRY(cuda_check(q, cudaMalloc(&state, sizeof *state)));
+  q->rng = &state->rng;
+  cuda->tile_counter = &state->tile_counter;
+  TRY(cuda_check(q, cudaMemsetAsync(state, 0, sizeof *state, cuda->stream)));
+  if (!cuda->hopper) return GK_OK;
+  return cuda_check(q, cudaGetDriverEntryPointByVersion(
+                           "cuTensorMapEncodeTiled", &cuda->encode_tensor_map, 12000, 0, nullptr));
+}
+
+void close_device(queue *q) {
+  cuda_queue *cuda = cuda_of(q);
+  if (cuda->stream) {
+    device_switch current(cuda->index);
+    cudaStreamSynchronize(cuda->stream);
+    if (cuda->blas) cuda->close_blas(cuda->blas);
+    cudaFree(q->rng);
+    cudaFreeHost(q->fault);
+    if (cuda->started) cudaEventDestroy(cuda->started);
+    if (cuda->stopped) cudaEventDestroy(cuda->stopped);
+    cudaStreamDestroy(cuda->stream);
+  }
+  free(cuda);
+}
+
+queue *open_device(int index, char *why, size_t size) {
+  cuda_queue *cuda = static_cast<cuda_queue *>(calloc(1, sizeof *cuda));
+  if (!cuda) {
+    snprintf(why, size, "out of memory");
+    return nullptr;
+  }
+  cuda->index = index;
+  device_switch current(index);
+  if (describe(cuda) == GK_OK && acquire(cuda) == GK_OK) return &cuda->base;
+  snprintf(why, size, "%s", cuda->base.message);
+  close_device(&cuda->base);
+  return nullptr;
+}
+
+void enter(queue *q) {
+  cuda_queue *cuda = cuda_of(q);
+  cudaGetDevice(&cuda->outer_index);
+  if (cuda->outer_index != cuda->index) cudaSetDevice(cuda->index);
+}
+
+void leave(queue *q) {
+  cuda_queue *cuda = cuda_of(q);
+  if (cuda->outer_index != cuda->index) cudaSetDevice(cuda->outer_index);
+}
+
+void *allocate(queue *q, size_t bytes) {
+  device_switch current(cuda_of(q)->index);
+  void *memory;
+  if (cudaMalloc(&memory, bytes) == cudaSuccess) return memory;
+  cudaGetLastError();
+  return nullptr;
+}
+
+void release(queue *q, void *memory) {
+  device_switch current(cuda_of(q)->index);
+  cudaFree(memory);
+}
+
+gk_status sync(queue *q) {
+  return cuda_check(q, cudaStreamSynchronize(cuda_of(q)->stream));
+}
+
+__global__ void idle(uint64_t nanoseconds) {
+  uint64_t start, now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+  do {
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  } while (now - start < nanoseconds);
+}
+
+gk_status timer_start(queue *q, double lead) {
+  if (lead > 0) TRY(launch(q, idle, {1, 1}, uint64_t(lead * 1e9)));
+  return cuda_check(q, cudaEventRecord(cuda_of(q)->started, cuda_of(q)->stream));
+}
+
+gk_status timer_stop(queue *q, double *seconds) {
+  cuda_queue *cuda = cuda_of(q);
+  float milliseconds;
+  TRY(cuda_check(q, cudaEventRecord(cuda->stopped, cuda->stream)));
+  TRY(cuda_check(q, cudaEventSynchronize(cuda->stopped)));
+  TRY(cuda_check(q, cudaEventElapsedTime(&milliseconds, cuda->started, cuda->stopped)));
+  *seconds = milliseconds * 1e-3;
+  return GK_OK;
+}
+
+// The relaxed mode lets the allocator call cudaMalloc during a recording.
+gk_status capture_begin(queue *q) {
+  TRY(cuda_check(q, cudaStreamBeginCapture(cuda_of(q)->stream, cudaStreamCaptureModeRelaxed)));
+  cuda_of(q)->capturing = true;
+  return GK_OK;
+}
+
+gk_status capture_end(queue *q, void **out) {
+  cudaGraph_t graph;
+  cuda_of(q)->capturing = false;
+  TRY(cuda_check(q, cudaStreamEndCapture(cuda_of(q)->stream, &graph)));
+  cudaGraphExec_t runnable = nullptr;
+  cudaError_t error = out ? cudaGraphInstantiate(&runnable, graph) : cudaSuccess;
+  cudaGraphDestroy(graph);
+  if (out) *out = runnable;
+  return cuda_check(q, error);
+}
+
+gk_status graph_launch(queue *q, void *graph) {
+  return cuda_check(q, cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), cuda_of(q)->stream));
+}
+
+void graph_release(void *graph) {
+  cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph));
+}
+
+}  // namespace
+
+const backend *cuda_backend(void) {
+#define KERNEL_ENTRY(name) .name = cuda_##name,
+  static const backend table = {.is_host = false,
+                                .count = count_devices,
+                                .open = open_device,
+                                .close = close_device,
+                                .enter = enter,
+                                .leave = leave,
+                                .allocate = allocate,
+                                .release = release,
+                                .sync = sync,
+                                .timer_start = timer_start,
+                                .timer_stop = timer_stop,
+                                .capture_begin = capture_begin,
+                                .capture_end = capture_end,
+                                .graph_launch = graph_launch,
+                                .graph_release = graph_release,
+                                ALL_KERNELS(KERNEL_ENTRY)};
+  return &table;
+}

@@ -1,0 +1,80 @@
+// Eight neighbouring elements of a float array, moved 16 bytes at a time and held as f32.
+#pragma once
+
+#include "cuda/cuda.cuh"
+
+constexpr int VECTOR = 8;
+
+struct float8 {
+  float at[VECTOR];
+};
+
+// Two floats as one word of a 16-bit dtype, `low` at the lower address.
+__device__ inline uint32_t pack_pair(gk_dtype dtype, float low, float high) {
+  uint32_t word;
+  if (dtype == GK_F16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+__device__ inline float2 unpack_pair(gk_dtype dtype, uint32_t word) {
+  if (dtype == GK_F16) return {f16_to_float(uint16_t(word)), f16_to_float(uint16_t(word >> 16))};
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000)};
+}
+
+__device__ inline uint4 pack_vector(gk_dtype dtype, const float8 &v) {
+  return {pack_pair(dtype, v.at[0], v.at[1]), pack_pair(dtype, v.at[2], v.at[3]),
+          pack_pair(dtype, v.at[4], v.at[5]), pack_pair(dtype, v.at[6], v.at[7])};
+}
+
+__device__ inline float8 unpack_vector(gk_dtype dtype, uint4 words) {
+  float2 a = unpack_pair(dtype, words.x), b = unpack_pair(dtype, words.y);
+  float2 c = unpack_pair(dtype, words.z), d = unpack_pair(dtype, words.w);
+  return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+}
+
+// Element `index` must lie on 16 bytes.
+__device__ inline float8 load_vector(const void *data, gk_dtype dtype, int64_t index) {
+  if (dtype != GK_F32) {
+    return unpack_vector(dtype, *static_cast<const uint4 *>(element_at(data, GK_F16, index)));
+  }
+  const float4 *halves = static_cast<const float4 *>(element_at(data, GK_F32, index));
+  float4 a = halves[0], b = halves[1];
+  return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+__device__ inline void store_vector(void *data, gk_dtype dtype, int64_t index, const float8 &v) {
+  if (dtype != GK_F32) {
+    *static_cast<uint4 *>(element_at(data, GK_F16, index)) = pack_vector(dtype, v);
+    return;
+  }
+  float4 *halves = static_cast<float4 *>(element_at(data, GK_F32, index));
+  halves[0] = {v.at[0], v.at[1], v.at[2], v.at[3]};
+  halves[1] = {v.at[4], v.at[5], v.at[6], v.at[7]};
+}
+
+// The same at any alignment, for the first `count` elements only; the others read as 0.
+__device__ inline float8 load_some(const void *data, gk_dtype dtype, int64_t index, int64_t count) {
+  if (count >= VECTOR && is_aligned(element_at(data, dtype, index), 16)) {
+    return load_vector(data, dtype, index);
+  }
+  float8 v;
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) v.at[i] = i < count ? load_float(data, dtype, index + i) : 0;
+  return v;
+}
+
+__device__ inline void store_some(void *data, gk_dtype dtype, int64_t index, int64_t count,
+                                  const float8 &v) {
+  if (count >= VECTOR && is_aligned(element_at(data, dtype, index), 16)) {
+    store_vector(data, dtype, index, v);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) {
+    if (i < count) store_float(data, dtype, index + i, v.at[i]);
+  }
+}

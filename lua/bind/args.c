@@ -1,0 +1,217 @@
+// Reading arguments, and the errors for wrong ones.
+#include <stdarg.h>
+#include <string.h>
+
+#include "bind/bind.h"
+
+#define LONGEST_QUOTE 60
+
+static _Noreturn void raise_with_position(lua_State *L) {
+  luaL_where(L, 1);
+  lua_insert(L, -2);
+  lua_concat(L, 2);
+  lua_error(L);
+  __builtin_unreachable();
+}
+
+void raise_core_error(call *c) {
+  luaL_checkstack(c->L, 2, NULL);
+  lua_pushstring(c->L, gk_last_error(c->cx));
+  raise_with_position(c->L);
+}
+
+void raise_error(call *c, const char *format, ...) {
+  luaL_checkstack(c->L, 4, NULL);
+  lua_pushfstring(c->L, "%s: ", c->name);
+  va_list values;
+  va_start(values, format);
+  lua_pushvfstring(c->L, format, values);
+  va_end(values);
+  lua_concat(c->L, 2);
+  raise_with_position(c->L);
+}
+
+const char *describe(lua_State *L, int index) {
+  luaL_checkstack(L, 4, NULL);
+  const handle *h = to_handle(L, index, NULL);
+  if (h) return lua_pushfstring(L, "a %s%s", h->freed ? "freed " : "", h->kind->noun);
+  switch (lua_type(L, index)) {
+    case LUA_TNONE:
+    case LUA_TNIL: return lua_pushliteral(L, "nil");
+    case LUA_TBOOLEAN:
+    case LUA_TNUMBER: return luaL_tolstring(L, index, NULL);
+    case LUA_TSTRING:
+      if (lua_rawlen(L, index) > LONGEST_QUOTE) return lua_pushliteral(L, "a long string");
+      return lua_pushfstring(L, "\"%s\"", lua_tostring(L, index));
+    default: return lua_pushfstring(L, "a %s", luaL_typename(L, index));
+  }
+}
+
+void raise_argument(call *c, int index, const char *argument, const char *expected) {
+  raise_error(c, "%s must be %s, got %s", argument, expected, describe(c->L, index));
+}
+
+void *arg_object(call *c, int index, const char *name, const handle_kind *kind) {
+  const handle *h = to_handle(c->L, index, kind);
+  if (!h) {
+    const char *got = describe(c->L, index);
+    raise_error(c, "%s must be a %s, got %s", name, kind->noun, got);
+  }
+  if (h->freed || !h->object) {
+    raise_error(c, "%s is a %s that has been freed (by free, <close> or the end of gk.scope)", name,
+                kind->noun);
+  }
+  return h->object;
+}
+
+gk_tensor *arg_tensor(call *c, int index, const char *name) {
+  return arg_object(c, index, name, &TENSOR_HANDLE);
+}
+
+gk_tensor *arg_optional_tensor(call *c, int index, const char *name) {
+  return OR_DEFAULT(arg_tensor, c, index, name, NULL);
+}
+
+gk_tensor *arg_integers(call *c, int index, const char *name, gk_device device) {
+  if (to_handle(c->L, index, &TENSOR_HANDLE)) return arg_tensor(c, index, name);
+  if (!lua_istable(c->L, index)) raise_argument(c, index, name, "an integer tensor or an array");
+  index = lua_absindex(c->L, index);
+  int results = c->results;
+  gk_tensor *t = push_tensor_from_value(c, index, name, device, GK_I64);
+  lua_replace(c->L, index);
+  c->results = results;
+  return t;
+}
+
+int64_t arg_integer(call *c, int index, const char *name) {
+  int is_integer = 0;
+  lua_Integer value = 0;
+  if (lua_type(c->L, index) == LUA_TNUMBER) value = lua_tointegerx(c->L, index, &is_integer);
+  if (!is_integer) raise_argument(c, index, name, "an integer");
+  return value;
+}
+
+double arg_number(call *c, int index, const char *name) {
+  if (lua_type(c->L, index) != LUA_TNUMBER) raise_argument(c, index, name, "a number");
+  return lua_tonumber(c->L, index);
+}
+
+gk_scalar arg_scalar(call *c, int index, const char *name) {
+  if (lua_isboolean(c->L, index)) return gk_integer(lua_toboolean(c->L, index));
+  if (lua_isinteger(c->L, index)) return gk_integer(lua_tointeger(c->L, index));
+  return gk_real(arg_number(c, index, name));
+}
+
+bool arg_boolean(call *c, int index, const char *name) {
+  if (!lua_isboolean(c->L, index)) raise_argument(c, index, name, "true or false");
+  return lua_toboolean(c->L, index);
+}
+
+// NULL for anything but a string with no zero byte inside.
+static const char *to_text(lua_State *L, int index) {
+  size_t length = 0;
+  const char *text = lua_type(L, index) == LUA_TSTRING ? lua_tolstring(L, index, &length) : NULL;
+  return text && strlen(text) == length ? text : NULL;
+}
+
+const char *arg_string(call *c, int index, const char *name) {
+  if (lua_type(c->L, index) != LUA_TSTRING) raise_argument(c, index, name, "a string");
+  const char *text = to_text(c->L, index);
+  if (!text) raise_error(c, "%s has a zero byte after %s", name, describe(c->L, index));
+  return text;
+}
+
+// -1 if the value at `index` is none of the names.
+static int find_name(lua_State *L, int index, const char *const *names) {
+  const char *text = to_text(L, index);
+  for (int i = 0; text && names[i]; i++) {
+    if (strcmp(text, names[i]) == 0) return i;
+  }
+  return -1;
+}
+
+static const char *push_names(lua_State *L, const char *const *names) {
+  luaL_Buffer list;
+  luaL_buffinit(L, &list);
+  for (int i = 0; names[i]; i++) {
+    if (i > 0) luaL_addstring(&list, ", ");
+    luaL_addstring(&list, names[i]);
+  }
+  luaL_pushresult(&list);
+  return lua_tostring(L, -1);
+}
+
+int arg_choice(call *c, int index, const char *name, const char *const *choices) {
+  int found = find_name(c->L, index, choices);
+  if (found >= 0) return found;
+  const char *got = describe(c->L, index);
+  raise_error(c, "%s must be one of %s, got %s", name, push_names(c->L, choices), got);
+}
+
+gk_dtype arg_dtype(call *c, int index, const char *name) {
+  const char *names[GK_BOOL + 2] = {NULL};
+  for (gk_dtype dtype = 0; dtype <= GK_BOOL; dtype++) names[dtype] = gk_dtype_name(dtype);
+  return (gk_dtype)arg_choice(c, index, name, names);
+}
+
+gk_device arg_device(call *c, int index, const char *name) {
+  gk_device device;
+  if (gk_device_parse(c->cx, arg_string(c, index, name), &device) != GK_OK) {
+    raise_error(c, "%s", gk_last_error(c->cx));
+  }
+  return device;
+}
+
+gk_device default_device(call *c) {
+  gk_device device;
+  CORE(c, gk_default_device(c->cx, &device));
+  return device;
+}
+
+gk_shape arg_shape(call *c, int index, const char *name) {
+  if (!lua_istable(c->L, index)) raise_argument(c, index, name, "an array of sizes");
+  lua_Integer rank = (lua_Integer)lua_rawlen(c->L, index);
+  if (rank > GK_MAX_AXES) raise_error(c, "%s has %I axes; the most is %d", name, rank, GK_MAX_AXES);
+  gk_shape shape = {.rank = (int)rank};
+  for (int axis = 0; axis < shape.rank; axis++) {
+    lua_rawgeti(c->L, index, axis + 1);
+    int is_integer = 0;
+    if (lua_type(c->L, -1) == LUA_TNUMBER) shape.size[axis] = lua_tointegerx(c->L, -1, &is_integer);
+    if (!is_integer) {
+      raise_error(c, "%s[%d] must be an integer, got %s", name, axis + 1, describe(c->L, -1));
+    }
+    lua_pop(c->L, 1);
+  }
+  return shape;
+}
+
+int arg_axis(call *c, int index, const gk_tensor *t) {
+  lua_Integer axis = arg_integer(c, index, "axis");
+  int rank = gk_tensor_shape(t)->rank;
+  if (axis == 0 || axis > rank || axis < -rank) {
+    raise_error(c, "there is no axis %I in a tensor with %d %s (axes count from 1)", axis, rank,
+                rank == 1 ? "axis" : "axes");
+  }
+  return (int)(axis > 0 ? axis - 1 : axis + rank);
+}
+
+int arg_options(call *c, int index, const char *const *keys) {
+  lua_State *L = c->L;
+  bool given = !lua_isnoneornil(L, index);
+  if (given && !lua_istable(L, index)) raise_argument(c, index, "options", "a table");
+  if (lua_gettop(L) < index) lua_settop(L, index);
+  int first = lua_gettop(L) + 1, count = 0;
+  while (keys[count]) count++;
+  luaL_checkstack(L, count + LUA_MINSTACK, NULL);
+  lua_settop(L, first + count - 1);
+  if (!given) return first;
+  for (lua_pushnil(L); lua_next(L, index);) {
+    int found = find_name(L, -2, keys);
+    if (found < 0) {
+      const char *key = describe(L, -2);
+      raise_error(c, "unknown option %s; the options are %s", key, push_names(L, keys));
+    }
+    lua_replace(L, first + found);
+  }
+  return first;
+}

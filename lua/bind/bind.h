@@ -1,0 +1,182 @@
+// What every binding is made of. A binding checks its arguments, creates the userdata, calls the
+// core, and only then raises, so that an error can leak nothing:
+//
+//   static int softmax(call *c) {
+//     const gk_tensor *x = arg_tensor(c, 1, "x");
+//     int axis = arg_axis(c, 2, x);
+//     gk_tensor **y = push_tensor(c);
+//     gk_saved **saved = push_saved(c);
+//     CORE(c, gk_softmax(c->cx, x, axis, y, saved));
+//     return c->results;
+//   }
+//
+// The arg_ functions take any stack index and raise an error that names the argument and its value.
+#ifndef GK_BIND_BIND_H
+#define GK_BIND_BIND_H
+
+#include <lauxlib.h>
+#include <lua.h>
+
+#include "gk.h"
+
+typedef struct handle handle;
+
+// The fewest tensor bytes at which the bindings run a full collection.
+#define LEAST_THRESHOLD ((size_t)256 << 20)
+
+// One per Lua state.
+typedef struct {
+  gk_context *cx;
+  size_t survived, threshold;  // tensor bytes after the last full collection, and for the next
+  int scope_depth;
+  uint64_t serial;  // numbers the handles made inside scopes
+  handle *newest;   // the end of their list
+} module_state;
+
+typedef struct {
+  lua_State *L;
+  module_state *module;
+  gk_context *cx;
+  const char *name;
+  int variant;  // from the binding's entry, for functions that serve several names
+  bool saves;   // called as op.forward
+  int results;  // counts the push_ calls
+} call;
+
+typedef struct {
+  const char *name;
+  int (*function)(call *c);
+  int variant;
+} binding;
+
+// ---- Registration (module.c, protocol.c). Lists end in {0}. ----
+
+// The stack indices of the tables that a family's `open` fills in.
+typedef struct {
+  lua_State *L;
+  int module;       // gk
+  int methods;      // t:name(...)
+  int metamethods;  // of tensors
+  int internal;     // for lua/gk/*.lua only
+} tables;
+
+void add_functions(lua_State *L, int table, const binding *list);
+
+// Each becomes a callable table with forward, backward and backward_into. The name is the core's.
+void add_ops(lua_State *L, int table, const binding *list);
+
+// Pushes the function alone. An op's function is called with `saves` false.
+void push_binding(lua_State *L, const binding *b);
+
+#define FAMILIES(X)                                                                        \
+  X(protocol)                                                                              \
+  X(runtime) X(tensor) X(elementwise) X(reduce) X(random) X(indexing) X(rowwise) X(matmul) \
+      X(optim) X(groups) X(routing) X(products) X(files)
+#define DECLARE_FAMILY(name) void open_##name(const tables *t);
+FAMILIES(DECLARE_FAMILY)
+#undef DECLARE_FAMILY
+
+module_state *module_of(lua_State *L);
+
+// ---- Calling the core (memory.c) ----
+
+// Raises the core's message on failure. Out of memory, it collects garbage and tries once more, so
+// the expression must have no effect of its own.
+#define CORE(c, expression)                                                   \
+  do {                                                                        \
+    gk_status status_ = (expression);                                         \
+    if (status_ == GK_ERROR_MEMORY && collect_now(c)) status_ = (expression); \
+    if (status_ != GK_OK) raise_core_error(c);                                \
+  } while (0)
+
+bool collect_now(call *c);
+void collect_if_due(call *c);
+_Noreturn void raise_core_error(call *c);
+
+// Raises "name: message", formatted as by lua_pushfstring.
+_Noreturn void raise_error(call *c, const char *format, ...);
+
+// ---- Handles: userdata that own an object of the core (handle.c) ----
+
+typedef struct {
+  const char *metatable;  // its name in the registry
+  const char *noun;       // "tensor"
+  void (*release)(void *object);
+} handle_kind;
+
+extern const handle_kind TENSOR_HANDLE, SAVED_HANDLE;
+
+struct handle {
+  union {
+    void *object;
+    gk_tensor *tensor;
+    gk_saved *saved;
+  };
+  const handle_kind *kind;
+  bool freed;
+  uint64_t serial;  // 0 unless a scope will free it
+  handle *older, *newer;
+};
+
+// Pushes the kind's metatable, which has __gc and __close.
+void push_handle_metatable(lua_State *L, const handle_kind *kind);
+
+// Pushes an empty handle, whose object the core then fills in.
+handle *push_handle(call *c, const handle_kind *kind);
+gk_tensor **push_tensor(call *c);
+gk_saved **push_saved(call *c);  // NULL, with nothing pushed, unless called as op.forward
+
+// The handle at `index`, of this kind or (with NULL) of any; NULL if the value is something else.
+handle *to_handle(lua_State *L, int index, const handle_kind *kind);
+
+void free_handle(lua_State *L, module_state *module, handle *h);
+void leave_scopes(module_state *module, handle *h);  // no scope will free it
+
+// ---- Arguments (args.c) ----
+
+// Pushes and returns a short description of a value: nil, 2.5, "text", a tensor.
+const char *describe(lua_State *L, int index);
+
+// Raises "name: argument must be expected, got value".
+_Noreturn void raise_argument(call *c, int index, const char *argument, const char *expected);
+
+void *arg_object(call *c, int index, const char *name, const handle_kind *kind);
+gk_tensor *arg_tensor(call *c, int index, const char *name);
+gk_tensor *arg_optional_tensor(call *c, int index, const char *name);
+
+// A tensor, or a (nested) Lua array, which becomes an i64 tensor on `device`. That tensor replaces
+// the array on the stack.
+gk_tensor *arg_integers(call *c, int index, const char *name, gk_device device);
+
+int64_t arg_integer(call *c, int index, const char *name);
+double arg_number(call *c, int index, const char *name);
+gk_scalar arg_scalar(call *c, int index, const char *name);  // a number, or a boolean as 0 or 1
+bool arg_boolean(call *c, int index, const char *name);
+const char *arg_string(call *c, int index, const char *name);  // with no zero byte inside
+
+// The position of a string in a NULL-terminated list.
+int arg_choice(call *c, int index, const char *name, const char *const *choices);
+
+gk_dtype arg_dtype(call *c, int index, const char *name);
+gk_device arg_device(call *c, int index, const char *name);
+gk_shape arg_shape(call *c, int index, const char *name);
+
+// Lua's axis (from 1, or negative) as the core's (from 0).
+int arg_axis(call *c, int index, const gk_tensor *t);
+
+// Checks an options table, or nil, against a NULL-terminated list of keys, and pushes the value of
+// each key. Returns the stack index of the first. Read the positional arguments before it.
+int arg_options(call *c, int index, const char *const *keys);
+#define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+// The argument read by `reader`, or `fallback` if it is nil.
+#define OR_DEFAULT(reader, c, index, name, fallback) \
+  (lua_isnoneornil((c)->L, index) ? (fallback) : reader(c, index, name))
+
+gk_device default_device(call *c);
+
+// Pushes a tensor made from the number, boolean or nested array at `index` (table.c).
+gk_tensor *push_tensor_from_value(call *c, int index, const char *name, gk_device device,
+                                  gk_dtype dtype);
+
+#endif

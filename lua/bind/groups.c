@@ -1,0 +1,3 @@
+#include "bind/bind.h"
+
+void open_groups(const tables *t) {}

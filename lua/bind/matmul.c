@@ -1,0 +1,3 @@
+#include "bind/bind.h"
+
+void open_matmul(const tables *t) {}

@@ -1,0 +1,167 @@
+// Turns bindings into Lua functions, and ops into tables that follow the forward/backward protocol.
+#include <string.h>
+
+#include "bind/protocol.h"
+
+typedef enum { AS_FUNCTION, AS_CALL, AS_FORWARD } entry_point;
+
+// Upvalues: the module's state, the binding, the name for messages, and the entry point.
+static int dispatch(lua_State *L) {
+  module_state *module = lua_touserdata(L, lua_upvalueindex(1));
+  const binding *b = lua_touserdata(L, lua_upvalueindex(2));
+  entry_point entry = (entry_point)lua_tointeger(L, lua_upvalueindex(4));
+  call c = {.L = L,
+            .module = module,
+            .cx = module->cx,
+            .name = lua_touserdata(L, lua_upvalueindex(3)),
+            .variant = b->variant,
+            .saves = entry == AS_FORWARD};
+  if (!c.cx) raise_error(&c, "the Lua state is closing");
+  if (entry == AS_CALL && lua_gettop(L) > 0) lua_remove(L, 1);
+  int results = b->function(&c);
+  collect_if_due(&c);
+  return results;
+}
+
+static void push_entry(lua_State *L, const binding *b, const char *name, entry_point entry) {
+  lua_pushlightuserdata(L, module_of(L));
+  lua_pushlightuserdata(L, (void *)b);
+  lua_pushlightuserdata(L, (void *)name);
+  lua_pushinteger(L, entry);
+  lua_pushcclosure(L, dispatch, 4);
+}
+
+void push_binding(lua_State *L, const binding *b) {
+  push_entry(L, b, b->name, AS_FUNCTION);
+}
+
+void add_functions(lua_State *L, int table, const binding *list) {
+  table = lua_absindex(L, table);
+  for (const binding *b = list; b->name; b++) {
+    push_binding(L, b);
+    lua_setfield(L, table, b->name);
+  }
+}
+
+const gk_saved *arg_saved(call *c, int index) {
+  const gk_saved *saved = arg_object(c, index, "ctx", &SAVED_HANDLE);
+  if (strcmp(gk_saved_op(saved), c->name) != 0) {
+    raise_error(c, "ctx comes from %s.forward, not %s.forward", gk_saved_op(saved), c->name);
+  }
+  return saved;
+}
+
+// A number stands for a gradient with no axes, such as a loss has.
+static const gk_tensor *arg_gradient(call *c, int index, const gk_saved *saved) {
+  if (lua_type(c->L, index) != LUA_TNUMBER) return arg_tensor(c, index, "dy");
+  gk_tensor *dy = push_tensor_from_value(c, index, "dy", gk_saved_device(saved), GK_F32);
+  lua_replace(c->L, index);
+  return dy;
+}
+
+gk_grad *push_gradient_list(call *c, int count) {
+  gk_grad *grads = lua_newuserdatauv(c->L, (size_t)count * sizeof *grads, 0);
+  memset(grads, 0, (size_t)count * sizeof *grads);
+  return grads;
+}
+
+void push_gradients(call *c, const gk_saved *saved, const gk_tensor *const *dy, int dy_count,
+                    gk_grad *grads) {
+  lua_State *L = c->L;
+  int count = gk_saved_grad_count(saved), first = lua_gettop(L) + 1;
+  for (int i = 0; i < count; i++) push_tensor(c);
+  CORE(c, gk_backward(c->cx, saved, dy, dy_count, grads, count));
+  for (int i = 0; i < count; i++) {
+    if (grads[i].mode == GK_GRAD_WRITE && grads[i].tensor) {
+      ((handle *)lua_touserdata(L, first + i))->tensor = grads[i].tensor;
+    } else {
+      lua_pushnil(L);
+      lua_replace(L, first + i);
+    }
+  }
+}
+
+// backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), where each further argument
+// says what becomes of one gradient: added to a tensor, skipped (false) or returned (nil).
+static int backward(call *c) {
+  const gk_saved *saved = arg_saved(c, 1);
+  const gk_tensor *dy = arg_gradient(c, 2, saved);
+  int count = gk_saved_grad_count(saved), buffers = c->variant ? lua_gettop(c->L) - 2 : 0;
+  gk_grad *grads = push_gradient_list(c, count);
+  for (int i = 0; i < count && i < buffers; i++) {
+    if (lua_toboolean(c->L, 3 + i)) {
+      grads[i] = (gk_grad){arg_tensor(c, 3 + i, "a gradient buffer"), GK_GRAD_ADD};
+    } else if (!lua_isnil(c->L, 3 + i)) {
+      grads[i].mode = GK_GRAD_SKIP;
+    }
+  }
+  push_gradients(c, saved, &dy, 1, grads);
+  return count;
+}
+
+static int op_text(lua_State *L) {
+  lua_pushfstring(L, "op: gk.%s", lua_tostring(L, lua_upvalueindex(1)));
+  return 1;
+}
+
+void add_ops(lua_State *L, int table, const binding *list) {
+  static const binding plain = {"backward", backward, 0}, into = {"backward_into", backward, 1};
+  table = lua_absindex(L, table);
+  for (const binding *b = list; b->name; b++) {
+    lua_createtable(L, 0, 3);
+    push_entry(L, b, b->name, AS_FORWARD);
+    lua_setfield(L, -2, "forward");
+    push_entry(L, &plain, b->name, AS_FUNCTION);
+    lua_setfield(L, -2, plain.name);
+    push_entry(L, &into, b->name, AS_FUNCTION);
+    lua_setfield(L, -2, into.name);
+
+    lua_createtable(L, 0, 2);
+    push_entry(L, b, b->name, AS_CALL);
+    lua_setfield(L, -2, "__call");
+    lua_pushstring(L, b->name);
+    lua_pushcclosure(L, op_text, 1);
+    lua_setfield(L, -2, "__tostring");
+    lua_setmetatable(L, -2);
+    lua_setfield(L, table, b->name);
+  }
+}
+
+static int free_saved(call *c) {
+  handle *h = to_handle(c->L, 1, &SAVED_HANDLE);
+  if (!h) raise_argument(c, 1, "self", "a ctx");
+  free_handle(c->L, c->module, h);
+  return 0;
+}
+
+// ctx:free, and the by-products that an op offers, such as ctx.ids.
+static int index_saved(call *c) {
+  static const binding free_binding = {"free", free_saved, 0};
+  const char *key = lua_type(c->L, 2) == LUA_TSTRING ? lua_tostring(c->L, 2) : "";
+  if (strcmp(key, "free") == 0) {
+    push_binding(c->L, &free_binding);
+    return 1;
+  }
+  const gk_tensor *t = gk_saved_tensor(arg_object(c, 1, "it", &SAVED_HANDLE), key);
+  if (!t) return 0;
+  gk_tensor **field = push_tensor(c);
+  *field = gk_tensor_retain(t);
+  return 1;
+}
+
+static int saved_text(call *c) {
+  const handle *h = to_handle(c->L, 1, &SAVED_HANDLE);
+  bool live = h && !h->freed && h->saved;
+  lua_pushfstring(c->L, "ctx of %s", live ? gk_saved_op(h->saved) : "nothing (freed)");
+  return 1;
+}
+
+void open_protocol(const tables *t) {
+  static const binding index = {"ctx", index_saved, 0}, text = {"ctx", saved_text, 0};
+  push_handle_metatable(t->L, &SAVED_HANDLE);
+  push_binding(t->L, &index);
+  lua_setfield(t->L, -2, "__index");
+  push_binding(t->L, &text);
+  lua_setfield(t->L, -2, "__tostring");
+  lua_pop(t->L, 1);
+}

@@ -1,0 +1,3 @@
+#include "bind/bind.h"
+
+void open_reduce(const tables *t) {}
