@@ -28,6 +28,7 @@ typedef struct handle handle;
 typedef struct {
   gk_context *cx;
   size_t survived, threshold;  // tensor bytes after the last full collection, and for the next
+  bool recording;              // a graph
   int scope_depth;
   uint64_t serial;  // numbers the handles made inside scopes
   handle *newest;   // the end of their list
@@ -68,10 +69,11 @@ void add_ops(lua_State *L, int table, const binding *list);
 // Pushes the function alone. An op's function is called with `saves` false.
 void push_binding(lua_State *L, const binding *b);
 
-#define FAMILIES(X)                                                                        \
-  X(protocol)                                                                              \
-  X(runtime) X(tensor) X(elementwise) X(reduce) X(random) X(indexing) X(rowwise) X(matmul) \
-      X(optim) X(groups) X(routing) X(products) X(files)
+#define FAMILIES(X)                                                                       \
+  X(protocol)                                                                             \
+  X(runtime)                                                                              \
+  X(scope) X(capture) X(tensor) X(elementwise) X(reduce) X(random) X(indexing) X(rowwise) \
+      X(matmul) X(optim) X(groups) X(routing) X(products) X(files)
 #define DECLARE_FAMILY(name) void open_##name(const tables *t);
 FAMILIES(DECLARE_FAMILY)
 #undef DECLARE_FAMILY
@@ -114,6 +116,7 @@ struct handle {
   };
   const handle_kind *kind;
   bool freed;
+  bool returned;    // by the scope that is ending
   uint64_t serial;  // 0 unless a scope will free it
   handle *older, *newer;
 };
@@ -130,6 +133,7 @@ gk_saved **push_saved(call *c);  // NULL, with nothing pushed, unless called as 
 handle *to_handle(lua_State *L, int index, const handle_kind *kind);
 
 void free_handle(lua_State *L, module_state *module, handle *h);
+void discard_handle(call *c, int index);  // frees a temporary, and takes it off the stack
 void leave_scopes(module_state *module, handle *h);  // no scope will free it
 
 // ---- Arguments (args.c) ----

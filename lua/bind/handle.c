@@ -48,6 +48,12 @@ void free_handle(lua_State *L, module_state *module, handle *h) {
   if (!in_finalizer) release_object(h);
 }
 
+void discard_handle(call *c, int index) {
+  free_handle(c->L, c->module, lua_touserdata(c->L, index));
+  lua_remove(c->L, index);
+  c->results--;
+}
+
 static int collect(lua_State *L) {
   handle *h = to_handle(L, 1, NULL);
   if (!h) return 0;

@@ -1,3 +1,152 @@
-#include "bind/bind.h"
+// Devices, their memory and their stopwatch, and what gk says about itself.
+#include "bind/tensor.h"
 
-void open_runtime(const tables *t) {}
+#define INFO_METATABLE "gk.Info"
+
+static gk_device arg_optional_device(call *c, int index) {
+  return OR_DEFAULT(arg_device, c, index, "device", default_device(c));
+}
+
+static void set_string(lua_State *L, const char *key, const char *value) {
+  lua_pushstring(L, value);
+  lua_setfield(L, -2, key);
+}
+
+static void set_integer(lua_State *L, const char *key, lua_Integer value) {
+  lua_pushinteger(L, value);
+  lua_setfield(L, -2, key);
+}
+
+// ---- Devices ----
+
+static int set_device(call *c) {
+  gk_device device = arg_device(c, 1, "device");
+  CORE(c, gk_set_default_device(c->cx, device));
+  return 0;
+}
+
+static int get_device(call *c) {
+  lua_pushstring(c->L, gk_device_name(default_device(c)));
+  return 1;
+}
+
+static int synchronize(call *c) {
+  CORE(c, gk_sync(c->cx));
+  return 0;
+}
+
+static int info(call *c) {
+  lua_State *L = c->L;
+  gk_device device = arg_optional_device(c, 1);
+  gk_device_info about;
+  CORE(c, gk_describe_device(c->cx, device, &about));
+  lua_createtable(L, 0, 9);
+  luaL_setmetatable(L, INFO_METATABLE);
+  set_string(L, "version", gk_version());
+  set_string(L, "device", gk_device_name(device));
+  set_string(L, "model", about.model);
+  set_string(L, "path", about.path);
+  set_integer(L, "processors", about.processors);
+  if (about.capability > 0) set_integer(L, "capability", about.capability);
+  if (*gk_last_path(c->cx)) set_string(L, "last_path", gk_last_path(c->cx));
+  int gpus = gk_gpu_count(c->cx);
+  if (gpus == 0) set_string(L, "why_no_gpu", gk_last_error(c->cx));
+  set_integer(L, "gpus", gpus);
+  return 1;
+}
+
+// ---- Memory ----
+
+static int memory(call *c) {
+  gk_device device = arg_optional_device(c, 1);
+  gk_memory_info bytes;
+  CORE(c, gk_memory(c->cx, device, &bytes));
+  lua_createtable(c->L, 0, 4);
+  set_integer(c->L, "live", (lua_Integer)bytes.live);
+  set_integer(c->L, "peak", (lua_Integer)bytes.peak);
+  set_integer(c->L, "reserved", (lua_Integer)bytes.reserved);
+  set_integer(c->L, "limit", (lua_Integer)bytes.limit);
+  return 1;
+}
+
+static int reset_peak(call *c) {
+  gk_device device = arg_optional_device(c, 1);
+  CORE(c, gk_reset_peak(c->cx, device));
+  return 0;
+}
+
+static int set_memory_limit(call *c) {
+  lua_Integer bytes = OR_DEFAULT(arg_integer, c, 1, "bytes", 0);
+  if (bytes < 1 && !lua_isnoneornil(c->L, 1)) raise_argument(c, 1, "bytes", "positive, or nil");
+  gk_device device = arg_optional_device(c, 2);
+  CORE(c, gk_set_memory_limit(c->cx, device, (size_t)bytes));
+  return 0;
+}
+
+static int trim_memory(call *c) {
+  gk_device device = arg_optional_device(c, 1);
+  collect_now(c);
+  CORE(c, gk_trim_memory(c->cx, device));
+  return 0;
+}
+
+// ---- The stopwatch of gk.time ----
+
+static int timer_start(call *c) {
+  gk_device device = arg_device(c, 1, "device");
+  double lead = arg_number(c, 2, "lead");
+  CORE(c, gk_timer_start(c->cx, device, lead));
+  return 0;
+}
+
+static int timer_stop(call *c) {
+  gk_device device = arg_device(c, 1, "device");
+  double seconds;
+  CORE(c, gk_timer_stop(c->cx, device, &seconds));
+  lua_pushnumber(c->L, seconds);
+  return 1;
+}
+
+// ---- Printing, which is written in Lua and compiled on first use ----
+
+// Upvalues: internal, and the function's name.
+static int call_text_function(lua_State *L) {
+  lua_settop(L, 1);
+  lua_getfield(L, lua_upvalueindex(1), "load");
+  lua_pushliteral(L, "text");
+  lua_call(L, 1, 1);
+  lua_getfield(L, -1, lua_tostring(L, lua_upvalueindex(2)));
+  lua_pushvalue(L, 1);
+  lua_call(L, 1, 1);
+  return 1;
+}
+
+void push_text_function(const tables *t, const char *name) {
+  lua_pushvalue(t->L, t->internal);
+  lua_pushstring(t->L, name);
+  lua_pushcclosure(t->L, call_text_function, 2);
+}
+
+void open_runtime(const tables *t) {
+  static const binding functions[] = {
+      {"set_device", set_device},
+      {"device", get_device},
+      {"sync", synchronize},
+      {"info", info},
+      {"memory", memory},
+      {"reset_peak", reset_peak},
+      {"set_memory_limit", set_memory_limit},
+      {"trim_memory", trim_memory},
+      {0},
+  };
+  static const binding timer[] = {{"timer_start", timer_start}, {"timer_stop", timer_stop}, {0}};
+  add_functions(t->L, t->module, functions);
+  add_functions(t->L, t->internal, timer);
+  lua_pushstring(t->L, gk_version());
+  lua_setfield(t->L, t->module, "version");
+
+  luaL_newmetatable(t->L, INFO_METATABLE);
+  push_text_function(t, "info");
+  lua_setfield(t->L, -2, "__tostring");
+  lua_pop(t->L, 1);
+}

@@ -1,0 +1,163 @@
+-- How tensors and gk.info() print.
+local gk, internal = ...
+
+local MOST_SHOWN = 200 -- elements; a larger tensor shows only the ends of its long axes
+local LINE_WIDTH = 100
+local GAP = "..."
+
+local text = {}
+
+---How many positions to show at each end of a long axis.
+---@param t gk.Tensor
+---@return number
+local function edge_of(t)
+  if t:numel() <= MOST_SHOWN then
+    return math.huge
+  end
+  return ({ 3, 3, 2 })[#t:shape()] or 1
+end
+
+---The elements to show, as nested arrays with GAP where some are left out. Reads no others.
+---@param t gk.Tensor
+---@param edge number
+---@return table
+local function sample(t, edge)
+  local size, rank = #t, #t:shape()
+  if edge == math.huge or rank == 1 and size <= 2 * edge then
+    return t:totable()
+  end
+  local rows = {}
+  local function add(first, length)
+    local part = t:narrow(1, first, length)
+    for _, row in ipairs(rank == 1 and part:totable() or part) do
+      rows[#rows + 1] = rank > 1 and sample(row, edge) or row
+    end
+  end
+  if size <= 2 * edge then
+    add(1, size)
+  else
+    add(1, edge)
+    rows[#rows + 1] = GAP
+    add(-edge, edge)
+  end
+  return rows
+end
+
+---@param rows table
+---@param into any[]
+---@return any[] elements
+local function flatten(rows, into)
+  for _, row in ipairs(rows) do
+    if type(row) == "table" then
+      flatten(row, into)
+    elseif row ~= GAP then
+      into[#into + 1] = row
+    end
+  end
+  return into
+end
+
+---One format for all the floats, so that their points line up.
+---@param values number[]
+---@return string
+local function float_format(values)
+  local largest, whole = 0, true
+  for _, value in ipairs(values) do
+    if math.abs(value) < math.huge then
+      largest = math.max(largest, math.abs(value))
+      whole = whole and value % 1 == 0
+    end
+  end
+  if largest >= (whole and 1e9 or 1e6) or largest > 0 and largest < 1e-2 then
+    return "%.4e"
+  end
+  return whole and "%.0f" or "%.4f"
+end
+
+---@param values any[]
+---@return fun(value: any): string cell writes an element, padded to the widest of `values`
+local function cell_writer(values)
+  local format = math.type(values[1] or 0) == "float" and float_format(values) or "%s"
+  local function write(value)
+    return value ~= value and "nan" or format:format(value)
+  end
+  local width = 0
+  for _, value in ipairs(values) do
+    width = math.max(width, #write(value))
+  end
+  return function(value)
+    local cell = write(value)
+    return (" "):rep(width - #cell) .. cell
+  end
+end
+
+---@param cells string[]
+---@param indent integer
+---@return string
+local function wrap(cells, indent)
+  local per_line = math.max(1, (LINE_WIDTH - 2 * indent) // (#cells[1] + 2))
+  local lines = {}
+  for first = 1, #cells, per_line do
+    lines[#lines + 1] = table.concat(cells, ", ", first, math.min(first + per_line - 1, #cells))
+  end
+  return table.concat(lines, ",\n" .. (" "):rep(indent))
+end
+
+---@param rows table
+---@param depth integer
+---@param rank integer
+---@param cell fun(value: any): string
+---@return string
+local function render(rows, depth, rank, cell)
+  local parts = {}
+  for i, row in ipairs(rows) do
+    parts[i] = row == GAP and GAP or depth == rank and cell(row) or render(row, depth + 1, rank, cell)
+  end
+  if depth == rank then
+    return "{" .. wrap(parts, depth) .. "}"
+  end
+  local separator = (rank - depth > 1 and ",\n\n" or ",\n") .. (" "):rep(depth)
+  return "{" .. table.concat(parts, separator) .. "}"
+end
+
+---@param t gk.Tensor
+---@return string
+local function values_of(t)
+  local rank = #t:shape()
+  if t:numel() == 0 then
+    return " (empty)"
+  elseif rank == 0 then
+    local value = t:item()
+    return ": " .. cell_writer({ value })(value)
+  end
+  local rows = sample(t, edge_of(t))
+  return "\n" .. render(rows, 1, rank, cell_writer(flatten(rows, {})))
+end
+
+---@param t gk.Tensor
+---@return string
+function text.tensor(t)
+  local alive, shape = pcall(t.shape, t)
+  if not alive then
+    return "tensor (freed)"
+  end
+  local head = ("tensor %s [%s] on %s"):format(t:dtype(), table.concat(shape, ", "), t:device())
+  if internal.is_recording() then
+    return head .. " (no values while a graph is recorded)"
+  end
+  return head .. gk.scope(values_of, t)
+end
+
+---@param info table
+---@return string
+function text.info(info)
+  local unit = info.capability and ("multiprocessors, sm_%d"):format(info.capability) or "threads"
+  return table.concat({
+    "gk " .. info.version,
+    ("device: %s (%s, %d %s)"):format(info.device, info.model, info.processors, unit),
+    "path:   " .. info.path,
+    "GPUs:   " .. (info.why_no_gpu and ("none (%s)"):format(info.why_no_gpu) or info.gpus),
+  }, "\n")
+end
+
+return text
