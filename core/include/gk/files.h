@@ -1,6 +1,93 @@
+// Tensors in files: safetensors, whole or in shards, and NumPy's npy. Files hold data only.
 #ifndef GK_FILES_H
 #define GK_FILES_H
 
 #include "gk/tensor.h"
+
+// ---- Reading ----
+
+typedef struct gk_reader gk_reader;
+
+// Opens a safetensors or npy file, a shard index (*.json) or a checkpoint folder, and checks its
+// header. A shard is opened when one of its tensors is first described or read.
+GK_API gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out);
+GK_API void gk_reader_close(gk_reader *reader);  // NULL is ignored
+
+// Whether it is an npy file, whose one tensor has the name "".
+GK_API bool gk_reader_is_npy(const gk_reader *reader);
+
+// The names, in strcmp order; NULL past the last. Like all its strings, they live with the reader.
+GK_API size_t gk_reader_count(const gk_reader *reader);
+GK_API const char *gk_reader_name(const gk_reader *reader, size_t position);
+GK_API bool gk_reader_has(const gk_reader *reader, const char *name);
+
+// The metadata's value for a key, and its key after `previous` (NULL: the first); NULL if there is
+// none. For shards, it holds the index's strings and the metadata of the shards opened so far.
+GK_API const char *gk_reader_metadata(const gk_reader *reader, const char *key);
+GK_API const char *gk_reader_next_key(const gk_reader *reader, const char *previous);
+
+// A type that gk lacks is widened if that is exact: int8, int16 and uint16 to i32, uint32 and
+// uint64 to i64, fp8 to bf16. Describing a tensor of any other such type fails. Either result
+// may be NULL.
+GK_API gk_status gk_reader_describe(gk_context *cx, gk_reader *reader, const char *name,
+                                    gk_dtype *dtype, gk_shape *shape);
+
+typedef struct {
+  bool cast_floats;  // to `float_dtype`; other tensors keep their dtype
+  gk_dtype float_dtype;
+} gk_read_options;
+
+// Reads one tensor, and no other bytes. After a failure, a destination may be partly written.
+GK_API gk_status gk_reader_read(gk_context *cx, gk_reader *reader, const char *name,
+                                gk_device device, const gk_read_options *options, gk_tensor **out);
+
+// ---- Saving. Both first report a pending GPU fault, and replace the old file only once the new
+// one is whole and on disk. ----
+
+// NumPy has no bf16, so that is written as f32.
+GK_API gk_status gk_save_npy(gk_context *cx, const char *path, const gk_tensor *t);
+
+typedef struct {
+  const char *name;
+  const gk_tensor *tensor;
+} gk_named_tensor;
+
+typedef struct {
+  const char *key, *value;
+} gk_metadata_entry;
+
+typedef struct {
+  const gk_metadata_entry *metadata;
+  size_t metadata_count;
+  int64_t shard_bytes;  // the most tensor bytes in a shard, unless one tensor has more; 0: 5 GB
+} gk_save_options;
+
+// If `path` ends in ".index.json", it becomes the index of shards that are written beside it.
+GK_API gk_status gk_save_safetensors(gk_context *cx, const char *path,
+                                     const gk_named_tensor *tensors, size_t count,
+                                     const gk_save_options *options);
+
+// ---- JSON, such as a checkpoint's config.json ----
+
+typedef enum {
+  GK_JSON_NULL,
+  GK_JSON_BOOLEAN,
+  GK_JSON_NUMBER,
+  GK_JSON_STRING,
+  GK_JSON_ARRAY,
+  GK_JSON_OBJECT,
+} gk_json_kind;
+
+typedef struct gk_json {
+  gk_json_kind kind;
+  char *key;         // of an object's item
+  char *text;        // a string
+  gk_scalar number;  // a number, or a boolean as 0 or 1
+  size_t count;      // of an array's or object's items
+  struct gk_json *items;
+} gk_json;
+
+GK_API gk_status gk_json_read(gk_context *cx, const char *path, gk_json **out);
+GK_API void gk_json_release(gk_json *root);  // NULL is ignored
 
 #endif

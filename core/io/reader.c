@@ -1,0 +1,229 @@
+// A reader: one sorted list of names over one file, or over shards that open on demand.
+#include <dirent.h>
+#include <stdlib.h>
+
+#include "io/formats.h"
+
+typedef struct {
+  const char *name;
+  const char *shard;  // its file's name, if there is an index
+  tensor_file *file;
+} entry;
+
+struct gk_reader {
+  char *path;
+  bool is_npy;
+  json_t *index, *metadata;
+  size_t count, file_count;
+  entry *entries;
+  tensor_file *files;
+  tensor_file *current;  // the only one that holds a descriptor, however many shards there are
+};
+
+static void close_file(tensor_file *file) {
+  input_close(&file->in);
+  json_decref(file->header);
+  free(file->tensors);
+  *file = (tensor_file){0};
+}
+
+void gk_reader_close(gk_reader *r) {
+  if (!r) return;
+  for (size_t i = 0; i < r->file_count; i++) close_file(&r->files[i]);
+  json_decref(r->index);
+  json_decref(r->metadata);
+  free(r->files);
+  free(r->entries);
+  free(r->path);
+  free(r);
+}
+
+// Takes the strings of `object` whose keys are new.
+static bool add_metadata(op_frame *op, gk_reader *r, json_t *object) {
+  const char *key;
+  json_t *value;
+  json_object_foreach(object, key, value) {
+    if (json_is_string(value) && !json_object_get(r->metadata, key)) {
+      set_member(op, r->metadata, key, json_incref(value));
+    }
+  }
+  return op_ok(op);
+}
+
+static bool read_header(op_frame *op, gk_reader *r, tensor_file *file) {
+  r->is_npy = !r->index && is_npy(op, &file->in);
+  if (r->is_npy) return read_npy_header(op, file);
+  return read_safetensors_header(op, file) &&
+         add_metadata(op, r, json_object_get(file->header, METADATA_KEY));
+}
+
+static bool use_file(op_frame *op, gk_reader *r, tensor_file *file, const char *path) {
+  if (r->current && r->current != file) input_suspend(&r->current->in);
+  r->current = file;
+  if (file->in.path) return true;
+  if (input_open(op, path, &file->in) && read_header(op, r, file)) return true;
+  close_file(file);
+  return false;
+}
+
+static bool open_single(op_frame *op, gk_reader *r) {
+  r->files = calloc(1, sizeof *r->files);
+  if (!have_memory(op, r->files)) return false;
+  tensor_file *file = &r->files[r->file_count++];
+  if (!use_file(op, r, file, r->path)) return false;
+  r->entries = calloc(file->count + 1, sizeof *r->entries);
+  if (!have_memory(op, r->entries)) return false;
+  for (size_t i = 0; i < file->count; i++) {
+    r->entries[r->count++] = (entry){file->tensors[i].name, NULL, file};
+  }
+  return true;
+}
+
+static int compare_shards(const void *a, const void *b) {
+  return strcmp(((const entry *)a)->shard, ((const entry *)b)->shard);
+}
+
+static bool open_index(op_frame *op, gk_reader *r) {
+  r->index = read_shard_index(op, r->path);
+  json_t *map = json_object_get(r->index, WEIGHT_MAP_KEY), *shard;
+  r->entries = calloc(json_object_size(map) + 1, sizeof *r->entries);
+  r->files = calloc(json_object_size(map) + 1, sizeof *r->files);
+  if (!have_memory(op, r->entries && r->files)) return false;
+  const char *name;
+  json_object_foreach(map, name, shard) {
+    r->entries[r->count++] = (entry){name, json_string_value(shard)};
+  }
+  qsort(r->entries, r->count, sizeof *r->entries, compare_shards);
+  for (entry *e = r->entries; e < r->entries + r->count; e++) {
+    if (e == r->entries || compare_shards(e - 1, e) != 0) r->file_count++;
+    e->file = &r->files[r->file_count - 1];
+  }
+  qsort(r->entries, r->count, sizeof *r->entries, compare_names);
+  return add_metadata(op, r, json_object_get(r->index, INDEX_METADATA_KEY));
+}
+
+// The path of the folder's only file with this suffix, or NULL. Several are an error.
+static const char *only_file(op_frame *op, DIR *listing, const char *folder, const char *suffix) {
+  const char *found = NULL;
+  rewinddir(listing);
+  for (const struct dirent *item; op_ok(op) && (item = readdir(listing));) {
+    if (item->d_name[0] == '.' || !ends_with(item->d_name, suffix)) continue;
+    if (found) file_fail(op, folder, "the folder has several *%s files; name one", suffix);
+    found = op_format(op, "%s/%s", folder, item->d_name);
+  }
+  return found;
+}
+
+// Hugging Face's names come first, in the order in which its libraries try them.
+static const char *find_checkpoint(op_frame *op, DIR *listing, const char *folder) {
+  static const char *const suffixes[] = {".safetensors", ".safetensors" INDEX_SUFFIX};
+  for (int i = 0; i < 2; i++) {
+    const char *path = op_format(op, "%s/model%s", folder, suffixes[i]);
+    if (path && path_exists(path)) return path;
+  }
+  const char *path = only_file(op, listing, folder, suffixes[1]);
+  if (!path) path = only_file(op, listing, folder, suffixes[0]);
+  if (!path) file_fail(op, folder, "the folder has no safetensors file or shard index");
+  return path;
+}
+
+static const char *resolve_folder(op_frame *op, const char *path) {
+  DIR *listing = opendir(path);
+  if (!listing) return path;
+  path = find_checkpoint(op, listing, path);
+  closedir(listing);
+  return op_ok(op) ? path : NULL;
+}
+
+static bool open_path(op_frame *op, gk_reader *r, const char *path) {
+  if (!path) return false;
+  r->path = strdup(path);
+  r->metadata = json_object();
+  if (!have_memory(op, r->path && r->metadata)) return false;
+  return ends_with(path, ".json") ? open_index(op, r) : open_single(op, r);
+}
+
+gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out) {
+  op_frame op = op_begin(cx, "load");
+  *out = calloc(1, sizeof **out);
+  if (!have_memory(&op, *out) || !OP_REQUIRE(&op, path && *path, "the path is empty") ||
+      !open_path(&op, *out, resolve_folder(&op, path))) {
+    gk_reader_close(*out);
+    *out = NULL;
+  }
+  return op_end(&op);
+}
+
+bool gk_reader_is_npy(const gk_reader *r) {
+  return r->is_npy;
+}
+
+size_t gk_reader_count(const gk_reader *r) {
+  return r->count;
+}
+
+const char *gk_reader_name(const gk_reader *r, size_t position) {
+  return position < r->count ? r->entries[position].name : NULL;
+}
+
+static const entry *find_entry(const gk_reader *r, const char *name) {
+  return name ? bsearch(&name, r->entries, r->count, sizeof *r->entries, compare_names) : NULL;
+}
+
+bool gk_reader_has(const gk_reader *r, const char *name) {
+  return find_entry(r, name) != NULL;
+}
+
+const char *gk_reader_metadata(const gk_reader *r, const char *key) {
+  return json_string_value(json_object_get(r->metadata, key));
+}
+
+const char *gk_reader_next_key(const gk_reader *r, const char *previous) {
+  json_t *all = r->metadata;
+  return json_object_iter_key(previous
+                                  ? json_object_iter_next(all, json_object_iter_at(all, previous))
+                                  : json_object_iter(all));
+}
+
+// The tensor, if gk can read it. Its file becomes the current one.
+static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name) {
+  const entry *e = find_entry(r, name);
+  if (!OP_REQUIRE(op, name, "the name is missing") ||
+      !FILE_REQUIRE(op, r->path, e, "it has no tensor \"%.200s\"", name) ||
+      !use_file(op, r, e->file, e->shard ? path_beside(op, r->path, e->shard) : r->path)) {
+    return NULL;
+  }
+  const char *path = e->file->in.path;
+  const stored_tensor *t =
+      bsearch(&name, e->file->tensors, e->file->count, sizeof *t, compare_names);
+  bool readable =
+      FILE_REQUIRE(op, path, t, "it has no tensor \"%.200s\", though the index says so", name) &&
+      FILE_REQUIRE(op, path, t->type, "tensor \"%.200s\" has dtype %.40s, which gk cannot read",
+                   name, t->type_name) &&
+      FILE_REQUIRE(op, path, t->axes <= GK_MAX_AXES,
+                   "tensor \"%.200s\" has %zu axes; the most is %d", name, t->axes, GK_MAX_AXES);
+  return readable ? t : NULL;
+}
+
+gk_status gk_reader_describe(gk_context *cx, gk_reader *r, const char *name, gk_dtype *dtype,
+                             gk_shape *shape) {
+  op_frame op = op_begin(cx, "load");
+  const stored_tensor *t = locate(&op, r, name);
+  if (t && dtype) *dtype = t->type->dtype;
+  if (t && shape) *shape = t->shape;
+  return op_end(&op);
+}
+
+gk_status gk_reader_read(gk_context *cx, gk_reader *r, const char *name, gk_device device,
+                         const gk_read_options *options, gk_tensor **out) {
+  op_frame op = op_begin(cx, "load");
+  bool casts = options && options->cast_floats;
+  if (casts) op_dtype(&op, "dtype", options->float_dtype, FLOAT_TYPES | TYPE(GK_F64));
+  if (cx->recording) op_fail(&op, GK_ERROR_CAPTURE, "reading a file cannot be captured");
+  const stored_tensor *t = locate(&op, r, name);
+  if (t && op_device(&op, device)) {
+    gk_dtype dtype = casts && dtype_is_real(t->type->dtype) ? options->float_dtype : t->type->dtype;
+    read_elements(&op, &r->current->in, t, op_result(&op, "out", out, dtype, t->shape));
+  }
+  return op_end(&op);
+}

@@ -1,0 +1,101 @@
+// The entry points for saving: they check everything that they can before a file is touched.
+#include <stdlib.h>
+
+#include "io/formats.h"
+
+#define DEFAULT_SHARD_BYTES INT64_C(5000000000)
+
+static bool check_path(op_frame *op, const char *path) {
+  return OP_REQUIRE(op, path && *path, "the path is empty") &&
+         FILE_REQUIRE(op, path, *path_name(path), "it names a folder, not a file");
+}
+
+// Values computed from bad data must not replace a good file.
+static bool settle(op_frame *op) {
+  return op_ok(op) && op_check(op, refuse_capture(op->cx, op->name)) &&
+         op_check(op, gk_sync(op->cx));
+}
+
+gk_status gk_save_npy(gk_context *cx, const char *path, const gk_tensor *t) {
+  op_frame op = op_begin(cx, "save");
+  if (check_path(&op, path) && OP_REQUIRE(&op, t, "the tensor is missing") &&
+      OP_REQUIRE(&op, !ends_with(path, ".safetensors") && !ends_with(path, ".json"),
+                 "%.400s needs a table of named tensors; one tensor goes in an .npy file", path) &&
+      settle(&op)) {
+    write_npy(&op, path, t);
+  }
+  return op_end(&op);
+}
+
+static bool check_text(op_frame *op, const char *what, const char *text) {
+  json_t *string = json_string(text);
+  bool is_valid = string != NULL;
+  json_decref(string);
+  return OP_REQUIRE(op, text, "%s is missing", what) &&
+         OP_REQUIRE(op, is_valid, "%s is not valid UTF-8: \"%.200s\"", what, text);
+}
+
+static json_t *make_metadata(op_frame *op, const gk_save_options *options) {
+  json_t *metadata = json_object();
+  if (!have_memory(op, metadata)) return metadata;
+  for (size_t i = 0; i < options->metadata_count; i++) {
+    const gk_metadata_entry *entry = &options->metadata[i];
+    if (!check_text(op, "a metadata key", entry->key) ||
+        !check_text(op, "a metadata value", entry->value) ||
+        !OP_REQUIRE(op, !json_object_get(metadata, entry->key),
+                    "the metadata has the key \"%.200s\" twice", entry->key)) {
+      break;
+    }
+    set_member(op, metadata, entry->key, json_string(entry->value));
+  }
+  return metadata;
+}
+
+static bool check_item(op_frame *op, const gk_named_tensor *item) {
+  return check_text(op, "a tensor's name", item->name) &&
+         OP_REQUIRE(op, item->tensor, "tensor \"%.200s\" is missing", item->name) &&
+         OP_REQUIRE(op, strcmp(item->name, METADATA_KEY) != 0,
+                    "the format reserves the name " METADATA_KEY);
+}
+
+// The file's bytes must not depend on the order in which the tensors were given.
+static gk_named_tensor *sorted_copy(op_frame *op, const gk_named_tensor *tensors, size_t count) {
+  gk_named_tensor *copy = op_host_memory(op, count, sizeof *copy);
+  for (size_t i = 0; copy && i < count && check_item(op, &tensors[i]); i++) copy[i] = tensors[i];
+  if (!copy || !op_ok(op)) return NULL;
+  qsort(copy, count, sizeof *copy, compare_names);
+  for (size_t i = 1; i < count; i++) {
+    if (compare_names(&copy[i - 1], &copy[i]) != 0) continue;
+    op_fail(op, GK_ERROR_ARGUMENT, "two tensors are named \"%.200s\"", copy[i].name);
+  }
+  return copy;
+}
+
+static bool check_destination(op_frame *op, const char *path, int64_t shard_bytes) {
+  return check_path(op, path) &&
+         OP_REQUIRE(op, !ends_with(path, ".npy") && !ends_with(path, ".npz"),
+                    "%.400s cannot hold named tensors; they go in a .safetensors file", path) &&
+         OP_REQUIRE(op, shard_bytes >= 0, "shard_bytes must be positive, got %" PRId64,
+                    shard_bytes) &&
+         OP_REQUIRE(
+             op, ends_with(path, INDEX_SUFFIX) || !(shard_bytes || ends_with(path, ".json")),
+             "the path of shards is that of their index, such as model.safetensors" INDEX_SUFFIX
+             ", not %.400s",
+             path);
+}
+
+gk_status gk_save_safetensors(gk_context *cx, const char *path, const gk_named_tensor *tensors,
+                              size_t count, const gk_save_options *options) {
+  op_frame op = op_begin(cx, "save");
+  gk_save_options given = options ? *options : (gk_save_options){0};
+  if (!check_destination(&op, path, given.shard_bytes)) return op_end(&op);
+  file_contents contents = {sorted_copy(&op, tensors, count), count};
+  contents.metadata = make_metadata(&op, &given);
+  if (settle(&op) && ends_with(path, INDEX_SUFFIX)) {
+    write_shards(&op, path, contents, given.shard_bytes ? given.shard_bytes : DEFAULT_SHARD_BYTES);
+  } else {
+    write_safetensors(&op, path, contents);
+  }
+  json_decref(contents.metadata);
+  return op_end(&op);
+}

@@ -1,0 +1,172 @@
+// Sharded checkpoints: safetensors files, and a JSON index whose weight map says which holds what.
+//
+// A save never touches a file of the old checkpoint. Its shards take names that are free, the
+// index's rename switches over at one stroke, and only then do the old shards go.
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "io/formats.h"
+
+#define SHARD_SUFFIX ".safetensors"
+
+static bool is_plain_name(const char *name) {
+  return name && *name && !strpbrk(name, "/\\") && strcmp(name, ".") != 0 &&
+         strcmp(name, "..") != 0;
+}
+
+static bool check_weight_map(op_frame *op, const char *path, json_t *map) {
+  const char *name;
+  json_t *value;
+  json_object_foreach(map, name, value) {
+    const char *shard = json_string_value(value);
+    if (is_plain_name(shard)) continue;
+    return file_fail(op, path,
+                     "the shard of \"%.200s\" must be a plain file name in the index's folder, "
+                     "got %.200s",
+                     name, shard && *shard ? shard : "no name");
+  }
+  return FILE_REQUIRE(op, path, json_is_object(map),
+                      "it is no shard index: it has no \"" WEIGHT_MAP_KEY "\" object");
+}
+
+json_t *read_shard_index(op_frame *op, const char *path) {
+  json_t *index = read_json_file(op, path);
+  if (check_weight_map(op, path, json_object_get(index, WEIGHT_MAP_KEY))) return index;
+  json_decref(index);
+  return NULL;
+}
+
+typedef struct {
+  file_contents contents;
+  const char *path;
+} shard;
+
+typedef struct {
+  const char *index_path;
+  const char *stem;  // "dir/model" for "dir/model.safetensors.index.json"
+  shard *shards;
+  size_t count;
+  int64_t total_bytes;
+} shard_plan;
+
+static const char *stem_of(op_frame *op, const char *path) {
+  size_t length = strlen(path) - strlen(INDEX_SUFFIX);
+  if (ends_with(path, SHARD_SUFFIX INDEX_SUFFIX)) length -= strlen(SHARD_SUFFIX);
+  return op_format(op, "%.*s", (int)length, path);
+}
+
+static void fill_shards(shard_plan *plan, file_contents all, int64_t limit) {
+  int64_t filled = 0;
+  for (size_t i = 0; i < all.count; i++) {
+    int64_t bytes = (int64_t)tensor_bytes(all.tensors[i].tensor);
+    if (i == 0 || (filled > 0 && bytes > limit - filled)) {
+      plan->shards[plan->count++].contents = (file_contents){&all.tensors[i], 0, all.metadata};
+      filled = 0;
+    }
+    plan->shards[plan->count - 1].contents.count++;
+    filled += bytes;
+  }
+}
+
+// Tries model-00001-of-00002.safetensors and so on, with `tag` before the suffix.
+static bool try_names(op_frame *op, shard_plan *plan, const char *tag) {
+  for (size_t i = 0; i < plan->count && op_ok(op); i++) {
+    const char *path =
+        op_format(op, "%s-%05zu-of-%05zu%s" SHARD_SUFFIX, plan->stem, i + 1, plan->count, tag);
+    if (!path || path_exists(path)) return false;
+    plan->shards[i].path = path;
+  }
+  return true;
+}
+
+static void choose_names(op_frame *op, shard_plan *plan) {
+  const char *tag = "";
+  for (int attempt = 2; op_ok(op) && !try_names(op, plan, tag); attempt++) {
+    tag = op_format(op, "-%d", attempt);
+  }
+}
+
+static json_t *weight_map(op_frame *op, const shard_plan *plan) {
+  json_t *map = json_object();
+  for (const shard *s = plan->shards; s < plan->shards + plan->count; s++) {
+    json_t *name = json_string(path_name(s->path));
+    if (!name) file_fail(op, plan->index_path, "an index's file name must be UTF-8");
+    for (size_t i = 0; i < s->contents.count; i++) {
+      set_member(op, map, s->contents.tensors[i].name, json_incref(name));
+    }
+    json_decref(name);
+  }
+  return map;
+}
+
+static bool write_index(op_frame *op, const shard_plan *plan, json_t *metadata) {
+  json_t *index = json_object(), *summary = json_copy(metadata);
+  set_member(op, summary, "total_size", json_integer(plan->total_bytes));
+  set_member(op, index, INDEX_METADATA_KEY, summary);
+  set_member(op, index, WEIGHT_MAP_KEY, weight_map(op, plan));
+  const char *text = format_json(op, plan->index_path, index, JSON_INDENT(2) | JSON_SORT_KEYS);
+  json_decref(index);
+  if (!text) return false;
+  output_file out = output_begin(op, plan->index_path);
+  output_write(op, &out, text, strlen(text));
+  output_write(op, &out, "\n", 1);
+  return output_end(op, &out);
+}
+
+// Whether try_names could have made this name. An index may also list files that others rely on.
+static bool is_own_shard(const shard_plan *plan, const char *name) {
+  const char *stem = path_name(plan->stem);
+  size_t length = strlen(stem);
+  if (strncmp(name, stem, length) != 0 || name[length] != '-') return false;
+  const char *number = name + length + 1;
+  size_t digits = strspn(number, "0123456789");
+  return digits >= 5 && strncmp(number + digits, "-of-", 4) == 0 && ends_with(name, SHARD_SUFFIX);
+}
+
+static bool is_in_plan(const shard_plan *plan, const char *path) {
+  for (size_t i = 0; i < plan->count; i++) {
+    if (strcmp(plan->shards[i].path, path) == 0) return true;
+  }
+  return false;
+}
+
+// The old index may name a shard that was missing, and whose name a new one has taken.
+static void remove_old_shards(op_frame *op, const shard_plan *plan, json_t *old_index) {
+  const char *name;
+  json_t *value;
+  json_object_foreach(json_object_get(old_index, WEIGHT_MAP_KEY), name, value) {
+    const char *path = path_beside(op, plan->index_path, json_string_value(value));
+    if (path && is_own_shard(plan, path_name(path)) && !is_in_plan(plan, path)) unlink(path);
+  }
+}
+
+static void write_plan(op_frame *op, shard_plan *plan, json_t *metadata) {
+  size_t written = 0;
+  for (; written < plan->count; written++) {
+    const shard *s = &plan->shards[written];
+    if (!write_safetensors(op, s->path, s->contents)) break;
+    for (size_t i = 0; i < s->contents.count; i++) {
+      plan->total_bytes += (int64_t)tensor_bytes(s->contents.tensors[i].tensor);
+    }
+  }
+  if (op_ok(op) && write_index(op, plan, metadata)) return;
+  while (written > 0) unlink(plan->shards[--written].path);
+}
+
+bool write_shards(op_frame *op, const char *path, file_contents contents, int64_t shard_bytes) {
+  shard_plan plan = {path, stem_of(op, path), op_host_memory(op, contents.count, sizeof(shard))};
+  if (!op_ok(op) || !FILE_REQUIRE(op, path, is_plain_name(path_name(path)),
+                                  "an index's file name cannot hold a backslash")) {
+    return false;
+  }
+  fill_shards(&plan, contents, shard_bytes);
+  choose_names(op, &plan);
+
+  op_frame cleanup = op_begin(op->cx, op->name);  // whose failures are not the save's
+  json_t *old_index = op_ok(op) && path_exists(path) ? read_shard_index(&cleanup, path) : NULL;
+  write_plan(op, &plan, contents.metadata);
+  if (op_ok(op)) remove_old_shards(&cleanup, &plan, old_index);
+  json_decref(old_index);
+  op_end(&cleanup);
+  return op_ok(op);
+}
