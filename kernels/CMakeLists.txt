@@ -23,6 +23,10 @@ target_link_libraries(gk_kernels PRIVATE CUDA::cudart_static)
 set_target_properties(gk_kernels PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden)
 
+# cuBLAS, like OpenBLAS, is loaded on first use. This is where to look if the loader finds none.
+set_source_files_properties(cuda/matmul.cu PROPERTIES
+  COMPILE_DEFINITIONS GK_TOOLKIT_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
+
 set(cuda_flags -Xfatbin=-compress-all -Xcompiler=-fno-exceptions,-fno-rtti,-fno-threadsafe-statics
                -Xptxas=-warn-spills)
 if(GK_WERROR)

@@ -1,4 +1,5 @@
-// What the CPU kernels share: their declarations, threading, and spans of floats.
+// What the CPU kernels share: their declarations, the device's state, threading, and spans of
+// floats.
 #ifndef GK_KERNELS_CPU_CPU_H
 #define GK_KERNELS_CPU_CPU_H
 
@@ -8,6 +9,18 @@
 #define DECLARE_KERNEL(name) gk_status cpu_##name(queue *q, const name##_args *args);
 ALL_KERNELS(DECLARE_KERNEL)
 #undef DECLARE_KERNEL
+
+typedef struct {
+  queue base;
+  fault_record fault;
+  rng_state rng;
+  double started;
+  struct cpu_blas *blas;  // from its first use on
+} cpu_queue;
+
+static inline cpu_queue *cpu_of(queue *q) {
+  return (cpu_queue *)q;
+}
 
 // Compiles a leaf function for several instruction sets; the loader picks the best one.
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)

@@ -4,15 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "cpu/blas.h"
 #include "cpu/cpu.h"
 #include "fault.h"
-
-typedef struct {
-  queue base;
-  fault_record fault;
-  rng_state rng;
-  double started;
-} cpu_queue;
 
 static int count_devices(char *why, size_t size) {
   return 1;
@@ -36,10 +30,15 @@ static queue *open_device(int index, char *why, size_t size) {
 }
 
 static void close_device(queue *q) {
+  cpu_blas_close(cpu_of(q)->blas);
   free(q);
 }
 
-static void stay(queue *q) {}
+static void enter(queue *q) {}
+
+static void leave(queue *q) {
+  cpu_blas_leave(cpu_of(q)->blas);
+}
 
 static void *allocate(queue *q, size_t bytes) {
   void *memory = NULL;
@@ -55,12 +54,12 @@ static gk_status already_done(queue *q) {
 }
 
 static gk_status timer_start(queue *q, double lead) {
-  ((cpu_queue *)q)->started = omp_get_wtime();
+  cpu_of(q)->started = omp_get_wtime();
   return GK_OK;
 }
 
 static gk_status timer_stop(queue *q, double *seconds) {
-  *seconds = omp_get_wtime() - ((cpu_queue *)q)->started;
+  *seconds = omp_get_wtime() - cpu_of(q)->started;
   return GK_OK;
 }
 
@@ -93,8 +92,8 @@ const backend *cpu_backend(void) {
                                 .count = count_devices,
                                 .open = open_device,
                                 .close = close_device,
-                                .enter = stay,
-                                .leave = stay,
+                                .enter = enter,
+                                .leave = leave,
                                 .allocate = allocate,
                                 .release = release,
                                 .sync = already_done,

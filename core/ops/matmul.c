@@ -1,0 +1,245 @@
+// Dense products. The forward pass and both gradients are one routine, `multiply`, over three
+// stacks of matrices of equal rank. Transposing and folding only rearrange sizes and strides, in
+// tensors that live on the C stack and own nothing.
+#include "ops/matmul.h"
+
+#include "runtime/saved.h"
+
+typedef struct {
+  bool add, tf32;
+} product_mode;
+
+// ---- Stacks of matrices ----
+
+static int row_axis(const gk_tensor *t) {
+  return t->shape.rank - 2;
+}
+
+static int column_axis(const gk_tensor *t) {
+  return t->shape.rank - 1;
+}
+
+static int64_t rows(const gk_tensor *t) {
+  return t->shape.size[row_axis(t)];
+}
+
+static int64_t columns(const gk_tensor *t) {
+  return t->shape.size[column_axis(t)];
+}
+
+static gk_tensor borrow(const gk_tensor *t) {
+  gk_tensor view = {.storage = t->storage, .data = t->data, .dtype = t->dtype, .shape = t->shape};
+  memcpy(view.stride, t->stride, sizeof view.stride);
+  return view;
+}
+
+static void insert_axis(gk_tensor *t, int position) {
+  for (int axis = t->shape.rank++; axis > position; axis--) {
+    t->shape.size[axis] = t->shape.size[axis - 1];
+    t->stride[axis] = t->stride[axis - 1];
+  }
+  t->shape.size[position] = t->stride[position] = 1;
+}
+
+static gk_tensor transposed(const gk_tensor *t) {
+  gk_tensor view = borrow(t);
+  view.shape.size[row_axis(t)] = columns(t);
+  view.shape.size[column_axis(t)] = rows(t);
+  view.stride[row_axis(t)] = t->stride[column_axis(t)];
+  view.stride[column_axis(t)] = t->stride[row_axis(t)];
+  return view;
+}
+
+// The first element of each matrix.
+static gk_tensor corners(const gk_tensor *t) {
+  gk_tensor view = borrow(t);
+  view.shape.rank -= 2;
+  return view;
+}
+
+// Moves the batch axes in the bit set `axes` into the axis `into`, as its slower part. The shape of
+// `view` is always right; the result says whether its strides are.
+static bool fold(const gk_tensor *t, unsigned axes, int into, gk_tensor *view) {
+  *view = borrow(t);
+  int64_t *size = view->shape.size;
+  bool even = true;
+  for (int axis = row_axis(t) - 1; axis >= 0; axis--) {
+    if (!(axes >> axis & 1) || size[axis] == 1) continue;
+    if (size[into] == 1) view->stride[into] = t->stride[axis];
+    even = even && t->stride[axis] == view->stride[into] * size[into];
+    size[into] *= size[axis];
+    size[axis] = 1;
+  }
+  return even;
+}
+
+// The same, by way of a copy where the strides do not allow it.
+static gk_tensor folded(op_frame *op, const gk_tensor *t, unsigned axes, int into) {
+  gk_tensor view;
+  if (fold(t, axes, into, &view)) return view;
+  const gk_tensor *copy = op_temporary(op, t->dtype, view.shape);
+  if (!copy) return view;
+  gk_tensor unfolded = borrow(copy);
+  unfolded.shape = t->shape;
+  int64_t stride = copy->stride[into] * t->shape.size[into];
+  for (int axis = row_axis(t) - 1; axis >= 0; axis--) {
+    if (!(axes >> axis & 1)) continue;
+    unfolded.stride[axis] = stride;
+    stride *= t->shape.size[axis];
+  }
+  op_copy(op, &unfolded, t);
+  return borrow(copy);
+}
+
+// ---- The product ----
+
+// The distance between rows, or 0 unless each is contiguous and clear of the next.
+static int64_t row_pitch(const gk_tensor *t) {
+  if (columns(t) > 1 && t->stride[column_axis(t)] != 1) return 0;
+  if (rows(t) == 1) return columns(t);
+  return t->stride[row_axis(t)] >= columns(t) ? t->stride[row_axis(t)] : 0;
+}
+
+// Replaces `t` by a copy if a BLAS cannot read it where it lies.
+static matrix_layout blas_layout(op_frame *op, gk_tensor *t) {
+  if (row_pitch(t) > 0) return (matrix_layout){false, row_pitch(t)};
+  gk_tensor flipped = transposed(t);
+  if (row_pitch(&flipped) > 0) return (matrix_layout){true, row_pitch(&flipped)};
+  const gk_tensor *copy = op_contiguous(op, t);
+  if (copy) *t = borrow(copy);
+  return (matrix_layout){false, columns(t)};
+}
+
+// Batch axes that `out` lacks are summed over, so they join K.
+static void fold_summed_axes(op_frame *op, const gk_tensor *out, gk_tensor *a, gk_tensor *b) {
+  unsigned summed = 0;
+  for (int axis = 0; axis < row_axis(out); axis++) {
+    if (out->shape.size[axis] == 1 && a->shape.size[axis] > 1) summed |= 1U << axis;
+  }
+  if (!summed) return;
+  *a = folded(op, a, summed, column_axis(a));
+  *b = folded(op, b, summed, row_axis(b));
+}
+
+// Matrices that all meet the same b are faster as one tall matrix.
+static void fold_shared_axes(gk_tensor *out, gk_tensor *a, const gk_tensor *b) {
+  gk_tensor tall;
+  if (row_axis(b) == 0 || shape_product(b->shape, 0, row_axis(b)) > 1) return;
+  if (!fold(a, ~0U, row_axis(a), &tall)) return;
+  *a = tall;
+  fold(out, ~0U, row_axis(out), &tall);
+  *out = tall;
+}
+
+// `out` is contiguous, or the transpose of a tensor that is.
+static bool multiply(op_frame *op, gk_tensor out, gk_tensor a, gk_tensor b, product_mode mode) {
+  if (gk_tensor_numel(&out) == 0) return op_ok(op);
+  if (!gk_tensor_is_contiguous(&out)) {
+    return multiply(op, transposed(&out), transposed(&b), transposed(&a), mode);
+  }
+  if (gk_tensor_numel(&a) == 0) return mode.add ? op_ok(op) : op_fill(op, &out, gk_integer(0));
+  fold_summed_axes(op, &out, &a, &b);
+  fold_shared_axes(&out, &a, &b);
+  matrix_layout a_layout = blas_layout(op, &a), b_layout = blas_layout(op, &b);
+  gk_tensor starts[] = {corners(&out), corners(&a), corners(&b)};
+  return OP_RUN(op, matmul, .batch = WALK(starts[0].shape, &starts[0], &starts[1], &starts[2]),
+                .m = rows(&a), .n = columns(&b), .k = columns(&a), .a = a_layout, .b = b_layout,
+                .add = mode.add, .tf32 = mode.tf32);
+}
+
+bool op_matmul(op_frame *op, gk_tensor *out, const gk_tensor *a, const gk_tensor *b, bool add) {
+  return op_ok(op) && multiply(op, borrow(out), borrow(a), borrow(b), (product_mode){.add = add});
+}
+
+// ---- The op ----
+
+// How the caller's tensors, and their gradients, are read as stacks of `rank` axes.
+typedef struct {
+  gk_matmul_options options;
+  bool a_is_vector, b_is_vector;
+  int rank;
+} matmul_form;
+
+static gk_tensor operand_stack(const gk_tensor *t, int rank, bool transpose) {
+  gk_tensor view = borrow(t);
+  while (view.shape.rank < rank) insert_axis(&view, 0);
+  return transpose ? transposed(&view) : view;
+}
+
+static gk_tensor a_stack(const matmul_form *form, const gk_tensor *a) {
+  return operand_stack(a, form->rank, form->options.trans_a && !form->a_is_vector);
+}
+
+static gk_tensor b_stack(const matmul_form *form, const gk_tensor *b) {
+  return operand_stack(b, form->rank, form->options.trans_b || form->b_is_vector);
+}
+
+static gk_tensor y_stack(const matmul_form *form, const gk_tensor *y) {
+  gk_tensor view = borrow(y);
+  if (form->a_is_vector) insert_axis(&view, form->rank - 2);
+  if (form->b_is_vector) insert_axis(&view, form->rank - 1);
+  return view;
+}
+
+static void matmul_backward(op_frame *op, const backward_call *call) {
+  const matmul_form *form = call->params;
+  gk_tensor a = a_stack(form, call->tensor[0]), b = b_stack(form, call->tensor[1]);
+  gk_tensor dy = y_stack(form, call->dy[0]);
+  if (call->grad[0]) {
+    multiply(op, a_stack(form, call->grad[0]), dy, transposed(&b),
+             (product_mode){call->add[0], form->options.tf32});
+  }
+  if (call->grad[1]) {
+    multiply(op, b_stack(form, call->grad[1]), transposed(&a), dy,
+             (product_mode){call->add[1], form->options.tf32});
+  }
+}
+
+static bool check_operand(op_frame *op, const char *name, const gk_tensor *t) {
+  return op_input(op, name, t, FLOAT_TYPES) &&
+         OP_REQUIRE(op, t->shape.rank > 0, "%s must have at least 1 axis, got shape []", name);
+}
+
+static bool result_shape(op_frame *op, const matmul_form *form, const gk_tensor *a,
+                         const gk_tensor *b, gk_shape *shape) {
+  gk_tensor left = a_stack(form, a), right = b_stack(form, b);
+  if (!OP_REQUIRE(op, columns(&left) == rows(&right),
+                  "a %s%s has %" PRId64 " columns, but b %s%s has %" PRId64 " rows",
+                  SHAPE_TEXT(a->shape), form->options.trans_a ? " transposed" : "", columns(&left),
+                  SHAPE_TEXT(b->shape), form->options.trans_b ? " transposed" : "", rows(&right)) ||
+      !OP_REQUIRE(op, shape_broadcast(corners(&left).shape, corners(&right).shape, shape),
+                  "the batch axes of a %s and b %s do not broadcast", SHAPE_TEXT(a->shape),
+                  SHAPE_TEXT(b->shape))) {
+    return false;
+  }
+  if (!form->a_is_vector) shape->size[shape->rank++] = rows(&left);
+  if (!form->b_is_vector) shape->size[shape->rank++] = columns(&right);
+  return true;
+}
+
+gk_status gk_matmul(gk_context *cx, const gk_tensor *a, const gk_tensor *b,
+                    const gk_matmul_options *options, gk_tensor **y, gk_saved **saved) {
+  op_frame op = op_begin(cx, "matmul");
+  if (!check_operand(&op, "a", a) || !check_operand(&op, "b", b) ||
+      !op_same_dtype(&op, "a", a, "b", b)) {
+    return op_end(&op);
+  }
+  matmul_form form = {.options = options ? *options : (gk_matmul_options){0},
+                      .a_is_vector = a->shape.rank == 1,
+                      .b_is_vector = b->shape.rank == 1,
+                      .rank = (int)max64(2, max64(a->shape.rank, b->shape.rank))};
+  gk_shape shape;
+  if (!result_shape(&op, &form, a, b, &shape)) return op_end(&op);
+  gk_tensor *out = op_result(&op, "y", y, a->dtype, shape);
+  if (!out) return op_end(&op);
+  multiply(&op, y_stack(&form, out), a_stack(&form, a), b_stack(&form, b),
+           (product_mode){.tf32 = form.options.tf32});
+  if (op_save(&op, saved, matmul_backward, &form, sizeof form)) {
+    save_result(&op, out);
+    save_weight_gradient(&op, "a", a);
+    save_weight_gradient(&op, "b", b);
+    save_tensor(&op, "a", a);
+    save_tensor(&op, "b", b);
+  }
+  return op_end(&op);
+}

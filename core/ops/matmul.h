@@ -1,0 +1,11 @@
+// The dense product as a step of another op.
+#ifndef GK_OPS_MATMUL_H
+#define GK_OPS_MATMUL_H
+
+#include "runtime/op.h"
+
+// `out` [M, N] becomes, or with `add` grows by, a [M, K] times b [K, N]. a and b have one float
+// dtype and any strides. `out` is contiguous, overlaps neither, and has their dtype or f32.
+bool op_matmul(op_frame *op, gk_tensor *out, const gk_tensor *a, const gk_tensor *b, bool add);
+
+#endif

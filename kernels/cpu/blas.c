@@ -1,0 +1,114 @@
+// Loading OpenBLAS, keeping its threads out of the way, and calling it with 64-bit sizes.
+//
+// Its pthreads build would fight OpenMP for the cores, and its thread count belongs to the whole
+// process. If gk is the first to load it, the count is set to 1 and left there. A count that the
+// host has chosen, before or after, is lowered only while one of gk's kernels runs.
+#include "cpu/blas.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdlib.h>
+
+#include "cpu/cpu.h"
+
+#define LIBRARY "libopenblas.so.0"
+
+// Values from the library's interface, so that building gk needs no BLAS header.
+enum { ROW_MAJOR = 101, AS_STORED = 111, TRANSPOSED = 112, BUILT_WITH_PTHREADS = 1 };
+
+struct cpu_blas {
+  void (*sgemm)(int order, int trans_a, int trans_b, int m, int n, int k, float alpha,
+                const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc);
+  int (*get_parallel)(void);
+  int (*get_threads)(void);
+  void (*set_threads)(int count);
+  int host_threads;  // to put back when the kernel ends, or 0
+};
+
+static bool find(void *library, const char *name, void *function) {
+  void *address = dlsym(library, name);
+  memcpy(function, &address, sizeof address);
+  return address != NULL;
+}
+
+// Returns the count that it replaced, or 0. The OpenMP build needs no help, and setting its count
+// would set gk's own.
+static int use_one_thread(const cpu_blas *blas) {
+  int threads = blas->get_threads();
+  if (threads == 1 || blas->get_parallel() != BUILT_WITH_PTHREADS) return 0;
+  blas->set_threads(1);
+  return threads;
+}
+
+// The library is never unloaded: its threads may outlive the context.
+static bool load(cpu_blas *blas) {
+  void *loaded = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
+  void *library = loaded ? loaded : dlopen(LIBRARY, RTLD_LAZY);
+  bool complete = library && find(library, "cblas_sgemm", &blas->sgemm) &&
+                  find(library, "openblas_get_parallel", &blas->get_parallel) &&
+                  find(library, "openblas_get_num_threads", &blas->get_threads) &&
+                  find(library, "openblas_set_num_threads", &blas->set_threads);
+  if (complete && !loaded) use_one_thread(blas);
+  return complete;
+}
+
+const cpu_blas *cpu_blas_open(queue *q) {
+  cpu_queue *cpu = cpu_of(q);
+  if (!cpu->blas) {
+    cpu_blas *blas = calloc(1, sizeof *blas);
+    if (!blas || !load(blas)) {
+      queue_fail(q, GK_ERROR_DEVICE,
+                 "products on the CPU need OpenBLAS (the package libopenblas0 on Debian): %s",
+                 blas ? dlerror() : "out of memory");
+      free(blas);
+      return NULL;
+    }
+    cpu->blas = blas;
+  }
+  if (cpu->blas->host_threads == 0) cpu->blas->host_threads = use_one_thread(cpu->blas);
+  return cpu->blas;
+}
+
+void cpu_blas_leave(cpu_blas *blas) {
+  if (!blas || blas->host_threads == 0) return;
+  blas->set_threads(blas->host_threads);
+  blas->host_threads = 0;
+}
+
+void cpu_blas_close(cpu_blas *blas) {
+  free(blas);
+}
+
+// Whether an axis of `size`, whose steps are at most `stride` elements, is too much for an int.
+static bool overflows(int64_t size, int64_t stride) {
+  return size > INT_MAX || (size > 1 && stride > INT_MAX);
+}
+
+// Only the pitch of a single row can be out of range, and its value does not matter.
+static int pitch(int64_t elements) {
+  return (int)max64(1, min64(elements, INT_MAX));
+}
+
+void cpu_sgemm(const cpu_blas *blas, bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k,
+               const float *a, int64_t lda, const float *b, int64_t ldb, float beta, float *c,
+               int64_t ldc) {
+  int64_t a_row = trans_a ? 1 : lda, a_column = trans_a ? lda : 1;
+  int64_t b_row = trans_b ? 1 : ldb, b_column = trans_b ? ldb : 1;
+  if (m == 0 || n == 0) return;
+  if (overflows(m, max64(a_row, ldc))) {
+    cpu_sgemm(blas, trans_a, trans_b, m / 2, n, k, a, lda, b, ldb, beta, c, ldc);
+    cpu_sgemm(blas, trans_a, trans_b, m - m / 2, n, k, a + m / 2 * a_row, lda, b, ldb, beta,
+              c + m / 2 * ldc, ldc);
+  } else if (overflows(n, b_column)) {
+    cpu_sgemm(blas, trans_a, trans_b, m, n / 2, k, a, lda, b, ldb, beta, c, ldc);
+    cpu_sgemm(blas, trans_a, trans_b, m, n - n / 2, k, a, lda, b + n / 2 * b_column, ldb, beta,
+              c + n / 2, ldc);
+  } else if (overflows(k, max64(a_column, b_row))) {
+    cpu_sgemm(blas, trans_a, trans_b, m, n, k / 2, a, lda, b, ldb, beta, c, ldc);
+    cpu_sgemm(blas, trans_a, trans_b, m, n, k - k / 2, a + k / 2 * a_column, lda, b + k / 2 * b_row,
+              ldb, 1, c, ldc);
+  } else {
+    blas->sgemm(ROW_MAJOR, trans_a ? TRANSPOSED : AS_STORED, trans_b ? TRANSPOSED : AS_STORED,
+                (int)m, (int)n, (int)k, 1, a, pitch(lda), b, pitch(ldb), beta, c, pitch(ldc));
+  }
+}

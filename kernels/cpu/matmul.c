@@ -1,0 +1,132 @@
+// Dense products. The threads share out tiles of the result, and each tile is a single-threaded
+// call of OpenBLAS. The tiles depend on the sizes alone, so any number of threads gives the same
+// bits. 16-bit operands are widened to f32 a slab at a time.
+#include <omp.h>
+
+#include "cpu/blas.h"
+#include "cpu/cpu.h"
+
+enum {
+  LARGEST_SIDE = 512,
+  ENOUGH_TILES = 16,
+  // A tile packs its rows and its columns anew, which outweighs a thin one's share of the work.
+  LEAST_SIDES = 192,
+  LEAST_WORK = 1 << 19,  // the multiplications that are worth another thread
+  SLAB = 256,            // steps of K that are widened at a time
+};
+
+typedef struct {
+  int64_t rows, columns;
+} extent;
+
+// Part of a matrix, from its first element on.
+typedef struct {
+  void *data;
+  gk_dtype dtype;
+  matrix_layout layout;
+} matrix;
+
+static int64_t tile_count(const matmul_args *args, extent tile) {
+  return args->batch.count * ceil_div(args->m, tile.rows) * ceil_div(args->n, tile.columns);
+}
+
+// The side of the fewest equal tiles that are no longer than `most`, in whole vectors.
+static int64_t even_side(int64_t size, int64_t most) {
+  return min64(size, round_up(ceil_div(size, ceil_div(size, most)), 16));
+}
+
+static extent choose_tile(const matmul_args *args) {
+  extent tile = {even_side(args->m, LARGEST_SIDE), even_side(args->n, LARGEST_SIDE)};
+  while (tile_count(args, tile) < ENOUGH_TILES && tile.rows + tile.columns > LEAST_SIDES &&
+         args->k > LEAST_WORK / (tile.rows * tile.columns)) {
+    int64_t *longer = tile.rows >= tile.columns ? &tile.rows : &tile.columns;
+    *longer = round_up(ceil_div(*longer, 2), 16);
+  }
+  return tile;
+}
+
+static matrix part_from(matrix x, int64_t row, int64_t column) {
+  int64_t pitch = x.layout.pitch;
+  x.data = element_at(x.data, x.dtype,
+                      x.layout.transposed ? column * pitch + row : row * pitch + column);
+  return x;
+}
+
+// A packed f32 copy in `buffer`, in the same order.
+static matrix widen(matrix x, extent size, float *buffer) {
+  int64_t lines = x.layout.transposed ? size.columns : size.rows;
+  int64_t length = x.layout.transposed ? size.rows : size.columns;
+  for (int64_t line = 0; line < lines; line++) {
+    load_span(buffer + line * length, element_at(x.data, x.dtype, line * x.layout.pitch), x.dtype,
+              1, length);
+  }
+  return (matrix){buffer, GK_F32, {x.layout.transposed, length}};
+}
+
+static void multiply_f32(const cpu_blas *blas, matrix c, matrix a, matrix b, extent size, int64_t k,
+                         bool add) {
+  cpu_sgemm(blas, a.layout.transposed, b.layout.transposed, size.rows, size.columns, k, a.data,
+            a.layout.pitch, b.data, b.layout.pitch, add ? 1.0F : 0.0F, c.data, c.layout.pitch);
+}
+
+static int64_t buffer_floats(extent tile) {
+  return round_up((tile.rows + tile.columns) * SLAB + tile.rows * tile.columns, 64);
+}
+
+static void multiply_16_bit(const cpu_blas *blas, matrix c, matrix a, matrix b, extent size,
+                            int64_t k, bool add, float *buffer) {
+  float *b_buffer = buffer + size.rows * SLAB, *c_buffer = b_buffer + size.columns * SLAB;
+  matrix sums = add ? widen(c, size, c_buffer) : (matrix){c_buffer, GK_F32, {false, size.columns}};
+  for (int64_t first = 0; first < k; first += SLAB) {
+    int64_t depth = min64(SLAB, k - first);
+    multiply_f32(blas, sums, widen(part_from(a, 0, first), (extent){size.rows, depth}, buffer),
+                 widen(part_from(b, first, 0), (extent){depth, size.columns}, b_buffer), size,
+                 depth, add || first > 0);
+  }
+  for (int64_t row = 0; row < size.rows; row++) {
+    store_span(part_from(c, row, 0).data, c.dtype, 1, c_buffer + row * size.columns, size.columns);
+  }
+}
+
+static matrix batch_matrix(const strided *operand, int64_t offset, matrix_layout layout) {
+  return (matrix){element_at(operand->data, operand->dtype, offset), operand->dtype, layout};
+}
+
+// `buffer` is NULL for f32 operands.
+static void compute_tile(const cpu_blas *blas, const matmul_args *args, extent tile, int64_t number,
+                         float *buffer) {
+  int64_t across = ceil_div(args->n, tile.columns), down = ceil_div(args->m, tile.rows), at[3];
+  int64_t row = number / across % down * tile.rows, column = number % across * tile.columns;
+  extent size = {min64(tile.rows, args->m - row), min64(tile.columns, args->n - column)};
+  const strided *operand = args->batch.operand;
+  walk_offsets(&args->batch, number / across / down, 3, at);
+  matrix c = batch_matrix(&operand[0], at[0], (matrix_layout){false, args->n});
+  matrix a = part_from(batch_matrix(&operand[1], at[1], args->a), row, 0);
+  matrix b = part_from(batch_matrix(&operand[2], at[2], args->b), 0, column);
+  if (buffer) {
+    multiply_16_bit(blas, part_from(c, row, column), a, b, size, args->k, args->add, buffer);
+  } else {
+    multiply_f32(blas, part_from(c, row, column), a, b, size, args->k, args->add);
+  }
+}
+
+gk_status cpu_matmul(queue *q, const matmul_args *args) {
+  const cpu_blas *blas = cpu_blas_open(q);
+  if (!blas) return GK_ERROR_DEVICE;
+  extent tile = choose_tile(args);
+  int64_t tiles = tile_count(args, tile), floats = buffer_floats(tile);
+  bool parallel = tiles > 1 && args->k > LEAST_WORK / (args->batch.count * args->m * args->n);
+  int threads = parallel ? omp_get_max_threads() : 1;
+  float *buffers = NULL;
+  if (args->batch.operand[1].dtype != GK_F32) {
+    buffers = queue_scratch(q, (size_t)(min64(threads, tiles) * floats) * sizeof *buffers);
+    if (!buffers) return GK_ERROR_MEMORY;
+  }
+  // With fewer tiles than threads, a static schedule gives them to the first threads.
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
+  for (int64_t number = 0; number < tiles; number++) {
+    float *buffer = buffers ? buffers + omp_get_thread_num() * floats : NULL;
+    compute_tile(blas, args, tile, number, buffer);
+  }
+  return GK_OK;
+}

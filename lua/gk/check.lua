@@ -1,0 +1,154 @@
+-- Checks of arguments for the parts of gk that are written in Lua, worded like the bindings' own.
+--
+-- A reader takes the name of the function, the name of an argument and its value. It returns the
+-- value, normalised, or raises "function: argument must be ..., got ...".
+local gk = ...
+
+---@alias gk.Reader fun(who: string, name: string, value: any): any
+
+local check = {}
+
+local LONGEST_QUOTE = 60
+
+---Raises "who: message" at the nearest line outside gk's own Lua files.
+---@param who string
+---@param format string
+---@param ... any
+function check.fail(who, format, ...)
+  local level = 2
+  local frame = debug and debug.getinfo(level, "S")
+  while frame and (frame.what == "C" or frame.source:find("^@gk/")) do
+    level = level + 1
+    frame = debug.getinfo(level, "S")
+  end
+  error(who .. ": " .. format:format(...), frame and level or 0)
+end
+
+---A short description of a value: nil, 2.5, "text", a tensor.
+---@param value any
+---@return string
+function check.describe(value)
+  local kind = gk.type(value) or type(value)
+  if kind == "string" then
+    return #value > LONGEST_QUOTE and "a long string" or '"' .. value .. '"'
+  end
+  local is_plain = kind == "nil" or kind == "number" or kind == "boolean"
+  return is_plain and tostring(value) or "a " .. kind
+end
+
+---"[2, 3]"
+---@param shape integer[]
+---@return string
+function check.shape_text(shape)
+  return "[" .. table.concat(shape, ", ") .. "]"
+end
+
+---The keys of a table: its numbers, then the rest, each in rising order.
+---@param map table
+---@return any[]
+function check.sorted_keys(map)
+  local keys = {}
+  for key in pairs(map) do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys, function(a, b)
+    local a_counts, b_counts = type(a) == "number", type(b) == "number"
+    if a_counts and b_counts then
+      return a < b
+    end
+    return a_counts or not b_counts and tostring(a) < tostring(b)
+  end)
+  return keys
+end
+
+---Makes a reader of the values that pass a test.
+---@param expected string completes "must be ..."
+---@param test fun(value: any): any
+---@return gk.Reader
+function check.reader(expected, test)
+  return function(who, name, value)
+    if not test(value) then
+      check.fail(who, "%s must be %s, got %s", name, expected, check.describe(value))
+    end
+    return value
+  end
+end
+
+---Makes a reader of the numbers that pass a test.
+---@param expected string
+---@param test fun(value: number): boolean
+---@return gk.Reader
+function check.number_reader(expected, test)
+  return check.reader(expected, function(value)
+    return type(value) == "number" and test(value)
+  end)
+end
+
+---Makes a reader of one of the given strings.
+---@param ... string
+---@return gk.Reader
+function check.choice(...)
+  local allowed = {}
+  for _, choice in ipairs({ ... }) do
+    allowed[choice] = true
+  end
+  return check.reader("one of " .. table.concat({ ... }, ", "), function(value)
+    return allowed[value]
+  end)
+end
+
+local function type_reader(expected, kind)
+  return check.reader(expected, function(value)
+    return (gk.type(value) or type(value)) == kind
+  end)
+end
+
+local function integer_reader(least)
+  local read = check.number_reader("an integer of at least " .. least, function(value)
+    return math.tointeger(value) ~= nil and value >= least
+  end)
+  return function(who, name, value)
+    return math.tointeger(read(who, name, value))
+  end
+end
+
+check.boolean = type_reader("true or false", "boolean")
+check.string = type_reader("a string", "string")
+check.table = type_reader("a table", "table")
+check.func = type_reader("a function", "function")
+check.tensor = type_reader("a tensor", "tensor")
+check.size = integer_reader(0)
+check.count = integer_reader(1)
+check.float_type = check.choice("f32", "f16", "bf16")
+check.positive = check.number_reader("a number above 0", function(value)
+  return value > 0
+end)
+check.non_negative = check.number_reader("a finite number of at least 0", function(value)
+  return value >= 0 and value < math.huge
+end)
+
+---Reads an options table, or nil, into a new table with the defaults filled in.
+---@param who string
+---@param given table?
+---@param known table<string, {[1]: gk.Reader, [2]: any}> each key's reader and its default
+---@return table
+function check.options(who, given, known)
+  given = given == nil and {} or check.table(who, "options", given)
+  for key in pairs(given) do
+    if not known[key] then
+      local names = table.concat(check.sorted_keys(known), ", ")
+      check.fail(who, "unknown option %s; the options are %s", check.describe(key), names)
+    end
+  end
+  local options = {}
+  for key, option in pairs(known) do
+    if given[key] == nil then
+      options[key] = option[2]
+    else
+      options[key] = option[1](who, key, given[key])
+    end
+  end
+  return options
+end
+
+return check
