@@ -85,6 +85,12 @@ function support.fails(fn, ...)
   end
 end
 
+-- The live bytes of the default device, once the garbage is gone.
+function support.live_bytes()
+  gk.trim_memory()
+  return gk.memory().live
+end
+
 -- A tensor of numbers in -1 .. 1 from Lua's generator, exact in every float type.
 function support.noise(shape, dtype)
   local count, values = 1, {}

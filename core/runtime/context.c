@@ -105,6 +105,17 @@ size_t gk_live_bytes(const gk_context *cx) {
   return live;
 }
 
+size_t gk_spare_bytes(const gk_context *cx) {
+  size_t least = SIZE_MAX;
+  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+    if (!cx->devices[slot]) continue;
+    size_t live = cx->devices[slot]->allocator.live, limit = cx->devices[slot]->allocator.limit;
+    size_t spare = limit > live ? limit - live : 0;
+    if (spare < least) least = spare;
+  }
+  return least;
+}
+
 gk_status gk_timer_start(gk_context *cx, gk_device id, double lead) {
   if (!(lead >= 0 && lead <= 1)) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "time: lead must be from 0 to 1, got %g", lead);

@@ -121,6 +121,14 @@ const char *arg_string(call *c, int index, const char *name) {
   return text;
 }
 
+void arg_callable(call *c, int index, const char *name) {
+  if (lua_isfunction(c->L, index)) return;
+  if (lua_isnone(c->L, index) || luaL_getmetafield(c->L, index, "__call") == LUA_TNIL) {
+    raise_argument(c, index, name, "a function");
+  }
+  lua_pop(c->L, 1);
+}
+
 // -1 if the value at `index` is none of the names.
 static int find_name(lua_State *L, int index, const char *const *names) {
   const char *text = to_text(L, index);

@@ -21,17 +21,14 @@
 
 typedef struct handle handle;
 
-// The fewest tensor bytes at which the bindings run a full collection.
-#define LEAST_THRESHOLD ((size_t)256 << 20)
-
 // One per Lua state.
 typedef struct {
   gk_context *cx;
-  size_t survived, threshold;  // tensor bytes after the last full collection, and for the next
-  bool recording;              // a graph
-  int scope_depth;
-  uint64_t serial;  // numbers the handles made inside scopes
-  handle *newest;   // the end of their list
+  size_t survived;              // tensor bytes after the last full collection
+  size_t handles, handle_mark;  // handles not yet collected, and how many call for a collection
+  bool recording;               // a graph
+  uint64_t serial;              // numbers the handles, for scopes
+  handle *newest;               // the end of their list
 } module_state;
 
 typedef struct {
@@ -69,11 +66,15 @@ void add_ops(lua_State *L, int table, const binding *list);
 // Pushes the function alone. An op's function is called with `saves` false.
 void push_binding(lua_State *L, const binding *b);
 
-#define FAMILIES(X)                                                                       \
-  X(protocol)                                                                             \
-  X(runtime)                                                                              \
-  X(scope) X(capture) X(tensor) X(elementwise) X(reduce) X(random) X(indexing) X(rowwise) \
-      X(matmul) X(optim) X(groups) X(routing) X(products) X(files)
+// Stores the function under a key other than the name that its messages use.
+void set_binding(lua_State *L, int table, const char *key, const binding *b);
+
+#define FAMILIES(X)                                                                        \
+  X(protocol)                                                                              \
+  X(runtime)                                                                               \
+  X(scope)                                                                                 \
+  X(capture) X(tensor) X(elementwise) X(reduce) X(random) X(indexing) X(rowwise) X(matmul) \
+      X(optim) X(groups) X(routing) X(products) X(files)
 #define DECLARE_FAMILY(name) void open_##name(const tables *t);
 FAMILIES(DECLARE_FAMILY)
 #undef DECLARE_FAMILY
@@ -84,11 +85,12 @@ module_state *module_of(lua_State *L);
 
 // Raises the core's message on failure. Out of memory, it collects garbage and tries once more, so
 // the expression must have no effect of its own.
-#define CORE(c, expression)                                                   \
+#define CORE(c, expression) CORE_OR(c, expression, raise_core_error)
+#define CORE_OR(c, expression, raise)                                         \
   do {                                                                        \
     gk_status status_ = (expression);                                         \
     if (status_ == GK_ERROR_MEMORY && collect_now(c)) status_ = (expression); \
-    if (status_ != GK_OK) raise_core_error(c);                                \
+    if (status_ != GK_OK) raise(c);                                           \
   } while (0)
 
 bool collect_now(call *c);
@@ -117,7 +119,7 @@ struct handle {
   const handle_kind *kind;
   bool freed;
   bool returned;    // by the scope that is ending
-  uint64_t serial;  // 0 unless a scope will free it
+  uint64_t serial;  // 0 if no scope will free it
   handle *older, *newer;
 };
 
@@ -157,6 +159,8 @@ double arg_number(call *c, int index, const char *name);
 gk_scalar arg_scalar(call *c, int index, const char *name);  // a number, or a boolean as 0 or 1
 bool arg_boolean(call *c, int index, const char *name);
 const char *arg_string(call *c, int index, const char *name);  // with no zero byte inside
+
+void arg_callable(call *c, int index, const char *name);  // a function, or a value with __call
 
 // The position of a string in a NULL-terminated list.
 int arg_choice(call *c, int index, const char *name, const char *const *choices);

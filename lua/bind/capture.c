@@ -7,28 +7,25 @@ static void release_graph(void *object) {
 
 static const handle_kind GRAPH_HANDLE = {"gk.Graph", "graph", release_graph};
 
-static int capture_begin(call *c) {
-  gk_device device = arg_device(c, 1, "device");
+// record(fn) returns the graph of what fn does on the default device, then fn's results. It catches
+// errors rather than use a to-be-closed value, which a dying coroutine would leave open. Nor can fn
+// yield, so no other code gets into the graph.
+static int record(call *c) {
+  lua_State *L = c->L;
+  gk_device device = default_device(c);
+  lua_settop(L, 1);
+  handle *h = push_handle(c, &GRAPH_HANDLE);
+  lua_insert(L, 1);
   CORE(c, gk_capture_begin(c->cx, device));
   c->module->recording = true;
-  return 0;
-}
-
-// Ends the recording and returns its graph, which no scope frees.
-static int capture_end(call *c) {
-  handle *h = push_handle(c, &GRAPH_HANDLE);
-  leave_scopes(c->module, h);
+  bool failed = lua_pcall(L, 0, LUA_MULTRET, 0) != LUA_OK;
   c->module->recording = false;
   gk_graph *graph = NULL;
-  if (gk_capture_end(c->cx, &graph) != GK_OK) raise_core_error(c);  // there is no second try
+  gk_status status = gk_capture_end(c->cx, failed ? NULL : &graph);
+  if (failed) return lua_error(L);
+  if (status != GK_OK) raise_core_error(c);
   h->object = graph;
-  return 1;
-}
-
-static int capture_abandon(call *c) {
-  if (c->module->recording) gk_capture_end(c->cx, NULL);
-  c->module->recording = false;
-  return 0;
+  return lua_gettop(L);
 }
 
 static int is_recording(call *c) {
@@ -36,17 +33,25 @@ static int is_recording(call *c) {
   return 1;
 }
 
-static int graph_launch(call *c) {
+static int replay(call *c) {
   gk_graph *graph = arg_object(c, 1, "graph", &GRAPH_HANDLE);
   CORE(c, gk_graph_launch(c->cx, graph));
   return 0;
 }
 
+static int check_fn(call *c) {
+  arg_callable(c, 1, "fn");
+  return 0;
+}
+
 void open_capture(const tables *t) {
   static const binding functions[] = {
-      {"capture_begin", capture_begin},     {"capture_end", capture_end},
-      {"capture_abandon", capture_abandon}, {"is_recording", is_recording},
-      {"graph_launch", graph_launch},       {0},
+      {"record", record},
+      {"is_recording", is_recording},
+      {"replay", replay},
+      {0},
   };
+  static const binding check = {"capture", check_fn};
   add_functions(t->L, t->internal, functions);
+  set_binding(t->L, t->internal, "check_capture", &check);
 }

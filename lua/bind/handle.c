@@ -57,7 +57,9 @@ void discard_handle(call *c, int index) {
 static int collect(lua_State *L) {
   handle *h = to_handle(L, 1, NULL);
   if (!h) return 0;
-  leave_scopes(lua_touserdata(L, lua_upvalueindex(1)), h);
+  module_state *module = lua_touserdata(L, lua_upvalueindex(1));
+  module->handles--;
+  leave_scopes(module, h);
   h->freed = true;
   release_object(h);
   return 0;
@@ -85,12 +87,11 @@ handle *push_handle(call *c, const handle_kind *kind) {
   push_handle_metatable(c->L, kind);
   lua_setmetatable(c->L, -2);
   module_state *module = c->module;
-  if (module->scope_depth > 0) {
-    h->serial = ++module->serial;
-    h->older = module->newest;
-    if (h->older) h->older->newer = h;
-    module->newest = h;
-  }
+  h->serial = ++module->serial;
+  h->older = module->newest;
+  if (h->older) h->older->newer = h;
+  module->newest = h;
+  module->handles++;
   c->results++;
   return h;
 }

@@ -25,7 +25,7 @@ static int close_state(lua_State *L) {
 
 static void create_state(lua_State *L) {
   module_state *module = lua_newuserdatauv(L, sizeof *module, 0);
-  *module = (module_state){.threshold = LEAST_THRESHOLD};
+  *module = (module_state){0};
   lua_createtable(L, 0, 1);
   lua_pushcfunction(L, close_state);
   lua_setfield(L, -2, "__gc");

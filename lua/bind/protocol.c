@@ -35,12 +35,14 @@ void push_binding(lua_State *L, const binding *b) {
   push_entry(L, b, b->name, AS_FUNCTION);
 }
 
-void add_functions(lua_State *L, int table, const binding *list) {
+void set_binding(lua_State *L, int table, const char *key, const binding *b) {
   table = lua_absindex(L, table);
-  for (const binding *b = list; b->name; b++) {
-    push_binding(L, b);
-    lua_setfield(L, table, b->name);
-  }
+  push_binding(L, b);
+  lua_setfield(L, table, key);
+}
+
+void add_functions(lua_State *L, int table, const binding *list) {
+  for (const binding *b = list; b->name; b++) set_binding(L, table, b->name, b);
 }
 
 const gk_saved *arg_saved(call *c, int index) {
@@ -159,9 +161,7 @@ static int saved_text(call *c) {
 void open_protocol(const tables *t) {
   static const binding index = {"ctx", index_saved, 0}, text = {"ctx", saved_text, 0};
   push_handle_metatable(t->L, &SAVED_HANDLE);
-  push_binding(t->L, &index);
-  lua_setfield(t->L, -2, "__index");
-  push_binding(t->L, &text);
-  lua_setfield(t->L, -2, "__tostring");
+  set_binding(t->L, -1, "__index", &index);
+  set_binding(t->L, -1, "__tostring", &text);
   lua_pop(t->L, 1);
 }

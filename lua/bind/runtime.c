@@ -92,6 +92,28 @@ static int trim_memory(call *c) {
 
 // ---- The stopwatch of gk.time ----
 
+static lua_Integer arg_count(call *c, int index, const char *name, int least, int fallback) {
+  lua_Integer count = OR_DEFAULT(arg_integer, c, index, name, fallback);
+  if (count < least) raise_error(c, "%s must be at least %d, got %I", name, least, count);
+  return count;
+}
+
+// Checks the arguments of gk.time, and returns its options with the defaults filled in.
+static int time_settings(call *c) {
+  lua_State *L = c->L;
+  arg_callable(c, 1, "fn");
+  int options = arg_options(c, 2, NAMES("samples", "warmup", "cold", "lead", "device"));
+  lua_createtable(L, 0, 5);
+  set_integer(L, "samples", arg_count(c, options, "samples", 1, 21));
+  set_integer(L, "warmup", arg_count(c, options + 1, "warmup", 0, 3));
+  lua_pushboolean(L, OR_DEFAULT(arg_boolean, c, options + 2, "cold", false));
+  lua_setfield(L, -2, "cold");
+  lua_pushnumber(L, OR_DEFAULT(arg_number, c, options + 3, "lead", 0));
+  lua_setfield(L, -2, "lead");
+  set_string(L, "device", gk_device_name(arg_optional_device(c, options + 4)));
+  return 1;
+}
+
 static int timer_start(call *c) {
   gk_device device = arg_device(c, 1, "device");
   double lead = arg_number(c, 2, "lead");
@@ -140,8 +162,10 @@ void open_runtime(const tables *t) {
       {0},
   };
   static const binding timer[] = {{"timer_start", timer_start}, {"timer_stop", timer_stop}, {0}};
+  static const binding settings = {"time", time_settings};
   add_functions(t->L, t->module, functions);
   add_functions(t->L, t->internal, timer);
+  set_binding(t->L, t->internal, "time_settings", &settings);
   lua_pushstring(t->L, gk_version());
   lua_setfield(t->L, t->module, "version");
 

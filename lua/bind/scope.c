@@ -1,6 +1,6 @@
 // gk.scope and gk.keep.
 //
-// Handles made inside scopes form one list, oldest first, numbered as they are made. A scope notes
+// Handles form one list, oldest first, numbered as they are made. A scope notes
 // the latest number when it starts, and at its end frees the later ones. Those that it returns stay
 // in the list, where they belong to the scope around it.
 #include "bind/bind.h"
@@ -75,43 +75,33 @@ static void exempt(module_state *module, handle *h, uint64_t start) {
 }
 
 static void end_scope(lua_State *L, guard *g) {
-  if (!g->open) return;
-  g->open = false;
   module_state *module = g->module;
-  bool outermost = --module->scope_depth == 0;
+  g->open = false;
   for (handle *h = module->newest, *older; h && h->serial > g->start; h = older) {
     older = h->older;
-    if (!h->returned) {
-      free_handle(L, module, h);
-    } else if (outermost) {
-      leave_scopes(module, h);
-    }
+    if (!h->returned) free_handle(L, module, h);
     h->returned = false;
   }
 }
 
+// A coroutine that dies leaves its scopes open until it is closed, if it ever is. By then the later
+// handles may be anyone's, so such a scope frees nothing.
 static int close_guard(lua_State *L) {
-  end_scope(L, luaL_checkudata(L, 1, GUARD_METATABLE));
+  guard *g = luaL_checkudata(L, 1, GUARD_METATABLE);
+  lua_Debug catcher;
+  bool is_dead_coroutine = !lua_pushthread(L) && !lua_getstack(L, 1, &catcher);
+  if (g->open && !is_dead_coroutine) end_scope(L, g);
   return 0;
-}
-
-static bool is_callable(lua_State *L, int index) {
-  if (lua_isfunction(L, index)) return true;
-  if (lua_isnone(L, index) || luaL_getmetafield(L, index, "__call") == LUA_TNIL) return false;
-  lua_pop(L, 1);
-  return true;
 }
 
 static int scope(call *c) {
   lua_State *L = c->L;
-  if (!is_callable(L, 1)) raise_argument(c, 1, "fn", "a function");
+  arg_callable(c, 1, "fn");
   guard *g = lua_newuserdatauv(L, sizeof *g, 0);
-  *g = (guard){c->module, c->module->serial, false};
+  *g = (guard){c->module, c->module->serial, true};
   luaL_setmetatable(L, GUARD_METATABLE);
   lua_insert(L, 1);
   lua_toclose(L, 1);
-  g->open = true;
-  c->module->scope_depth++;
   lua_call(L, lua_gettop(L) - 2, LUA_MULTRET);
   visit_handles(c, 2, spare, g->start);
   end_scope(L, g);

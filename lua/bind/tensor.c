@@ -8,9 +8,16 @@ static const char METHODS_KEY = 0;
 
 // ---- Making tensors ----
 
+// The core's message names gk_empty, which the script did not call.
+static void raise_allocation_error(call *c) {
+  static const char prefix[] = "empty: ";
+  const char *message = gk_last_error(c->cx);
+  raise_error(c, "%s", message + (strstr(message, prefix) == message ? strlen(prefix) : 0));
+}
+
 gk_tensor *push_empty(call *c, gk_device device, gk_dtype dtype, gk_shape shape) {
   gk_tensor **t = push_tensor(c);
-  CORE(c, gk_empty(c->cx, device, dtype, shape, t));
+  CORE_OR(c, gk_empty(c->cx, device, dtype, shape, t), raise_allocation_error);
   return *t;
 }
 
@@ -227,11 +234,6 @@ static int set(call *c) {
   return 0;
 }
 
-static void add_metamethod(const tables *t, const char *event, const binding *b) {
-  push_binding(t->L, b);
-  lua_setfield(t->L, t->metamethods, event);
-}
-
 void open_tensor(const tables *t) {
   static const binding functions[] = {
       {"tensor", tensor},
@@ -266,9 +268,9 @@ void open_tensor(const tables *t) {
 
   lua_pushvalue(t->L, t->methods);
   lua_rawsetp(t->L, LUA_REGISTRYINDEX, &METHODS_KEY);
-  add_metamethod(t, "__index", &getter);
-  add_metamethod(t, "__newindex", &setter);
-  add_metamethod(t, "__len", &len);
+  set_binding(t->L, t->metamethods, "__index", &getter);
+  set_binding(t->L, t->metamethods, "__newindex", &setter);
+  set_binding(t->L, t->metamethods, "__len", &len);
   push_text_function(t, "tensor");
   lua_setfield(t->L, t->metamethods, "__tostring");
 }

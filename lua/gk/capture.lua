@@ -1,0 +1,36 @@
+-- gk.capture: a function whose work on the GPU is recorded once and then replayed as one graph.
+local gk, internal = ...
+
+---Returns `step`, each call of which is one run of `fn`. The first is ordinary, so that lasting
+---state is made outside the graph. The second records, and the rest replay.
+---@param fn fun(): ...
+---@return fun(): ... step
+return function(fn)
+  internal.check_capture(fn)
+  local warm, graph, results = false, nil, {}
+
+  local function warmed(...)
+    warm = true
+    return ...
+  end
+
+  local function recorded(recording, ...)
+    graph, results = recording, table.pack(...)
+  end
+
+  return function(...)
+    if select("#", ...) > 0 then
+      error("capture: step takes no arguments; feed it by copy_ into tensors that fn reads", 2)
+    end
+    -- Inside another recording, the work of fn becomes part of that graph.
+    if internal.is_recording() or not graph and gk.device() == "cpu" then
+      return fn()
+    elseif not warm then
+      return warmed(fn())
+    elseif not graph then
+      recorded(gk.keep(internal.record(fn)))
+    end
+    internal.replay(graph)
+    return table.unpack(results, 1, results.n)
+  end
+end
