@@ -1,0 +1,149 @@
+// LayerNorm and RMSNorm. y and dx have a team for each row.
+//
+// dweight and dbias are sums down the columns, in two steps with a fixed order: a thread sums one
+// vector of columns over a slab of rows, then a block adds up the slabs for WARP columns.
+#include "cuda/team.cuh"
+#include "rowwise.h"
+
+namespace {
+
+constexpr int64_t SLAB_THREADS = 1 << 17;  // enough to fill a large GPU
+constexpr int64_t MOST_SLABS = 4096, LEAST_SLAB_ROWS = 8;
+
+__device__ float8 load_columns(const team &t, const column_vector &v, int64_t column,
+                               float fallback) {
+  if (v.data) return load_some(v.data, v.dtype, column, t.length - column);
+  float8 same;
+  EACH_ELEMENT(i) same.at[i] = fallback;
+  return same;
+}
+
+// The mean over the row of term(x).
+template <typename Term>
+__device__ float row_mean(const team &t, const void *matrix, Term term) {
+  float sum = 0;
+  TEAM_LOOP(column, t) {
+    float8 x = t.load(matrix, column);
+    int valid = int(min64(t.length - column, VECTOR));
+    EACH_ELEMENT(i) sum += i < valid ? term(x.at[i]) : 0;
+  }
+  return t.mean(sum);
+}
+
+__device__ row_moments moments_of(const team &t, const row_norm_args &args) {
+  row_moments m = {};
+  if (args.centred) {
+    if (t.has_row) m.pivot = load_float(args.x, t.rows.dtype, t.row * t.length);
+    m.offset = row_mean(t, args.x, [=](float x) { return x - m.pivot; });
+  }
+  float variance = row_mean(t, args.x, [=](float x) { return centre(m, x) * centre(m, x); });
+  m.scale = rsqrtf(variance + args.eps);
+  return m;
+}
+
+TEAM_KERNEL void normalise_rows(const __grid_constant__ row_norm_args args, int team_size) {
+  team t(args.rows, team_size);
+  row_moments m = moments_of(t, args);
+  if (args.moments && t.leads()) args.moments[t.row] = m;
+  TEAM_LOOP(column, t) {
+    float8 x = t.load(args.x, column), weight = load_columns(t, args.weight, column, 1);
+    float8 bias = load_columns(t, args.bias, column, 0);
+    EACH_ELEMENT(i) x.at[i] = normalise(m, x.at[i]) * weight.at[i] + bias.at[i];
+    t.store(args.y, column, x);
+  }
+}
+
+__device__ float8 weighted_dy(const team &t, const row_norm_backward_args &args, int64_t column) {
+  float8 g = t.load(args.dy, column), weight = load_columns(t, args.weight, column, 1);
+  EACH_ELEMENT(i) g.at[i] *= weight.at[i];
+  return g;
+}
+
+TEAM_KERNEL void input_gradient(const __grid_constant__ row_norm_backward_args args,
+                                int team_size) {
+  team t(args.rows, team_size);
+  row_moments m = t.has_row ? args.moments[t.row] : row_moments{};
+  float sum_g = 0, sum_gx = 0;
+  TEAM_LOOP(column, t) {
+    float8 x = t.load(args.x, column), g = weighted_dy(t, args, column);
+    EACH_ELEMENT(i) {
+      sum_g += g.at[i];
+      sum_gx += g.at[i] * centre(m, x.at[i]);
+    }
+  }
+  float mean_g = args.centred ? t.mean(sum_g) : 0, mean_gx = t.mean(sum_gx) * m.scale;
+  TEAM_LOOP(column, t) {
+    float8 x = t.load(args.x, column), g = weighted_dy(t, args, column);
+    EACH_ELEMENT(i) g.at[i] = norm_gradient(m, x.at[i], g.at[i], mean_g, mean_gx);
+    t.store(args.dx, column, g);
+  }
+}
+
+// Slab s is rows s, s + slabs, and so on. Both arrays are [slabs, pitch].
+struct slab_sums {
+  int64_t slabs, pitch;
+  float *dweight, *dbias;
+};
+
+__global__ void sum_slabs(const __grid_constant__ row_norm_backward_args args, slab_sums sums) {
+  row_layout rows = args.rows;
+  GRID_LOOP(item, sums.slabs * sums.pitch / VECTOR) {
+    int64_t slab = item * VECTOR / sums.pitch, column = item * VECTOR - slab * sums.pitch;
+    float8 dweight = {}, dbias = {};
+    for (int64_t row = slab; row < rows.count; row += sums.slabs) {
+      row_moments m = args.moments[row];
+      float8 x = load_some(args.x, rows.dtype, row * rows.length + column, rows.length - column);
+      float8 dy = load_some(args.dy, rows.dtype, row * rows.length + column, rows.length - column);
+      EACH_ELEMENT(i) {
+        dweight.at[i] += dy.at[i] * normalise(m, x.at[i]);
+        dbias.at[i] += dy.at[i];
+      }
+    }
+    store_vector(sums.dweight, GK_F32, item * VECTOR, dweight);
+    store_vector(sums.dbias, GK_F32, item * VECTOR, dbias);
+  }
+}
+
+// WARP warps. Each reads its share of the slabs for all the block's columns, then folds one column.
+__global__ __launch_bounds__(WARP *WARP) void store_sums(
+    const __grid_constant__ row_norm_backward_args args, slab_sums sums) {
+  __shared__ float2 shares[WARP][WARP + 1];
+  int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+  int64_t first = int64_t(blockIdx.x) * WARP;
+  float2 share = {};
+  for (int64_t slab = warp; slab < sums.slabs && first + lane < args.rows.length; slab += WARP) {
+    share.x += sums.dweight[slab * sums.pitch + first + lane];
+    share.y += sums.dbias[slab * sums.pitch + first + lane];
+  }
+  shares[warp][lane] = share;
+  __syncthreads();
+  float dweight = warp_fold(shares[lane][warp].x, fold_sum());
+  float dbias = warp_fold(shares[lane][warp].y, fold_sum());
+  if (lane == 0 && first + warp < args.rows.length) {
+    store_column(&args.dweight, first + warp, dweight);
+    store_column(&args.dbias, first + warp, dbias);
+  }
+}
+
+gk_status column_gradients(queue *q, const row_norm_backward_args &args) {
+  int64_t vectors = ceil_div(args.rows.length, VECTOR);
+  int64_t wanted = min64(SLAB_THREADS / vectors, ceil_div(args.rows.count, LEAST_SLAB_ROWS));
+  int64_t slabs = max64(1, min64(wanted, MOST_SLABS)), pitch = vectors * VECTOR;
+  float *memory = static_cast<float *>(queue_scratch(q, 2 * slabs * pitch * sizeof(float)));
+  if (!memory) return GK_ERROR_MEMORY;
+  slab_sums sums = {slabs, pitch, memory, memory + slabs * pitch};
+  TRY(launch(q, sum_slabs, grid_for(q, slabs * vectors), args, sums));
+  return launch(q, store_sums, {ceil_div(args.rows.length, WARP), WARP * WARP}, args, sums);
+}
+
+}  // namespace
+
+gk_status cuda_row_norm(queue *q, const row_norm_args *args) {
+  return args->rows.length == 0 ? GK_OK : launch_teams(q, normalise_rows, *args);
+}
+
+gk_status cuda_row_norm_backward(queue *q, const row_norm_backward_args *args) {
+  if (args->rows.length == 0) return GK_OK;
+  if (args->dx) TRY(launch_teams(q, input_gradient, *args));
+  return args->dweight.data || args->dbias.data ? column_gradients(q, *args) : GK_OK;
+}
