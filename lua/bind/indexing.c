@@ -1,3 +1,101 @@
-#include "bind/bind.h"
+// cat, gather, index_select, embedding and topk.
+#include <limits.h>
 
-void open_indexing(const tables *t) {}
+#include "bind/protocol.h"
+
+// Pushes a userdata that holds the tensors of the array at `index`, which keeps them alive.
+static const gk_tensor **arg_parts(call *c, int index, int *count) {
+  lua_State *L = c->L;
+  if (!lua_istable(L, index)) raise_argument(c, index, "parts", "an array of tensors");
+  lua_Unsigned length = lua_rawlen(L, index);
+  if (length == 0 || length > INT_MAX) {
+    raise_error(c, "parts must hold 1 to %d tensors, got %I", INT_MAX, (lua_Integer)length);
+  }
+  *count = (int)length;
+  const gk_tensor **parts = lua_newuserdatauv(L, length * sizeof(gk_tensor *), 0);
+  for (int i = 0; i < *count; i++) {
+    lua_rawgeti(L, index, i + 1);
+    int part = lua_gettop(L);
+    const handle *h = to_handle(L, part, &TENSOR_HANDLE);
+    bool usable = h && !h->freed && h->tensor;  // only an error needs the name
+    parts[i] = usable ? h->tensor : arg_tensor(c, part, lua_pushfstring(L, "parts[%d]", i + 1));
+    lua_pop(L, 1);
+  }
+  return parts;
+}
+
+static int cat(call *c) {
+  lua_settop(c->L, 2);
+  int count;
+  const gk_tensor **parts = arg_parts(c, 1, &count);
+  int axis = arg_axis(c, 2, parts[0]);
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_cat(c->cx, parts, count, axis, y, saved));
+  return c->results;
+}
+
+static int cat_backward(call *c) {
+  const gk_saved *saved = arg_saved(c, 1);
+  const gk_tensor *dy = arg_tensor(c, 2, "dy");
+  int count = gk_saved_grad_count(saved);
+  lua_createtable(c->L, count, 0);
+  int list = lua_gettop(c->L);
+  push_gradients(c, saved, &dy, 1, push_gradient_list(c, count));
+  for (int i = count; i > 0; i--) lua_rawseti(c->L, list, i);
+  lua_settop(c->L, list);
+  return 1;
+}
+
+enum { GATHER, INDEX_SELECT };
+
+static int pick(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  int axis = arg_axis(c, 2, x);
+  const gk_tensor *index = arg_integers(c, 3, "index", gk_tensor_device(x));
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, (c->variant == GATHER ? gk_gather : gk_index_select)(c->cx, x, axis, index, y, saved));
+  return c->results;
+}
+
+static int embedding(call *c) {
+  const gk_tensor *weight = arg_tensor(c, 1, "weight");
+  const gk_tensor *ids = arg_integers(c, 2, "ids", gk_tensor_device(weight));
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_embedding(c->cx, weight, ids, y, saved));
+  return c->results;
+}
+
+// forward returns values and ctx, as every op's does, and offers the indices as ctx.indices.
+static int topk(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  int64_t k = arg_integer(c, 2, "k");
+  int option = arg_options(c, 3, NAMES("axis"));
+  int axis = lua_isnil(c->L, option) ? -1 : arg_axis(c, option, x);
+  gk_tensor **values = push_tensor(c);
+  gk_tensor **indices = c->saves ? NULL : push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_topk(c->cx, x, k, axis, values, indices, saved));
+  return c->results;
+}
+
+void open_indexing(const tables *t) {
+  static const binding methods[] = {
+      {"gather", pick, GATHER},
+      {"index_select", pick, INDEX_SELECT},
+      {"topk", topk},
+      {0},
+  };
+  static const binding others[] = {{"cat", cat}, {"embedding", embedding}, {0}};
+  static const binding list_backward = {"cat", cat_backward};
+  add_ops(t->L, t->module, methods);
+  add_functions(t->L, t->methods, methods);
+  add_ops(t->L, t->module, others);
+
+  lua_getfield(t->L, t->module, "cat");
+  push_binding(t->L, &list_backward);
+  lua_setfield(t->L, -2, "backward");
+  lua_pop(t->L, 1);
+}

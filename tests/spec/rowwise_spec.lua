@@ -282,8 +282,8 @@ support.on_each_device("cross_entropy", function()
         check("sum", sum(losses), 2, function()
           return 2
         end)
-        check("none", losses, gk.arange(shape[1]):to("f32"), function(r)
-          return r - 1
+        check("none", losses, gk.tensor(labels), function(r)
+          return labels[r]
         end)
       end
       check("mean", sum(losses) / counted, 3, function()
