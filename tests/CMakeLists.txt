@@ -10,3 +10,10 @@ foreach(source IN LISTS sources)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+find_program(CXX_PROGRAM NAMES c++ clang++)
+if(CXX_PROGRAM)
+  add_test(NAME header_is_cxx WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+           COMMAND ${CXX_PROGRAM} -std=c++11 -Wall -Wextra -pedantic -Werror -fsyntax-only
+                   -Icore/include -Ikernels/include -x c++ core/include/gk.h)
+endif()
