@@ -61,7 +61,7 @@ support.on_each_device("gk.capture", function(device)
   it("survives a collection in the middle", function()
     local rotate, garbage = rotation(), {}
     local step = gk.capture(function()
-      garbage = {}
+      table.remove(garbage)
       gk.ones({ 7 })
       gk.trim_memory()
       return rotate()

@@ -108,6 +108,7 @@ support.on_each_device("gk.scope", function()
           collectgarbage()
         end
       end
+      assert.is_true(alive(held[1]))
     end)
     assert.equal(before, gk.memory().live)
   end)
