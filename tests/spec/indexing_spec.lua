@@ -54,7 +54,7 @@ support.on_each_device("cat", function()
     for _, shape in ipairs({ { 7, 7, 7 }, { 9, 40, 16 } }) do
       local x, dy = noise(shape, "bf16"), noise(shape, "bf16")
       for axis = 1, 3 do
-        local middle = shape[axis] // 2
+        local middle = math.floor(shape[axis] / 2)
         local function cut(t)
           return {
             t:narrow(axis, 1, middle),
@@ -120,7 +120,7 @@ support.on_each_device("gather", function()
       for _, line in ipairs({ 1, 9, 64, 65, 700 }) do
         local x, ids = noise({ 4, 5, 3 }, dtype):transpose(1, 3), random_ids(2 * line * 3, 5)
         check_picks(gk.gather, function(i)
-          return i // (3 * line) * 20 + ids[i + 1] * 4 + i % 3
+          return math.floor(i / (3 * line)) * 20 + ids[i + 1] * 4 + i % 3
         end, x, 2, integers(ids, line % 2 == 0 and "i32" or "i64"):reshape({ 2, line, 3 }))
       end
     end
@@ -159,7 +159,7 @@ support.on_each_device("index_select and embedding", function()
     for _, count in ipairs({ 0, 3, 1100 }) do
       local ids = random_ids(count, 3)
       check_picks(gk.index_select, function(i)
-        return i // (5 * count) * 20 + ids[i // 5 % count + 1] * 5 + i % 5
+        return math.floor(i / (5 * count)) * 20 + ids[math.floor(i / 5) % count + 1] * 5 + i % 5
       end, noise({ 2, 6, 5 }, "f16"):narrow(2, 2, 4), 2, ids)
     end
   end)
@@ -174,7 +174,7 @@ support.on_each_device("index_select and embedding", function()
     }) do
       local ids, width = random_ids(case.count, case.rows), case.width
       check_picks(gk.embedding, function(i)
-        return ids[i // width + 1] * width + i % width
+        return ids[math.floor(i / width) + 1] * width + i % width
       end, noise({ case.rows, width }, case.dtype), integers(ids, "i32"))
     end
   end)
@@ -230,7 +230,7 @@ support.on_each_device("topk", function()
       end
       for _, k in ipairs(case.ks) do
         check_picks(gk.topk, function(i)
-          return i // k * case.length + orders[i // k + 1][i % k + 1]
+          return math.floor(i / k) * case.length + orders[math.floor(i / k) + 1][i % k + 1]
         end, x, k)
       end
     end

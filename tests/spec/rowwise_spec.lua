@@ -183,7 +183,13 @@ support.on_each_device("norms", function()
         local y, ctx = op.forward(x, weight, bias)
         local got = { y, op.backward(ctx, dy) }
         local want = {
-          reference_norm(centred, x:totable(), numbers(weight), bias and numbers(bias), dy:totable()),
+          reference_norm(
+            centred,
+            x:totable(),
+            numbers(weight),
+            bias and numbers(bias),
+            dy:totable()
+          ),
         }
         assert.equal(centred and 4 or 3, #got)
         for i, t in ipairs(got) do
@@ -274,7 +280,7 @@ support.on_each_device("cross_entropy", function()
         close(
           gk.cross_entropy.backward(ctx, dy),
           map(numbers(slopes), function(slope, i)
-            return slope * scale_of((i - 1) // shape[2] + 1)
+            return slope * scale_of(math.floor((i - 1) / shape[2]) + 1)
           end)
         )
       end
