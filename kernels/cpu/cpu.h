@@ -39,6 +39,12 @@ static inline cpu_queue *cpu_of(queue *q) {
 void load_span(float *to, const void *from, gk_dtype dtype, int64_t stride, int64_t count);
 void store_span(void *to, gk_dtype dtype, int64_t stride, const float *from, int64_t count);
 
+// The same for i64: from an integer dtype or bool, and to any dtype.
+void load_integer_span(int64_t *to, const void *from, gk_dtype dtype, int64_t stride,
+                       int64_t count);
+void store_integer_span(void *to, gk_dtype dtype, int64_t stride, const int64_t *from,
+                        int64_t count);
+
 // Up to SPAN positions along a walk's last axis.
 typedef struct {
   int64_t count;

@@ -1,4 +1,4 @@
-// Cuts a walk into spans, and converts spans to and from f32.
+// Cuts a walk into spans, and converts spans to and from f32 and i64.
 #include "cpu/cpu.h"
 
 // Each dtype has its own loop, and a second one for unit stride, so that they vectorise.
@@ -26,6 +26,26 @@ VECTORISED void store_span(void *to, gk_dtype dtype, int64_t stride, const float
     case GK_F16: FOR_STRIDED(store_float(to, GK_F16, at, from[i])); break;
     case GK_BF16: FOR_STRIDED(store_float(to, GK_BF16, at, from[i])); break;
     default: FOR_STRIDED(store_float(to, GK_F32, at, from[i]));
+  }
+}
+
+VECTORISED void load_integer_span(int64_t *to, const void *from, gk_dtype dtype, int64_t stride,
+                                  int64_t count) {
+  switch (dtype) {
+    case GK_I64: FOR_STRIDED(to[i] = load_integer(from, GK_I64, at)); break;
+    case GK_I32: FOR_STRIDED(to[i] = load_integer(from, GK_I32, at)); break;
+    default: FOR_STRIDED(to[i] = load_integer(from, GK_U8, at));
+  }
+}
+
+VECTORISED void store_integer_span(void *to, gk_dtype dtype, int64_t stride, const int64_t *from,
+                                   int64_t count) {
+  switch (dtype) {
+    case GK_I64: FOR_STRIDED(store_integer(to, GK_I64, at, from[i])); break;
+    case GK_I32: FOR_STRIDED(store_integer(to, GK_I32, at, from[i])); break;
+    case GK_U8: FOR_STRIDED(store_integer(to, GK_U8, at, from[i])); break;
+    case GK_BOOL: FOR_STRIDED(store_integer(to, GK_BOOL, at, from[i])); break;
+    default: FOR_STRIDED(store_integer(to, dtype, at, from[i]));
   }
 }
 

@@ -1,32 +1,157 @@
-// Strided copies, casts and fills. A thread moves one element.
-#include "cuda/cuda.cuh"
+// Strided copies, casts and fills. Within one dtype, elements move bit for bit: 16 bytes a thread
+// or, when the two sides run along different axes, through tiles in shared memory. Casts and sums
+// into f32, f16 and bf16 are maps. Every other cast takes an element a thread.
+#include "cuda/chunk.cuh"
 
 namespace {
 
+template <typename Word>
+constexpr int WORDS = sizeof(uint4) / sizeof(Word);
+
+template <typename Word>
+__device__ void write_words(const run &to, int count, const Word (&words)[WORDS<Word>]) {
+#pragma unroll
+  for (int i = 0; i < WORDS<Word>; i++) {
+    if (i < count) reinterpret_cast<Word *>(to.data)[i * to.stride] = words[i];
+  }
+}
+
+template <typename Word>
+__global__ void move(const __grid_constant__ walk w, const chunk_plan plan) {
+  GRID_LOOP(number, plan.count) {
+    auto c = chunk_at<2>(w, plan, WORDS<Word>, number);
+    const run &to = c.operand[0], &from = c.operand[1];
+    if (c.count == WORDS<Word> && is_packed(to) && is_packed(from)) {
+      *reinterpret_cast<uint4 *>(to.data) = *reinterpret_cast<const uint4 *>(from.data);
+      continue;
+    }
+    Word words[WORDS<Word>];
+#pragma unroll
+    for (int i = 0; i < WORDS<Word>; i++) {
+      words[i] = reinterpret_cast<const Word *>(from.data)[min(i, c.count - 1) * from.stride];
+    }
+    write_words(to, c.count, words);
+  }
+}
+
+constexpr int TILE = WARP, TILE_THREADS = 256;
+
+// A batch of matrices. The source is contiguous down their rows, and the target along the columns.
+struct matrices {
+  walk batch;
+  int64_t rows, columns, target_row_stride, source_column_stride;
+};
+
+template <typename Word>
+__global__ void transpose(const __grid_constant__ matrices m) {
+  __shared__ Word tile[TILE][TILE + 1];
+  int64_t across = ceil_div(m.columns, TILE), tiles = across * ceil_div(m.rows, TILE), at[2];
+  int64_t place = blockIdx.x % tiles, top = place / across * TILE, left = place % across * TILE;
+  walk_offsets(&m.batch, blockIdx.x / tiles, 2, at);
+  Word *to = static_cast<Word *>(m.batch.operand[0].data) + at[0];
+  const Word *from = static_cast<const Word *>(m.batch.operand[1].data) + at[1];
+  int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+#pragma unroll
+  for (int step = 0; step < TILE; step += TILE_THREADS / WARP) {
+    int64_t row = min64(top + lane, m.rows - 1), column = min64(left + warp + step, m.columns - 1);
+    tile[lane][warp + step] = from[column * m.source_column_stride + row];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int step = 0; step < TILE; step += TILE_THREADS / WARP) {
+    int64_t row = top + warp + step, column = left + lane;
+    if (row < m.rows && column < m.columns) {
+      to[row * m.target_row_stride + column] = tile[warp + step][lane];
+    }
+  }
+}
+
+// The axis that serves as the rows of a transposition, or -1 if tiles would not pay.
+int transposed_axis(const walk &w) {
+  int last = w.rank - 1;
+  const strided &to = w.operand[0], &from = w.operand[1];
+  if (to.stride[last] != 1 || from.stride[last] <= 1 || w.size[last] < TILE / 2) return -1;
+  for (int axis = 0; axis < last; axis++) {
+    if (from.stride[axis] == 1 && w.size[axis] >= TILE / 2) return axis;
+  }
+  return -1;
+}
+
+template <typename Word>
+gk_status move_words(queue *q, const walk &w) {
+  int axis = transposed_axis(w), last = w.rank - 1;
+  if (axis < 0) {
+    chunk_plan plan = plan_chunks(w, WORDS<Word>);
+    return launch(q, move<Word>, grid_for(q, plan.count), w, plan);
+  }
+  matrices m = {w, w.size[axis], w.size[last], w.operand[0].stride[axis],
+                w.operand[1].stride[last]};
+  m.batch.size[axis] = m.batch.size[last] = 1;
+  m.batch.count /= m.rows * m.columns;
+  int64_t tiles = m.batch.count * ceil_div(m.rows, TILE) * ceil_div(m.columns, TILE);
+  return launch(q, transpose<Word>, {tiles, TILE_THREADS}, m);
+}
+
+template <typename Word>
+__global__ void fill(const __grid_constant__ walk w, const chunk_plan plan, Word value) {
+  Word words[WORDS<Word>];
+#pragma unroll
+  for (Word &word : words) word = value;
+  uint4 packed;
+  memcpy(&packed, words, sizeof packed);
+  GRID_LOOP(number, plan.count) {
+    auto c = chunk_at<1>(w, plan, WORDS<Word>, number);
+    if (c.count == WORDS<Word> && is_packed(c.operand[0])) {
+      *reinterpret_cast<uint4 *>(c.operand[0].data) = packed;
+    } else {
+      write_words(c.operand[0], c.count, words);
+    }
+  }
+}
+
 __global__ void convert(const __grid_constant__ copy_args args) {
-  const strided &to = args.walk.operand[0], &from = args.walk.operand[1];
-  GRID_LOOP(i, args.walk.count) {
+  const walk &w = args.walk;
+  const strided &to = w.operand[0], &from = w.operand[1];
+  GRID_LOOP(i, w.count) {
     int64_t at[2];
-    walk_offsets(&args.walk, i, 2, at);
+    walk_offsets(&w, i, 2, at);
     convert_element(to.data, to.dtype, at[0], from.data, from.dtype, at[1], args.add);
   }
 }
 
-__global__ void fill(const __grid_constant__ fill_args args) {
-  const strided &to = args.walk.operand[0];
-  GRID_LOOP(i, args.walk.count) {
-    int64_t at;
-    walk_offsets(&args.walk, i, 1, &at);
-    memcpy(element_at(to.data, to.dtype, at), &args.bits, dtype_size(to.dtype));
+// Calls `use` with an unsigned integer as wide as `dtype`.
+template <typename Use>
+gk_status with_word(gk_dtype dtype, Use use) {
+  switch (dtype_size(dtype)) {
+    case 1: return use(uint8_t{});
+    case 2: return use(uint16_t{});
+    case 4: return use(uint32_t{});
+    default: return use(uint64_t{});
   }
+}
+
+gk_status copy_by_map(queue *q, const copy_args *args) {
+  map_reals_args map = {args->walk, args->add ? REAL_ADD : REAL_COPY};
+  if (args->add) map.walk.operand[map.walk.operands++] = map.walk.operand[0];
+  return cuda_map_reals(q, &map);
 }
 
 }  // namespace
 
 gk_status cuda_copy(queue *q, const copy_args *args) {
-  return launch(q, convert, grid_for(q, args->walk.count), *args);
+  const walk &w = args->walk;
+  gk_dtype to = w.operand[0].dtype, from = w.operand[1].dtype;
+  if (to == from && !args->add) {
+    return with_word(to, [&](auto word) { return move_words<decltype(word)>(q, w); });
+  }
+  if (dtype_is_real(to) && to != GK_F64 && from != GK_F64) return copy_by_map(q, args);
+  return launch(q, convert, grid_for(q, w.count), *args);
 }
 
 gk_status cuda_fill(queue *q, const fill_args *args) {
-  return launch(q, fill, grid_for(q, args->walk.count), *args);
+  return with_word(args->walk.operand[0].dtype, [&](auto word) {
+    using Word = decltype(word);
+    chunk_plan plan = plan_chunks(args->walk, WORDS<Word>);
+    return launch(q, fill<Word>, grid_for(q, plan.count), args->walk, plan, Word(args->bits));
+  });
 }

@@ -1,3 +1,139 @@
+// Elementwise ops, as functions, methods and operators.
 #include "bind/bind.h"
 
-void open_elementwise(const tables *t) {}
+static gk_operand arg_operand(call *c, int index, const char *name) {
+  int type = lua_type(c->L, index);
+  if (type == LUA_TNUMBER || type == LUA_TBOOLEAN) {
+    return gk_number_operand(arg_scalar(c, index, name));
+  }
+  if (type != LUA_TUSERDATA) raise_argument(c, index, name, "a tensor or a number");
+  return gk_tensor_operand(arg_tensor(c, index, name));
+}
+
+static int unary(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_unary(c->cx, (gk_unary_op)c->variant, x, y, saved));
+  return c->results;
+}
+
+static int binary(call *c) {
+  gk_operand a = arg_operand(c, 1, "a"), b = arg_operand(c, 2, "b");
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_binary(c->cx, (gk_binary_op)c->variant, a, b, y, saved));
+  return c->results;
+}
+
+// Other libraries take a factor as a further argument, and ignoring one would give a wrong result.
+static int update(call *c) {
+  gk_tensor *target = arg_tensor(c, 1, "the target");
+  gk_operand b = arg_operand(c, 2, "b");
+  if (lua_type(c->L, 3) == LUA_TNUMBER || lua_istable(c->L, 3)) {
+    raise_error(c, "it takes one operand, but got %s as well", describe(c->L, 3));
+  }
+  CORE(c, gk_update(c->cx, (gk_binary_op)c->variant, target, b));
+  lua_settop(c->L, 1);
+  return 1;
+}
+
+static int where(call *c) {
+  const gk_tensor *mask = arg_tensor(c, 1, "mask");
+  gk_operand a = arg_operand(c, 2, "a"), b = arg_operand(c, 3, "b");
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_where(c->cx, mask, a, b, y, saved));
+  return c->results;
+}
+
+static int allclose(call *c) {
+  gk_operand a = arg_operand(c, 1, "a"), b = arg_operand(c, 2, "b");
+  int option = arg_options(c, 3, NAMES("rtol", "atol"));
+  double rtol = OR_DEFAULT(arg_number, c, option, "rtol", 1e-5);
+  double atol = OR_DEFAULT(arg_number, c, option + 1, "atol", 1e-8);
+  bool close = false;
+  CORE(c, gk_allclose(c->cx, a, b, rtol, atol, &close));
+  lua_pushboolean(c->L, close);
+  return 1;
+}
+
+// Lua turns the result of a comparison operator into one boolean, and a tensor would be true.
+static int refuse_comparison(call *c) {
+  bool strict = c->variant == GK_LT;
+  raise_error(c, "Lua's %s cannot give a tensor: use a:%s(b) or a:%s(b), or compare t:item()",
+              strict ? "< and >" : "<= and >=", c->name, strict ? "gt" : "ge");
+}
+
+static const binding OPS[] = {
+    {"neg", unary, GK_NEG},
+    {"abs", unary, GK_ABS},
+    {"exp", unary, GK_EXP},
+    {"log", unary, GK_LOG},
+    {"sqrt", unary, GK_SQRT},
+    {"rsqrt", unary, GK_RSQRT},
+    {"tanh", unary, GK_TANH},
+    {"sin", unary, GK_SIN},
+    {"cos", unary, GK_COS},
+    {"relu", unary, GK_RELU},
+    {"sigmoid", unary, GK_SIGMOID},
+    {"silu", unary, GK_SILU},
+    {"gelu", unary, GK_GELU},
+    {"add", binary, GK_ADD},
+    {"sub", binary, GK_SUB},
+    {"mul", binary, GK_MUL},
+    {"div", binary, GK_DIV},
+    {"pow", binary, GK_POW},
+    {"idiv", binary, GK_IDIV},
+    {"mod", binary, GK_MOD},
+    {"maximum", binary, GK_MAXIMUM},
+    {"minimum", binary, GK_MINIMUM},
+    {"where", where},
+    {0},
+};
+
+static const binding WITHOUT_BACKWARD[] = {
+    {"bnot", unary, GK_BNOT}, {"band", binary, GK_BAND},
+    {"bor", binary, GK_BOR},  {"bxor", binary, GK_BXOR},
+    {"shl", binary, GK_SHL},  {"shr", binary, GK_SHR},
+    {"lt", binary, GK_LT},    {"le", binary, GK_LE},
+    {"gt", binary, GK_GT},    {"ge", binary, GK_GE},
+    {"eq", binary, GK_EQ},    {"ne", binary, GK_NE},
+    {"allclose", allclose},   {0},
+};
+
+static const binding IN_PLACE[] = {
+    {"add_", update, GK_ADD},
+    {"sub_", update, GK_SUB},
+    {"mul_", update, GK_MUL},
+    {"div_", update, GK_DIV},
+    {0},
+};
+
+// Each operator is the method of the same name.
+static void add_operators(const tables *t) {
+  static const char *const names[] = {"add",  "sub", "mul",  "div",  "pow", "idiv", "mod",
+                                      "band", "bor", "bxor", "bnot", "shl", "shr"};
+  static const binding less = {"lt", refuse_comparison, GK_LT},
+                       at_most = {"le", refuse_comparison, GK_LE};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    lua_pushfstring(t->L, "__%s", names[i]);
+    lua_getfield(t->L, t->methods, names[i]);
+    lua_rawset(t->L, t->metamethods);
+  }
+  lua_getfield(t->L, t->methods, "neg");
+  lua_setfield(t->L, t->metamethods, "__unm");
+  push_binding(t->L, &less);
+  lua_setfield(t->L, t->metamethods, "__lt");
+  push_binding(t->L, &at_most);
+  lua_setfield(t->L, t->metamethods, "__le");
+}
+
+void open_elementwise(const tables *t) {
+  add_ops(t->L, t->module, OPS);
+  add_functions(t->L, t->module, WITHOUT_BACKWARD);
+  add_functions(t->L, t->methods, OPS);
+  add_functions(t->L, t->methods, WITHOUT_BACKWARD);
+  add_functions(t->L, t->methods, IN_PLACE);
+  add_operators(t);
+}

@@ -1,6 +1,36 @@
+// Random tensors, and counting ones.
+//
+// Each device of a context has a Philox4x32-10 generator. From one state, every device draws the
+// same bits. A replayed graph draws new numbers.
 #ifndef GK_RANDOM_H
 #define GK_RANDOM_H
 
 #include "gk/tensor.h"
+
+typedef struct {
+  uint64_t seed;      // Philox's key
+  uint64_t position;  // its next counter
+} gk_rng_state;
+
+// Restarts the generator of every device, those that open later too. The first seed is 0.
+GK_API gk_status gk_seed(gk_context *cx, uint64_t seed);
+
+// One device's generator. Reading it waits for the device.
+GK_API gk_status gk_get_rng_state(gk_context *cx, gk_device device, gk_rng_state *state);
+GK_API gk_status gk_set_rng_state(gk_context *cx, gk_device device, gk_rng_state state);
+
+// Uniform in [0, 1), and standard normal, in f32, f16 or bf16.
+GK_API gk_status gk_rand(gk_context *cx, gk_device device, gk_dtype dtype, gk_shape shape,
+                         gk_tensor **y);
+GK_API gk_status gk_randn(gk_context *cx, gk_device device, gk_dtype dtype, gk_shape shape,
+                          gk_tensor **y);
+
+// Uniform over 0 .. high - 1, all of which `dtype` must hold exactly.
+GK_API gk_status gk_randint(gk_context *cx, gk_device device, gk_dtype dtype, int64_t high,
+                            gk_shape shape, gk_tensor **y);
+
+// 0 .. count - 1. An integer type must hold them all; a float type rounds them.
+GK_API gk_status gk_arange(gk_context *cx, gk_device device, gk_dtype dtype, int64_t count,
+                           gk_tensor **y);
 
 #endif

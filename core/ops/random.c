@@ -1,0 +1,87 @@
+// The generators' state, random tensors, and arange.
+#include "runtime/op.h"
+
+static gk_status set_state(gk_context *cx, const char *name, gk_device device, rng_state state) {
+  op_frame op = op_begin(cx, name);
+  if (op_device(&op, device)) OP_RUN(&op, upload, op.device->queue->rng, &state, sizeof state);
+  return op_end(&op);
+}
+
+gk_status gk_seed(gk_context *cx, uint64_t seed) {
+  gk_status status = refuse_capture(cx, "seed");
+  for (int slot = 0; slot < DEVICE_SLOTS && status == GK_OK; slot++) {
+    if (cx->devices[slot]) status = set_state(cx, "seed", cx->devices[slot]->id, (rng_state){seed});
+  }
+  if (status == GK_OK) cx->seed = seed;
+  return status;
+}
+
+gk_status gk_set_rng_state(gk_context *cx, gk_device device, gk_rng_state state) {
+  return set_state(cx, "set_rng_state", device, (rng_state){state.seed, state.position});
+}
+
+gk_status gk_get_rng_state(gk_context *cx, gk_device device, gk_rng_state *state) {
+  op_frame op = op_begin(cx, "rng_state");
+  rng_state found;
+  if (op_check(&op, refuse_capture(cx, op.name)) && op_device(&op, device) &&
+      OP_RUN(&op, download, &found, op.device->queue->rng, sizeof found) &&
+      op_check(&op, device_sync(op.device, op.name))) {
+    *state = (gk_rng_state){found.seed, found.position};
+  }
+  return op_end(&op);
+}
+
+static void draw(op_frame *op, distribution from, gk_device device, gk_dtype dtype, gk_shape shape,
+                 int64_t high, gk_tensor **y) {
+  if (!op_device(op, device)) return;
+  gk_tensor *out = op_result(op, "y", y, dtype, shape);
+  OP_RUN(op, draw, from, out->data, dtype, shape_numel(shape), high);
+}
+
+gk_status gk_rand(gk_context *cx, gk_device device, gk_dtype dtype, gk_shape shape, gk_tensor **y) {
+  op_frame op = op_begin(cx, "rand");
+  if (op_dtype(&op, "dtype", dtype, FLOAT_TYPES))
+    draw(&op, DRAW_UNIFORM, device, dtype, shape, 0, y);
+  return op_end(&op);
+}
+
+gk_status gk_randn(gk_context *cx, gk_device device, gk_dtype dtype, gk_shape shape,
+                   gk_tensor **y) {
+  op_frame op = op_begin(cx, "randn");
+  if (op_dtype(&op, "dtype", dtype, FLOAT_TYPES))
+    draw(&op, DRAW_NORMAL, device, dtype, shape, 0, y);
+  return op_end(&op);
+}
+
+// Whether `dtype` holds each of 0 .. end - 1 exactly.
+static bool holds_range(op_frame *op, const char *name, int64_t end, gk_dtype dtype) {
+  static const int64_t largest[] = {
+      [GK_F32] = 1 << 24,   [GK_F16] = 1 << 11,   [GK_BF16] = 1 << 8,  [GK_F64] = 1LL << 53,
+      [GK_I32] = INT32_MAX, [GK_I64] = INT64_MAX, [GK_U8] = UINT8_MAX, [GK_BOOL] = 1};
+  return OP_REQUIRE(op, end - 1 <= largest[dtype],
+                    "%s is %" PRId64 ", but %s holds the integers only up to %" PRId64, name, end,
+                    gk_dtype_name(dtype), largest[dtype]);
+}
+
+gk_status gk_randint(gk_context *cx, gk_device device, gk_dtype dtype, int64_t high, gk_shape shape,
+                     gk_tensor **y) {
+  op_frame op = op_begin(cx, "randint");
+  if (op_dtype(&op, "dtype", dtype, ALL_TYPES) &&
+      OP_REQUIRE(&op, high > 0, "high must be at least 1, got %" PRId64, high) &&
+      holds_range(&op, "high", high, dtype)) {
+    draw(&op, DRAW_INTEGERS, device, dtype, shape, high, y);
+  }
+  return op_end(&op);
+}
+
+gk_status gk_arange(gk_context *cx, gk_device device, gk_dtype dtype, int64_t count,
+                    gk_tensor **y) {
+  op_frame op = op_begin(cx, "arange");
+  if (op_dtype(&op, "dtype", dtype, ALL_TYPES) &&
+      OP_REQUIRE(&op, count >= 0, "count must be at least 0, got %" PRId64, count) &&
+      (dtype_is_real(dtype) || holds_range(&op, "count", count, dtype)) && op_device(&op, device)) {
+    gk_tensor *out = op_result(&op, "y", y, dtype, SHAPE(count));
+    OP_RUN(&op, arange, out->data, dtype, count);
+  }
+  return op_end(&op);
+}
