@@ -95,7 +95,7 @@ end
 ---@param indent integer
 ---@return string
 local function wrap(cells, indent)
-  local per_line = math.max(1, (LINE_WIDTH - 2 * indent) // (#cells[1] + 2))
+  local per_line = math.max(1, math.floor((LINE_WIDTH - 2 * indent) / (#cells[1] + 2)))
   local lines = {}
   for first = 1, #cells, per_line do
     lines[#lines + 1] = table.concat(cells, ", ", first, math.min(first + per_line - 1, #cells))
@@ -111,7 +111,9 @@ end
 local function render(rows, depth, rank, cell)
   local parts = {}
   for i, row in ipairs(rows) do
-    parts[i] = row == GAP and GAP or depth == rank and cell(row) or render(row, depth + 1, rank, cell)
+    parts[i] = row == GAP and GAP
+      or depth == rank and cell(row)
+      or render(row, depth + 1, rank, cell)
   end
   if depth == rank then
     return "{" .. wrap(parts, depth) .. "}"

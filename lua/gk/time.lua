@@ -24,7 +24,7 @@ end
 ---@return number seconds
 local function measure(fn, settings)
   local device, times = settings.device, {}
-  local flush = settings.cold and gk.zeros({ FLUSH_BYTES // 4 }, { device = device })
+  local flush = settings.cold and gk.zeros({ FLUSH_BYTES / 4 }, { device = device })
   local function run()
     fn() -- its results are dropped, so that the scope frees them
   end

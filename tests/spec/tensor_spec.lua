@@ -178,10 +178,7 @@ support.on_each_device("the tensor object", function(device)
     fails(function()
       t:shape()
     end, "has been freed")
-    do
-      local closing <close> = row
-      assert.equal(1, closing[1000]:item())
-    end
+    assert.equal(1, load("local t <close> = ... return t[1000]:item()")(row))
     assert.equal(before, support.live_bytes())
   end)
 
