@@ -49,8 +49,10 @@ __device__ void add_assignments(float8 &sum, const expert_rows &rows, int64_t fi
   }
 }
 
+// The bounds leave the compiler the registers to keep those loads together.
 template <gk_dtype DTYPE>
-__global__ void combine_vectors(const __grid_constant__ combine_args args, int64_t vectors) {
+__global__ void __launch_bounds__(THREADS, 4)
+    combine_vectors(const __grid_constant__ combine_args args, int64_t vectors) {
   const expert_rows &rows = args.rows;
   GRID_LOOP(i, rows.tokens * vectors) {
     int64_t token = i / vectors, column = (i - token * vectors) * VECTOR;
