@@ -1,5 +1,5 @@
 local gk = require("gk")
-local support = require("tests.support")
+local support = require("support")
 
 local function random_ids(rows, count)
   local ids = {}
@@ -73,7 +73,7 @@ support.on_each_device("gk.groups", function(device)
     { 0, 1025 },
     { 100, 1025 },
     { 7000, 50000 },
-    { 3000, (1 << 20) + 1 },
+    { 3000, 0x100001 },
   }) do
     local rows, count = table.unpack(case)
     it(("sorts %d ids into %d groups"):format(rows, count), function()
@@ -131,7 +131,7 @@ support.on_each_device("gk.groups", function(device)
   end)
 
   it("reports an id out of range, and goes on", function()
-    for _, case in ipairs({ { 3, 3 }, { -1, 3 }, { 1 << 32, 3 }, { 2000, 2000 } }) do
+    for _, case in ipairs({ { 3, 3 }, { -1, 3 }, { 0x100000000, 3 }, { 2000, 2000 } }) do
       local id, count = table.unpack(case)
       support.fails(function()
         gk.group(gk.zeros({ 3, 8 }), gk.groups({ 0, id, 1 }, count))
@@ -147,7 +147,7 @@ support.on_each_device("gk.groups", function(device)
       { { 0 }, 2.5, "n_groups must be an integer, got 2.5" },
       { { 0 }, -1, "n_groups must not be negative, got -1" },
       { { 0 }, 0, "nothing to choose from" },
-      { { 0 }, 1 << 31, "at most 2147483647 groups, got 2147483648" },
+      { { 0 }, 0x80000000, "at most 2147483647 groups, got 2147483648" },
     }) do
       support.fails(function()
         gk.groups(case[1], case[2])

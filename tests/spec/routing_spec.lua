@@ -1,5 +1,5 @@
 local gk = require("gk")
-local support = require("tests.support")
+local support = require("support")
 
 local GATES = { "softmax", "softmax_all", "sigmoid" }
 
@@ -182,7 +182,10 @@ support.on_each_device("gk.balance_loss", function()
 
   it("is 1 when balanced, and more when not", function()
     local high = math.log(3)
-    support.close(gk.balance_loss(gk.tensor({ { high, 0 }, { high, 0 } }), { { 0 }, { 0 } }), { 1.5 })
+    support.close(
+      gk.balance_loss(gk.tensor({ { high, 0 }, { high, 0 } }), { { 0 }, { 0 } }),
+      { 1.5 }
+    )
     support.close(gk.balance_loss(gk.tensor({ { high, 0 }, { 0, high } }), { { 0 }, { 1 } }), { 1 })
   end)
 
@@ -213,7 +216,7 @@ support.on_each_device("gk.balance_loss", function()
 end)
 
 local function check_swiglu(h)
-  local width = h:size(2) // 2
+  local width = math.floor(h:size(2) / 2)
   local dy = support.noise({ h:size(1), width }, h:dtype())
   local dy_rows, want, want_dh = dy:totable(), {}, {}
   for r, row in ipairs(h:totable()) do
@@ -258,10 +261,10 @@ end
 
 -- combine and its gradients in Lua. `weights` is flat.
 local function combine_reference(rows, groups, weights, dout)
-  local top_k = #rows // #dout
+  local top_k = #rows / #dout
   local out, drows, dweights = {}, {}, {}
   for row, position in ipairs(groups.order:totable()) do
-    local token, weight = position // top_k + 1, weights[position + 1] or 1
+    local token, weight = math.floor(position / top_k) + 1, weights[position + 1] or 1
     out[token] = map(rows[row], function(value, i)
       return weight * value + (out[token] and out[token][i] or 0)
     end)
@@ -274,13 +277,14 @@ local function combine_reference(rows, groups, weights, dout)
 end
 
 local function check_combine(y, top_k, weights_dtype)
-  local tokens = y:size(1) // top_k
+  local tokens = math.floor(y:size(1) / top_k)
   local groups = random_groups(tokens, top_k)
   local weights = support.noise({ top_k, tokens }, weights_dtype):transpose(1, 2)
   local dout = support.noise({ tokens, y:size(2) }, y:dtype())
   local rows, dout_rows = y:totable(), dout:totable()
 
-  local want, want_dy, want_dw = combine_reference(rows, groups, support.numbers(weights), dout_rows)
+  local want, want_dy, want_dw =
+    combine_reference(rows, groups, support.numbers(weights), dout_rows)
   local out, ctx = gk.combine.forward(y, groups, weights)
   local dy, dweights = gk.combine.backward(ctx, dout)
   assert.equal(weights_dtype, dweights:dtype())
