@@ -155,7 +155,7 @@ bool op_matmul(op_frame *op, gk_tensor *out, const gk_tensor *a, const gk_tensor
 
 // How the caller's tensors, and their gradients, are read as stacks of `rank` axes.
 typedef struct {
-  gk_matmul_options options;
+  bool trans_a, trans_b, tf32;
   bool a_is_vector, b_is_vector;
   int rank;
 } matmul_form;
@@ -167,11 +167,11 @@ static gk_tensor operand_stack(const gk_tensor *t, int rank, bool transpose) {
 }
 
 static gk_tensor a_stack(const matmul_form *form, const gk_tensor *a) {
-  return operand_stack(a, form->rank, form->options.trans_a && !form->a_is_vector);
+  return operand_stack(a, form->rank, form->trans_a && !form->a_is_vector);
 }
 
 static gk_tensor b_stack(const matmul_form *form, const gk_tensor *b) {
-  return operand_stack(b, form->rank, form->options.trans_b || form->b_is_vector);
+  return operand_stack(b, form->rank, form->trans_b || form->b_is_vector);
 }
 
 static gk_tensor y_stack(const matmul_form *form, const gk_tensor *y) {
@@ -181,18 +181,29 @@ static gk_tensor y_stack(const matmul_form *form, const gk_tensor *y) {
   return view;
 }
 
+// A row of ones times dy, so that this sum too can go into an f32 buffer unrounded.
+static void sum_rows(op_frame *op, gk_tensor *out, gk_tensor dy, bool add) {
+  gk_shape shape = dy.shape;
+  shape.size[column_axis(&dy)] = rows(&dy);
+  shape.size[row_axis(&dy)] = 1;
+  gk_tensor *ones = op_temporary(op, dy.dtype, shape);
+  if (!op_fill(op, ones, gk_integer(1))) return;
+  multiply(op, operand_stack(out, shape.rank, false), borrow(ones), dy, (product_mode){.add = add});
+}
+
 static void matmul_backward(op_frame *op, const backward_call *call) {
   const matmul_form *form = call->params;
   gk_tensor a = a_stack(form, call->tensor[0]), b = b_stack(form, call->tensor[1]);
   gk_tensor dy = y_stack(form, call->dy[0]);
   if (call->grad[0]) {
     multiply(op, a_stack(form, call->grad[0]), dy, transposed(&b),
-             (product_mode){call->add[0], form->options.tf32});
+             (product_mode){call->add[0], form->tf32});
   }
   if (call->grad[1]) {
     multiply(op, b_stack(form, call->grad[1]), transposed(&a), dy,
-             (product_mode){call->add[1], form->options.tf32});
+             (product_mode){call->add[1], form->tf32});
   }
+  if (call->grad[2]) sum_rows(op, call->grad[2], dy, call->add[2]);
 }
 
 static bool check_operand(op_frame *op, const char *name, const gk_tensor *t) {
@@ -205,8 +216,8 @@ static bool result_shape(op_frame *op, const matmul_form *form, const gk_tensor 
   gk_tensor left = a_stack(form, a), right = b_stack(form, b);
   if (!OP_REQUIRE(op, columns(&left) == rows(&right),
                   "a %s%s has %" PRId64 " columns, but b %s%s has %" PRId64 " rows",
-                  SHAPE_TEXT(a->shape), form->options.trans_a ? " transposed" : "", columns(&left),
-                  SHAPE_TEXT(b->shape), form->options.trans_b ? " transposed" : "", rows(&right)) ||
+                  SHAPE_TEXT(a->shape), form->trans_a ? " transposed" : "", columns(&left),
+                  SHAPE_TEXT(b->shape), form->trans_b ? " transposed" : "", rows(&right)) ||
       !OP_REQUIRE(op, shape_broadcast(corners(&left).shape, corners(&right).shape, shape),
                   "the batch axes of a %s and b %s do not broadcast", SHAPE_TEXT(a->shape),
                   SHAPE_TEXT(b->shape))) {
@@ -217,6 +228,14 @@ static bool result_shape(op_frame *op, const matmul_form *form, const gk_tensor 
   return true;
 }
 
+static bool check_bias(op_frame *op, const matmul_form *form, const gk_tensor *b,
+                       const gk_tensor *bias) {
+  if (!bias) return true;
+  gk_tensor right = b_stack(form, b);
+  return op_input(op, "bias", bias, FLOAT_TYPES) && op_same_dtype(op, "b", b, "bias", bias) &&
+         op_shape(op, "bias", bias, SHAPE(columns(&right)));
+}
+
 gk_status gk_matmul(gk_context *cx, const gk_tensor *a, const gk_tensor *b,
                     const gk_matmul_options *options, gk_tensor **y, gk_saved **saved) {
   op_frame op = op_begin(cx, "matmul");
@@ -224,20 +243,28 @@ gk_status gk_matmul(gk_context *cx, const gk_tensor *a, const gk_tensor *b,
       !op_same_dtype(&op, "a", a, "b", b)) {
     return op_end(&op);
   }
-  matmul_form form = {.options = options ? *options : (gk_matmul_options){0},
+  gk_matmul_options given = options ? *options : (gk_matmul_options){0};
+  matmul_form form = {.trans_a = given.trans_a,
+                      .trans_b = given.trans_b,
+                      .tf32 = given.tf32,
                       .a_is_vector = a->shape.rank == 1,
                       .b_is_vector = b->shape.rank == 1,
                       .rank = (int)max64(2, max64(a->shape.rank, b->shape.rank))};
   gk_shape shape;
-  if (!result_shape(&op, &form, a, b, &shape)) return op_end(&op);
+  if (!result_shape(&op, &form, a, b, &shape) || !check_bias(&op, &form, b, given.bias)) {
+    return op_end(&op);
+  }
   gk_tensor *out = op_result(&op, "y", y, a->dtype, shape);
   if (!out) return op_end(&op);
-  multiply(&op, y_stack(&form, out), a_stack(&form, a), b_stack(&form, b),
-           (product_mode){.tf32 = form.options.tf32});
+  gk_tensor stack = y_stack(&form, out);
+  if (given.bias) op_copy(&op, &stack, given.bias);
+  multiply(&op, stack, a_stack(&form, a), b_stack(&form, b),
+           (product_mode){.add = given.bias != NULL, .tf32 = form.tf32});
   if (op_save(&op, saved, matmul_backward, &form, sizeof form)) {
     save_result(&op, out);
     save_weight_gradient(&op, "a", a);
     save_weight_gradient(&op, "b", b);
+    save_weight_gradient(&op, "bias", given.bias);
     save_tensor(&op, "a", a);
     save_tensor(&op, "b", b);
   }

@@ -8,7 +8,7 @@ local function source_matrix(index, batch, shape)
   local matrix, step = 0, 1
   for back = 0, #shape - 3 do
     local size, full = shape[#shape - 2 - back], batch[#batch - back]
-    matrix, step, index = matrix + index % full % size * step, step * size, index // full
+    matrix, step, index = matrix + index % full % size * step, step * size, math.floor(index / full)
   end
   return matrix
 end
@@ -30,7 +30,7 @@ local function reference(a, b, dy, options)
   local av, bv, dyv = support.numbers(a), support.numbers(b), support.numbers(dy)
   local y, da, db = zeros(#dyv), zeros(#av), zeros(#bv)
   for at = 0, #dyv - 1 do
-    local index, i, j = at // (m * n), at // n % m, at % n
+    local index, i, j = math.floor(at / (m * n)), math.floor(at / n) % m, at % n
     local a_first = source_matrix(index, batch, a_shape) * m * k + 1
     local b_first = source_matrix(index, batch, b_shape) * k * n + 1
     for s = 0, k - 1 do
@@ -101,7 +101,8 @@ support.on_each_device("matmul", function(device)
   end)
 
   it("reads a vector as a row on the left and a column on the right", function()
-    local v, stack = gk.tensor({ 1, 2 }), gk.tensor({ { { 1, 2 }, { 3, 4 } }, { { 0, 1 }, { 1, 0 } } })
+    local v, stack =
+      gk.tensor({ 1, 2 }), gk.tensor({ { { 1, 2 }, { 3, 4 } }, { { 0, 1 }, { 1, 0 } } })
     assert.same({ { 7, 10 }, { 2, 1 } }, gk.matmul(v, stack):totable())
     local y, ctx = gk.matmul.forward(stack, v)
     assert.same({ { 5, 11 }, { 2, 1 } }, y:totable())
@@ -134,7 +135,11 @@ support.on_each_device("matmul", function(device)
 
     it("covers several tiles and slabs in " .. dtype, function()
       check_product(noise({ 2, 265, 3 }, dtype), noise({ 3, 5 }, dtype), {})
-      check_product(noise({ 530, 4 }, dtype), noise({ 260, 530 }, dtype), { trans_a = true, trans_b = true })
+      check_product(
+        noise({ 530, 4 }, dtype),
+        noise({ 260, 530 }, dtype),
+        { trans_a = true, trans_b = true }
+      )
     end)
 
     it("sums in f32 for " .. dtype, function()
@@ -142,6 +147,17 @@ support.on_each_device("matmul", function(device)
       close(gk.matmul(ones, ones, { trans_b = true }), gk.full({ 16, 16 }, 16384), 0)
     end)
   end
+
+  it("adds a bias, and sums its gradient in f32", function()
+    local a, b = gk.ones({ 3, 1001, 2 }, { dtype = "f16" }), gk.ones({ 2, 2 }, { dtype = "f16" })
+    local y, ctx = gk.matmul.forward(a, b, { bias = gk.tensor({ 1, -4 }, { dtype = "f16" }) })
+    assert.same({ 3, -2 }, y[3][1001]:totable())
+    local sum, dy = gk.ones({ 2 }), gk.tensor({ 1, 100 }, { dtype = "f16" }):expand(y:shape())
+    gk.matmul.backward_into(ctx, dy, false, false, sum)
+    assert.same({ 3004, 300301 }, sum:totable())
+    local bare = gk.matmul(gk.ones({ 2, 0 }), gk.ones({ 0, 1 }), { bias = gk.tensor({ 7 }) })
+    assert.same({ { 7 }, { 7 } }, bare:totable())
+  end)
 
   it("keeps all of f32 unless TF32 is asked for", function()
     local a, b = gk.full({ 128, 128 }, 1 + 2 ^ -14), gk.ones({ 128, 128 })
@@ -165,11 +181,21 @@ support.on_each_device("matmul", function(device)
     end
     refuses("a [2, 3] has 3 columns, but b [2, 3] has 2 rows", x, x)
     refuses("a [2, 3] transposed has 2 columns", x, gk.ones({ 3, 3 }), { trans_a = true })
-    refuses("the batch axes of a [2, 1, 1] and b [3, 1, 1]", gk.ones({ 2, 1, 1 }), gk.ones({ 3, 1, 1 }))
+    refuses(
+      "the batch axes of a [2, 1, 1] and b [3, 1, 1]",
+      gk.ones({ 2, 1, 1 }),
+      gk.ones({ 3, 1, 1 })
+    )
     refuses("a is f32, but b is bf16", x, x:to("bf16"))
     refuses("a must be f32, f16 or bf16, got i32", x:to("i32"), x)
+    refuses("bias must have shape [2], got [2, 3]", x, x, { trans_b = true, bias = x })
     refuses("b must have at least 1 axis", x, gk.ones({}))
-    refuses('unknown option "transb"; the options are trans_a, trans_b, tf32', x, x, { transb = true })
+    refuses(
+      'unknown option "transb"; the options are trans_a, trans_b, tf32',
+      x,
+      x,
+      { transb = true }
+    )
     if device ~= "cpu" then
       refuses("a is on cuda, but b is on cpu", x, x:to("cpu"))
     end
