@@ -1,8 +1,39 @@
+// Optimiser steps over many parameters at once.
 #ifndef GK_KERNELS_ARGS_OPTIM_H
 #define GK_KERNELS_ARGS_OPTIM_H
 
 #include "queue.h"
 
-#define OPTIM_KERNELS(X)
+// Contiguous arrays of `count` elements. State that the rule does not need is NULL.
+typedef struct {
+  void *value, *grad;
+  float *master, *momentum, *variance;
+  int64_t count;
+  gk_dtype dtype, grad_dtype;
+  bool decays;
+} parameter_arrays;
+
+typedef struct {
+  bool adam;            // else SGD
+  double beta1, beta2;  // SGD's momentum is beta1
+  double eps, weight_decay, clip;
+  const float *lr;
+  int64_t *step;
+  float *grad_norm;  // may be NULL
+} update_rule;
+
+// `parameters` is on the host.
+typedef struct {
+  const parameter_arrays *parameters;
+  int count;
+  update_rule rule;
+} optimizer_step_args;
+
+typedef struct {
+  const parameter_arrays *parameters;
+  int count;
+} zero_grad_args;
+
+#define OPTIM_KERNELS(X) X(optimizer_step) X(zero_grad)
 
 #endif

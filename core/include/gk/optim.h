@@ -1,6 +1,52 @@
+// Fused optimiser steps. The caller owns all the state, as ordinary tensors on one device. No call
+// waits for that device, so each can be recorded in a graph.
 #ifndef GK_OPTIM_H
 #define GK_OPTIM_H
 
 #include "gk/tensor.h"
+
+// The tensors have one shape and share no element. The f32 state starts as zeros.
+typedef struct {
+  gk_tensor *value, *grad;  // of any float dtypes
+
+  // f32, for a 16-bit value only. It is updated in the value's place, and rounded into it. Where it
+  // does not round to the value, because that has been written since, the value replaces it.
+  gk_tensor *master;
+
+  gk_tensor *momentum;  // f32: AdamW's first moment, or the velocity of SGD with momentum
+  gk_tensor *variance;  // f32: AdamW's second moment
+  bool no_decay;
+} gk_parameter;
+
+// What all parameters of an optimiser share. The tensors have no axes.
+typedef struct {
+  const gk_tensor *lr;   // f32
+  gk_tensor *step;       // i64: the steps so far, which each step increases
+  gk_tensor *grad_norm;  // f32, or NULL; with `clip`, it receives the norm before clipping
+} gk_optimizer_state;
+
+// `clip`, unless it is 0, is the most that the L2 norm of all gradients together may be. Larger
+// ones are scaled down as they are read. If the norm is not finite, the step only sets grad_norm.
+typedef struct {
+  const double *betas;  // two numbers; NULL for 0.9 and 0.999
+  double eps;           // 0 for 1e-8
+  double weight_decay;  // a step first multiplies the value by 1 - lr * weight_decay
+  double clip;
+} gk_adamw_options;
+
+typedef struct {
+  double momentum;      // velocity = momentum * velocity + gradient
+  double weight_decay;  // weight_decay * value is added to the clipped gradient
+  double clip;
+} gk_sgd_options;
+
+// One step. The gradients stay as they are, and a step that fails has changed no tensor.
+GK_API gk_status gk_adamw_step(gk_context *cx, const gk_parameter *parameters, int count,
+                               const gk_optimizer_state *state, const gk_adamw_options *options);
+GK_API gk_status gk_sgd_step(gk_context *cx, const gk_parameter *parameters, int count,
+                             const gk_optimizer_state *state, const gk_sgd_options *options);
+
+// Sets each `grad` to zero, many in one launch. It reads no other field.
+GK_API gk_status gk_zero_grad(gk_context *cx, const gk_parameter *parameters, int count);
 
 #endif
