@@ -1,0 +1,262 @@
+-- gk.gradcheck: compares a backward pass with central differences of the forward pass.
+--
+-- With a fixed, uneven dy, backward should give the gradient of sum(y * dy). That sum is taken in
+-- Lua's doubles, so the only noise is the rounding of y, which the tolerance allows for.
+local gk, internal = ...
+local check = internal.load("check")
+local protocol = internal.load("protocol")
+
+local WHO = "gradcheck"
+local MOST_PROBES = 256 -- elements per tensor
+local GOLDEN = (math.sqrt(5) - 1) / 2 -- its multiples spread evenly, without touching any generator
+
+-- `steps` are tried in turn: the later ones get past a kink or a sharp bend.
+local PRECISION = {
+  f32 = { unit = 2 ^ -24, tolerance = 2e-3, steps = { 2 ^ -7, 2 ^ -10, 2 ^ -13, 2 ^ -16 } },
+  f16 = { unit = 2 ^ -11, tolerance = 2e-2, steps = { 2 ^ -4, 2 ^ -7 } },
+  bf16 = { unit = 2 ^ -8, tolerance = 5e-2, steps = { 2 ^ -3, 2 ^ -5 } },
+}
+PRECISION.f64 = PRECISION.f32
+
+local function is_float(value)
+  return gk.type(value) == "tensor" and PRECISION[value:dtype()] ~= nil
+end
+
+local function is_plain_table(value)
+  return type(value) == "table" and getmetatable(value) == nil
+end
+
+---Returns the result of `fn`, with the tensors put back as they were, even if it fails.
+local function restoring(tensors, fn)
+  local originals = {}
+  for i, t in ipairs(tensors) do
+    originals[i] = t:clone()
+  end
+  local ok, result = pcall(fn)
+  for i, t in ipairs(tensors) do
+    t:copy_(originals[i])
+  end
+  if not ok then
+    error(result, 0)
+  end
+  return result
+end
+
+local function elements(t)
+  return t:reshape({ t:numel() }):totable()
+end
+
+---A copy of `value`, through any plain tables, with fn(tensor, path) for each float tensor.
+local function map_floats(value, path, fn)
+  if not is_plain_table(value) then
+    return is_float(value) and fn(value, path) or value
+  end
+  local copy = {}
+  for _, key in ipairs(check.sorted_keys(value)) do
+    local step = type(key) == "string" and "." .. key or ("[%s]"):format(key)
+    copy[key] = map_floats(value[key], path .. step, fn)
+  end
+  return copy
+end
+
+---The float tensors in `value`, in order.
+local function floats_in(value)
+  local list = {}
+  map_floats(value, "", function(t)
+    list[#list + 1] = t
+  end)
+  return list
+end
+
+-- ---- The function that is differentiated ----
+
+---A dy of the form of y, and for each of its tensors the elements, each ±0.5 .. 1.5 in 64ths.
+local function make_dy(y)
+  local weights, count = {}, 0
+  local dy = map_floats(y, "", function(t)
+    local values = {}
+    for i = 1, t:numel() do
+      count = count + 1
+      local spread = math.floor(count * count * GOLDEN % 1 * 128) / 64
+      values[i] = spread < 1 and -0.5 - spread or spread - 0.5
+    end
+    weights[#weights + 1] = values
+    return gk.tensor(values, { dtype = t:dtype(), device = t:device() }):reshape(t:shape())
+  end)
+  if #weights == 0 then
+    check.fail(
+      WHO,
+      "forward must return a float tensor or a list of them, got %s",
+      check.describe(y)
+    )
+  end
+  return dy, weights
+end
+
+---Each result's elements and rounding unit, with one element of `t` moved by `step`. `at` is where
+---that element landed once rounded.
+local function evaluate_moved(problem, t, index, step)
+  local cell = t
+  for _, position in ipairs(index) do
+    cell = cell[position]
+  end
+  return restoring({ cell }, function()
+    cell:fill_(cell:item() + step)
+    local results = { at = cell:item() }
+    for i, y in ipairs(floats_in((problem.forward()))) do
+      results[i] = { unit = PRECISION[y:dtype()].unit, values = elements(y) }
+    end
+    return results
+  end)
+end
+
+---The slope of sum(y * dy) along one element, and how far the rounding of y may have moved it.
+local function slope(problem, t, index, step)
+  local above = gk.scope(evaluate_moved, problem, t, index, step)
+  local below = gk.scope(evaluate_moved, problem, t, index, -step)
+  local rise, variance = 0, 0
+  for i, weights in ipairs(problem.weights) do
+    for j, weight in ipairs(weights) do
+      local a, b = above[i].values[j], below[i].values[j]
+      if a ~= b then
+        rise = rise + (a - b) * weight
+        variance = variance + (above[i].unit * weight) ^ 2 * (a * a + b * b)
+      end
+    end
+  end
+  local run = above.at - below.at
+  return rise / run, 2 * math.sqrt(variance) / run
+end
+
+-- ---- Comparing ----
+
+---The index, from 1 on each axis, of the element at `position` in row-major order.
+local function unravel(position, shape)
+  local index, rest = {}, position - 1
+  for axis = #shape, 1, -1 do
+    index[axis], rest = rest % shape[axis] + 1, math.floor(rest / shape[axis])
+  end
+  return index
+end
+
+---Every position or, of a large tensor, one from each of MOST_PROBES runs, and the last.
+local function positions(count)
+  local list, run = {}, math.max(count / MOST_PROBES, 1)
+  for i = 0, math.min(count, MOST_PROBES) - 1 do
+    list[i + 1] = math.floor(i * run) + math.floor(i * GOLDEN % 1 * math.floor(run)) + 1
+  end
+  list[#list + 1] = count > MOST_PROBES and count or nil
+  return list
+end
+
+local function root_mean_square(values)
+  local sum = 0
+  for _, value in ipairs(values) do
+    sum = sum + (math.abs(value) < math.huge and value * value or 0)
+  end
+  return math.sqrt(sum / #values)
+end
+
+---Nil if some step bears out `claimed`; else the slope at the first step.
+local function refute(problem, t, index, at, claimed, typical)
+  local precision, first = PRECISION[t:dtype()], nil
+  local allowed = precision.tolerance * math.max(math.abs(claimed), typical)
+  for _, step in ipairs(precision.steps) do
+    local measured, noise = slope(problem, t, index, step * math.max(math.abs(at), 1))
+    if math.abs(measured - claimed) <= allowed + noise and allowed < math.huge then
+      return nil
+    end
+    first = first or measured
+  end
+  return first
+end
+
+local function check_values(problem, input)
+  local t, claimed = input.value, elements(input.grad)
+  local values, typical = elements(t), root_mean_square(claimed)
+  for _, position in ipairs(positions(#claimed)) do
+    local index, at = unravel(position, t:shape()), values[position]
+    local measured = math.abs(at) < math.huge
+      and refute(problem, t, index, at, claimed[position], typical)
+    if measured then
+      local format =
+        "the gradient of %s is wrong at %s: backward gives %.6g, finite differences %.6g"
+      check.fail(WHO, format, input.name, check.shape_text(index), claimed[position], measured)
+    end
+  end
+end
+
+local function form_text(t)
+  return ("%s %s on %s"):format(t:dtype(), check.shape_text(t:shape()), t:device())
+end
+
+---Pairs each float argument with its gradient. Nil results, as for numbers, are passed over.
+local function match_gradients(inputs, returned)
+  local grads = floats_in(returned)
+  if #grads ~= #inputs then
+    local names = {}
+    for i, input in ipairs(inputs) do
+      names[i] = input.name
+    end
+    local format = "backward must give %d gradient(s), for %s, but gave %d"
+    check.fail(WHO, format, #inputs, table.concat(names, ", "), #grads)
+  end
+  for i, input in ipairs(inputs) do
+    input.grad = grads[i]
+    local wanted, got = form_text(input.value), form_text(input.grad)
+    if got ~= wanted then
+      check.fail(WHO, "the gradient of %s must be %s, got %s", input.name, wanted, got)
+    end
+  end
+end
+
+---Runs backward. What it adds to a layer's gradients joins `inputs`, and is then taken out again.
+local function run_backward(op, ctx, dy, inputs)
+  local parameters = protocol.is_layer(op) and op:parameters() or {}
+  local buffers = {}
+  for i, parameter in ipairs(parameters) do
+    buffers[i] = parameter.grad
+  end
+  restoring(buffers, function()
+    for _, buffer in ipairs(buffers) do
+      buffer:fill_(0)
+    end
+    match_gradients(inputs, { protocol.backward(op, ctx, dy) })
+    for _, p in ipairs(parameters) do
+      table.insert(
+        inputs,
+        { name = "parameter " .. p.name, value = p.value, grad = p.grad:clone() }
+      )
+    end
+  end)
+end
+
+---Raises an error that names the first wrong element, or returns true.
+---@param op gk.Op|gk.Module a layer's parameters are checked too
+---@param ... any the arguments of forward; they are not changed
+---@return true
+return function(op, ...)
+  protocol.reader(WHO, "op", op)
+  local arguments, inputs = table.pack(...), {}
+  for i = 1, arguments.n do
+    arguments[i] = map_floats(arguments[i], "argument " .. i, function(t, name)
+      inputs[#inputs + 1] = { name = name, value = t:clone() }
+      return inputs[#inputs].value
+    end)
+  end
+  local problem = {}
+  function problem.forward()
+    return protocol.forward(op, table.unpack(arguments, 1, arguments.n))
+  end
+  local y, ctx = problem.forward()
+  local dy
+  dy, problem.weights = make_dy(y)
+  run_backward(op, ctx, dy, inputs)
+  if #inputs == 0 then
+    check.fail(WHO, "no argument is a float tensor, so there is nothing to check")
+  end
+  for _, input in ipairs(inputs) do
+    check_values(problem, input)
+  end
+  return true
+end

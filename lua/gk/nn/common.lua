@@ -1,0 +1,62 @@
+-- What the built-in layers share: their options, first values, input checks and printed settings.
+local gk, internal = ...
+local check = internal.load("check")
+
+local common = {}
+
+---Reads a layer's options: those in `own`, and dtype and device.
+---@param layer gk.Module
+---@param given table?
+---@param own table as for check.options
+---@return table options
+---@return {dtype: string, device: string?} placement the options for the layer's tensors
+function common.options(layer, given, own)
+  own.dtype, own.device = { check.float_type, "f32" }, { check.string }
+  local options = check.options(layer.name, given, own)
+  return options, { dtype = options.dtype, device = options.device }
+end
+
+---A tensor that is uniform in ±1/sqrt(fan_in).
+---@param shape integer[]
+---@param fan_in integer
+---@param placement {dtype: string, device: string?}
+---@return gk.Tensor
+function common.uniform(shape, fan_in, placement)
+  local bound = fan_in > 0 and 1 / math.sqrt(fan_in) or 0
+  return gk.scope(function()
+    local values = gk.rand(shape, { device = placement.device })
+    values:mul_(2 * bound)
+    values:add_(-bound)
+    return values:to(placement.dtype)
+  end)
+end
+
+---Checks that x is a tensor whose last axis has `width` elements.
+---@param layer gk.Module
+---@param x any
+---@param width integer
+function common.check_input(layer, x, width)
+  local shape = check.tensor(layer.name, "x", x):shape()
+  if shape[#shape] ~= width then
+    check.fail(layer.name, "x must have shape [..., %d], got %s", width, check.shape_text(shape))
+  end
+end
+
+---"4, 8, bias = true, dtype = f32, device = cpu"
+---@param sizes integer[]
+---@param options table<string, any>
+---@param weight gk.Tensor gives the dtype and the device
+---@return string
+function common.settings(sizes, options, weight)
+  local parts = { table.concat(sizes, ", ") }
+  for _, key in ipairs(check.sorted_keys(options)) do
+    parts[#parts + 1] = ("%s = %s"):format(key, options[key])
+  end
+  return ("%s, dtype = %s, device = %s"):format(
+    table.concat(parts, ", "),
+    weight:dtype(),
+    weight:device()
+  )
+end
+
+return common

@@ -1,0 +1,48 @@
+-- y = x weight^T + bias, for x of shape [..., in_features].
+local gk, internal = ...
+local check = internal.load("check")
+local common = internal.load("nn/common")
+
+---@class gk.Linear: gk.Module
+---@field weight gk.Tensor [out_features, in_features]
+---@field bias gk.Tensor? [out_features]
+local Linear = internal.load("nn/module"):extend("Linear")
+
+---@param in_features integer
+---@param out_features integer
+---@param options? {bias: boolean?, dtype: string?, device: string?}
+function Linear:init(in_features, out_features, options)
+  local inputs = check.size(self.name, "in_features", in_features)
+  local outputs = check.size(self.name, "out_features", out_features)
+  local chosen, placement = common.options(self, options, { bias = { check.boolean, true } })
+  self:add_parameter("weight", common.uniform({ outputs, inputs }, inputs, placement))
+  if chosen.bias then
+    self:add_parameter("bias", common.uniform({ outputs }, inputs, placement))
+  end
+end
+
+---@param x gk.Tensor
+---@return gk.Tensor y
+---@return any ctx
+function Linear:forward(x)
+  common.check_input(self, x, self.weight:size(2))
+  return gk.matmul.forward(
+    x,
+    self:cast("weight", x),
+    { trans_b = true, bias = self:cast("bias", x) }
+  )
+end
+
+---@param ctx any
+---@param dy gk.Tensor
+---@return gk.Tensor dx
+function Linear:backward(ctx, dy)
+  return (gk.matmul.backward_into(ctx, dy, nil, self:grad("weight"), self:grad("bias")))
+end
+
+function Linear:settings()
+  local sizes = { self.weight:size(2), self.weight:size(1) }
+  return common.settings(sizes, { bias = self.bias ~= nil }, self.weight)
+end
+
+return Linear

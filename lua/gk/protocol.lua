@@ -1,0 +1,33 @@
+-- What ops and layers have in common. They differ in that a layer's functions are methods.
+local _, internal = ...
+local check = internal.load("check")
+
+local protocol = {}
+
+---@type gk.Reader
+protocol.reader = check.reader("an op or a layer", function(value)
+  return type(value) == "table"
+    and rawget(value, "__index") == nil -- a class is not yet a layer
+    and type(value.forward) == "function"
+    and type(value.backward) == "function"
+end)
+
+---@param stage gk.Op|gk.Module
+---@return boolean
+function protocol.is_layer(stage)
+  return stage.parameters ~= nil
+end
+
+local function caller(name)
+  return function(stage, ...)
+    if protocol.is_layer(stage) then
+      return stage[name](stage, ...)
+    end
+    return stage[name](...)
+  end
+end
+
+protocol.forward = caller("forward")
+protocol.backward = caller("backward")
+
+return protocol
