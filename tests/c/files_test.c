@@ -1,0 +1,148 @@
+// What only a C host sees of files: listing, destinations, a reader's lifetime, and JSON trees.
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "gk.h"
+
+// It needs the headers above.
+#include <cmocka.h>
+
+#define OK(call) assert_int_equal(call, GK_OK)
+#define INDEX "m.index.json"
+#define FIRST_SHARD "m-00001-of-00002.safetensors"
+#define SECOND_SHARD "m-00002-of-00002.safetensors"
+
+static const gk_device CPU = {GK_CPU, 0};
+static const float VALUES[] = {0, 1, 2, 3, 4, 5};
+
+typedef struct {
+  gk_context *cx;
+  gk_tensor *matrix;
+  gk_reader *reader;
+  char folder[32];
+} fixture;
+
+// Enters a new folder, and opens a checkpoint there whose two shards hold "a" and "b".
+static int set_up(void **state) {
+  fixture *f = malloc(sizeof *f);
+  *state = f;
+  if (!f) return -1;
+  *f = (fixture){.folder = "/tmp/gk-files-XXXXXX"};
+  if (!mkdtemp(f->folder) || chdir(f->folder) != 0) return -1;
+  OK(gk_context_create(&f->cx));
+  OK(gk_empty(f->cx, CPU, GK_F32, (gk_shape){2, {2, 3}}, &f->matrix));
+  OK(gk_tensor_write(f->cx, f->matrix, VALUES, sizeof VALUES));
+  gk_named_tensor tensors[] = {{"b", f->matrix}, {"a", f->matrix}};
+  gk_save_options options = {&(gk_metadata_entry){"step", "3"}, 1, sizeof VALUES};
+  OK(gk_save_safetensors(f->cx, INDEX, tensors, 2, &options));
+  OK(gk_reader_open(f->cx, INDEX, &f->reader));
+  return 0;
+}
+
+static int tear_down(void **state) {
+  fixture *f = *state;
+  gk_reader_close(f->reader);
+  gk_tensor_release(f->matrix);
+  gk_context_release(f->cx);
+  unlink(INDEX);
+  unlink(FIRST_SHARD);
+  unlink(SECOND_SHARD);
+  int status = chdir("/") || rmdir(f->folder);
+  free(f);
+  return status;
+}
+
+static void assert_failure(fixture *f, gk_status got, gk_status want, const char *text) {
+  assert_int_equal(got, want);
+  assert_non_null(strstr(gk_last_error(f->cx), text));
+}
+
+static void lists_without_opening_shards(void **state) {
+  fixture *f = *state;
+  unlink(FIRST_SHARD);
+  assert_int_equal(gk_reader_count(f->reader), 2);
+  assert_string_equal(gk_reader_name(f->reader, 0), "a");
+  assert_null(gk_reader_name(f->reader, 2));
+  assert_true(gk_reader_has(f->reader, "b") && !gk_reader_has(f->reader, "c"));
+  assert_string_equal(gk_reader_metadata(f->reader, "step"), "3");
+  assert_null(gk_reader_next_key(f->reader, "step"));
+
+  gk_dtype dtype;
+  gk_shape shape;
+  assert_failure(f, gk_reader_describe(f->cx, f->reader, "a", &dtype, &shape), GK_ERROR_FILE,
+                 FIRST_SHARD);
+  OK(gk_reader_describe(f->cx, f->reader, "b", &dtype, &shape));
+  assert_true(dtype == GK_F32 && shape.rank == 2 && shape.size[0] == 2 && shape.size[1] == 3);
+}
+
+static void reads_into_a_strided_destination(void **state) {
+  fixture *f = *state;
+  gk_tensor *columns, *view = NULL;
+  OK(gk_empty(f->cx, CPU, GK_F64, (gk_shape){2, {3, 2}}, &columns));
+  OK(gk_transpose(f->cx, columns, 0, 1, &view));
+  gk_read_options options = {true, GK_F64};
+  assert_failure(f, gk_reader_read(f->cx, f->reader, "a", CPU, &options, &columns),
+                 GK_ERROR_ARGUMENT, "must have shape [2, 3]");
+  OK(gk_reader_read(f->cx, f->reader, "a", CPU, &options, &view));
+  const double want[] = {0, 3, 1, 4, 2, 5};
+  assert_memory_equal(gk_tensor_data(columns), want, sizeof want);
+  gk_tensor_release(view);
+  gk_tensor_release(columns);
+}
+
+static void notices_a_shard_that_changes(void **state) {
+  fixture *f = *state;
+  OK(gk_reader_describe(f->cx, f->reader, "a", NULL, NULL));
+  OK(gk_reader_describe(f->cx, f->reader, "b", NULL, NULL));
+  assert_int_equal(truncate(FIRST_SHARD, 20) | truncate(SECOND_SHARD, 20), 0);
+  gk_tensor *t = NULL;
+  assert_failure(f, gk_reader_read(f->cx, f->reader, "b", CPU, NULL, &t), GK_ERROR_FILE,
+                 "truncated");
+  assert_failure(f, gk_reader_read(f->cx, f->reader, "a", CPU, NULL, &t), GK_ERROR_FILE,
+                 "has changed");
+  assert_null(t);
+}
+
+static void refuses_a_name_twice(void **state) {
+  fixture *f = *state;
+  gk_named_tensor tensors[] = {{"w", f->matrix}, {"x", f->matrix}, {"w", f->matrix}};
+  assert_failure(f, gk_save_safetensors(f->cx, "t", tensors, 3, NULL), GK_ERROR_ARGUMENT,
+                 "two tensors are named \"w\"");
+}
+
+static void reads_json(void **state) {
+  fixture *f = *state;
+  FILE *file = fopen(INDEX, "w");
+  assert_non_null(file);
+  fputs("{\"n\": 9007199254740993, \"list\": [1e-6, true, null, \"\\u00e9\"]}", file);
+  fclose(file);
+  gk_json *root;
+  OK(gk_json_read(f->cx, INDEX, &root));
+  assert_true(root->kind == GK_JSON_OBJECT && root->count == 2);
+  assert_string_equal(root->items[0].key, "n");
+  assert_int_equal(root->items[0].number.integer, 9007199254740993);
+  const gk_json *list = root->items[1].items;
+  assert_true(!list[0].number.is_integer && list[0].number.real == 1e-6);
+  assert_true(list[1].kind == GK_JSON_BOOLEAN && list[1].number.integer == 1);
+  assert_int_equal(list[2].kind, GK_JSON_NULL);
+  assert_string_equal(list[3].text, "\xC3\xA9");
+  gk_json_release(root);
+  assert_failure(f, gk_json_read(f->cx, "absent", &root), GK_ERROR_FILE, "absent: cannot open");
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      TEST(lists_without_opening_shards),
+      TEST(reads_into_a_strided_destination),
+      TEST(notices_a_shard_that_changes),
+      TEST(refuses_a_name_twice),
+      TEST(reads_json),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,72 @@
+-- Scratch folders, raw files and runs of the real gk program, for the specs.
+local busted = require("busted")
+local lfs = require("lfs")
+
+local scratch = {}
+
+function scratch.quote(word)
+  return "'" .. word:gsub("'", [['\'']]) .. "'"
+end
+
+function scratch.write(path, bytes)
+  local file = assert(io.open(path, "wb"))
+  assert(file:write(bytes) and file:close())
+  return path
+end
+
+function scratch.read(path)
+  local file = assert(io.open(path, "rb"))
+  local bytes = file:read("a")
+  file:close()
+  return bytes
+end
+
+-- The names in a folder, sorted.
+function scratch.list(folder)
+  local names = {}
+  for name in lfs.dir(folder) do
+    names[#names + 1] = name ~= "." and name ~= ".." and name or nil
+  end
+  table.sort(names)
+  return names
+end
+
+-- Gives each test of the enclosing block an empty folder. Returns a function that makes a path in
+-- it or, with no name, gives the folder.
+function scratch.folder_per_test()
+  local folder
+  busted.before_each(function()
+    folder = os.tmpname()
+    assert(os.remove(folder) and lfs.mkdir(folder))
+  end)
+  busted.after_each(function()
+    assert(os.execute("rm -r " .. scratch.quote(folder)))
+  end)
+  return function(name)
+    return name and folder .. "/" .. name or folder
+  end
+end
+
+-- GK_PROGRAM, else build/gk, else gk on the PATH; in a form that works from any folder.
+local function find_program()
+  local program = os.getenv("GK_PROGRAM") or lfs.attributes("build/gk") and "build/gk" or "gk"
+  return program:find("^[^/].*/") and lfs.currentdir() .. "/" .. program or program
+end
+
+-- Runs gk with these arguments, after the shell text `before`. Returns out, err and status.
+function scratch.run_gk(arguments, before)
+  local words = { scratch.quote(find_program()) }
+  for i, argument in ipairs(arguments) do
+    words[i + 1] = scratch.quote(argument)
+  end
+  local errors = os.tmpname()
+  local command = ("%s %s </dev/null 2>%s"):format(before or "", table.concat(words, " "), errors)
+  local pipe = assert(io.popen(command))
+  local result = { out = pipe:read("a") }
+  result.status = select(3, pipe:close())
+  result.err = scratch.read(errors)
+  os.remove(errors)
+  return result
+end
+
+return scratch
