@@ -1,0 +1,126 @@
+---@meta _
+-- Products, indexing, and ops along rows.
+
+---@class gk
+local gk = {}
+
+---@class gk.Tensor
+local Tensor = {}
+
+---@class gk.MatmulOptions
+---@field trans_a? boolean
+---@field trans_b? boolean
+---@field tf32? boolean
+
+---@class gk.NormOptions
+---@field eps? number
+
+---@class gk.LossOptions
+---@field reduction? "mean"|"sum"|"none"
+---@field ignore_index? integer
+
+---The dense, batched product.
+---@class gk.matmul: gk.BuiltinOp
+---@overload fun(a: gk.Tensor, b: gk.Tensor, options?: gk.MatmulOptions): gk.Tensor
+---@field forward fun(a: gk.Tensor, b: gk.Tensor, options?: gk.MatmulOptions): gk.Tensor, gk.Ctx
+gk.matmul = {}
+
+---The parts, joined along an axis.
+---@class gk.cat: gk.BuiltinOp
+---@overload fun(parts: gk.Tensor[], axis?: integer): gk.Tensor
+---@field forward fun(parts: gk.Tensor[], axis?: integer): gk.Tensor, gk.Ctx
+gk.cat = {}
+
+---The rows of a [V, D] weight, for ids from 0.
+---@class gk.embedding: gk.BuiltinOp
+---@overload fun(weight: gk.Tensor, ids: gk.Integers): gk.Tensor
+---@field forward fun(weight: gk.Tensor, ids: gk.Integers): gk.Tensor, gk.Ctx
+gk.embedding = {}
+
+---One element along an axis for each of the index's.
+---@class gk.gather: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor, gk.Ctx
+gk.gather = {}
+
+---gk.gather of this tensor.
+---@param axis integer
+---@param index gk.Integers
+---@return gk.Tensor
+function Tensor:gather(axis, index) end
+
+---Whole slices along an axis.
+---@class gk.index_select: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor, gk.Ctx
+gk.index_select = {}
+
+---gk.index_select of this tensor.
+---@param axis integer
+---@param index gk.Integers
+---@return gk.Tensor
+function Tensor:index_select(axis, index) end
+
+---The k largest values, and their positions from 0.
+---@class gk.topk: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, k: integer, options?: table): gk.Tensor, gk.Tensor
+---@field forward fun(x: gk.Tensor, k: integer, options?: table): gk.Tensor, gk.Ctx
+gk.topk = {}
+
+---gk.topk of this tensor.
+---@param k integer
+---@param options? table
+---@return gk.Tensor
+---@return gk.Tensor
+function Tensor:topk(k, options) end
+
+---Softmax along an axis; the last by default.
+---@class gk.softmax: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axis?: integer): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis?: integer): gk.Tensor, gk.Ctx
+gk.softmax = {}
+
+---gk.softmax of this tensor.
+---@param axis? integer
+---@return gk.Tensor
+function Tensor:softmax(axis) end
+
+---The logarithm of softmax.
+---@class gk.log_softmax: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axis?: integer): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis?: integer): gk.Tensor, gk.Ctx
+gk.log_softmax = {}
+
+---gk.log_softmax of this tensor.
+---@param axis? integer
+---@return gk.Tensor
+function Tensor:log_softmax(axis) end
+
+---log(sum(exp(x))) along an axis.
+---@class gk.logsumexp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axis?: integer): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis?: integer): gk.Tensor, gk.Ctx
+gk.logsumexp = {}
+
+---gk.logsumexp of this tensor.
+---@param axis? integer
+---@return gk.Tensor
+function Tensor:logsumexp(axis) end
+
+---RMSNorm over the last axis.
+---@class gk.rms_norm: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, weight?: gk.Tensor, options?: gk.NormOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, weight?: gk.Tensor, options?: gk.NormOptions): gk.Tensor, gk.Ctx
+gk.rms_norm = {}
+
+---LayerNorm over the last axis.
+---@class gk.layer_norm: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, weight?: gk.Tensor, bias?: gk.Tensor, options?: gk.NormOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, weight?: gk.Tensor, bias?: gk.Tensor, options?: gk.NormOptions): gk.Tensor, gk.Ctx
+gk.layer_norm = {}
+
+---The f32 loss of logits against labels from 0.
+---@class gk.cross_entropy: gk.BuiltinOp
+---@overload fun(logits: gk.Tensor, labels: gk.Integers, options?: gk.LossOptions): gk.Tensor
+---@field forward fun(logits: gk.Tensor, labels: gk.Integers, options?: gk.LossOptions): gk.Tensor, gk.Ctx
+gk.cross_entropy = {}

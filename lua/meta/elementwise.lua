@@ -1,0 +1,119 @@
+---@meta _
+-- Elementwise ops and reductions. Each is both a field of gk and a method of tensors.
+
+---@class gk.ReduceOptions
+---@field keepdim? boolean
+
+---@alias gk.Unary fun(x: gk.Tensor): gk.Tensor
+---@alias gk.Binary fun(a: gk.Operand, b: gk.Operand): gk.Tensor
+---@alias gk.Where fun(mask: gk.Tensor, a: gk.Operand, b: gk.Operand): gk.Tensor
+---@alias gk.Reduce fun(x: gk.Tensor, axis?: integer, options?: gk.ReduceOptions): gk.Tensor
+---@alias gk.Allclose fun(a: gk.Tensor, b: gk.Operand, options?: { rtol?: number, atol?: number }): boolean
+
+---@class gk.UnaryOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor): gk.Tensor
+---@field forward fun(x: gk.Tensor): gk.Tensor, gk.Ctx
+
+---@class gk.BinaryOp: gk.BuiltinOp
+---@overload fun(a: gk.Operand, b: gk.Operand): gk.Tensor
+---@field forward fun(a: gk.Operand, b: gk.Operand): gk.Tensor, gk.Ctx
+
+---@class gk.WhereOp: gk.BuiltinOp
+---@overload fun(mask: gk.Tensor, a: gk.Operand, b: gk.Operand): gk.Tensor
+---@field forward fun(mask: gk.Tensor, a: gk.Operand, b: gk.Operand): gk.Tensor, gk.Ctx
+
+---@class gk.ReduceOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axis?: integer, options?: gk.ReduceOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis?: integer, options?: gk.ReduceOptions): gk.Tensor, gk.Ctx
+
+---@class gk
+---@field neg gk.UnaryOp -x
+---@field abs gk.UnaryOp the magnitude
+---@field exp gk.UnaryOp e to the power x
+---@field log gk.UnaryOp the natural logarithm
+---@field sqrt gk.UnaryOp the square root
+---@field rsqrt gk.UnaryOp 1 / sqrt(x)
+---@field tanh gk.UnaryOp the hyperbolic tangent
+---@field sin gk.UnaryOp the sine
+---@field cos gk.UnaryOp the cosine
+---@field relu gk.UnaryOp max(x, 0)
+---@field sigmoid gk.UnaryOp 1 / (1 + exp(-x))
+---@field silu gk.UnaryOp x * sigmoid(x)
+---@field gelu gk.UnaryOp the erf form of GELU
+---@field add gk.BinaryOp a + b
+---@field sub gk.BinaryOp a - b
+---@field mul gk.BinaryOp a * b
+---@field div gk.BinaryOp a / b
+---@field pow gk.BinaryOp a ^ b
+---@field idiv gk.BinaryOp a // b
+---@field mod gk.BinaryOp a % b
+---@field maximum gk.BinaryOp the larger
+---@field minimum gk.BinaryOp the smaller
+---@field where gk.WhereOp a where the mask is true, else b
+---@field sum gk.ReduceOp the sum
+---@field mean gk.ReduceOp the mean
+---@field max gk.ReduceOp the largest element
+---@field min gk.ReduceOp the smallest element
+---@field band gk.Binary a & b
+---@field bor gk.Binary a | b
+---@field bxor gk.Binary a ~ b
+---@field shl gk.Binary a << b
+---@field shr gk.Binary a >> b
+---@field lt gk.Binary a < b
+---@field le gk.Binary a <= b
+---@field gt gk.Binary a > b
+---@field ge gk.Binary a >= b
+---@field eq gk.Binary a == b
+---@field ne gk.Binary a ~= b
+---@field bnot gk.Unary ~x
+---@field argmax gk.Reduce the position of the largest, from 0
+---@field argmin gk.Reduce the position of the smallest, from 0
+---@field allclose gk.Allclose whether all elements are near each other
+
+---@class gk.Tensor
+---@field neg gk.Unary -x
+---@field abs gk.Unary the magnitude
+---@field exp gk.Unary e to the power x
+---@field log gk.Unary the natural logarithm
+---@field sqrt gk.Unary the square root
+---@field rsqrt gk.Unary 1 / sqrt(x)
+---@field tanh gk.Unary the hyperbolic tangent
+---@field sin gk.Unary the sine
+---@field cos gk.Unary the cosine
+---@field relu gk.Unary max(x, 0)
+---@field sigmoid gk.Unary 1 / (1 + exp(-x))
+---@field silu gk.Unary x * sigmoid(x)
+---@field gelu gk.Unary the erf form of GELU
+---@field add gk.Binary a + b
+---@field sub gk.Binary a - b
+---@field mul gk.Binary a * b
+---@field div gk.Binary a / b
+---@field pow gk.Binary a ^ b
+---@field idiv gk.Binary a // b
+---@field mod gk.Binary a % b
+---@field maximum gk.Binary the larger
+---@field minimum gk.Binary the smaller
+---@field where gk.Where a where the mask is true, else b
+---@field sum gk.Reduce the sum
+---@field mean gk.Reduce the mean
+---@field max gk.Reduce the largest element
+---@field min gk.Reduce the smallest element
+---@field band gk.Binary a & b
+---@field bor gk.Binary a | b
+---@field bxor gk.Binary a ~ b
+---@field shl gk.Binary a << b
+---@field shr gk.Binary a >> b
+---@field lt gk.Binary a < b
+---@field le gk.Binary a <= b
+---@field gt gk.Binary a > b
+---@field ge gk.Binary a >= b
+---@field eq gk.Binary a == b
+---@field ne gk.Binary a ~= b
+---@field bnot gk.Unary ~x
+---@field argmax gk.Reduce the position of the largest, from 0
+---@field argmin gk.Reduce the position of the smallest, from 0
+---@field allclose gk.Allclose whether all elements are near each other
+---@field add_ gk.Binary a + b, in place
+---@field sub_ gk.Binary a - b, in place
+---@field mul_ gk.Binary a * b, in place
+---@field div_ gk.Binary a / b, in place

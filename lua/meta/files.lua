@@ -1,0 +1,27 @@
+---@meta _
+-- Loading and saving.
+
+---@class gk
+local gk = {}
+
+---@class gk.LoadOptions
+---@field device? string
+---@field dtype? gk.Dtype for the float tensors
+---@field only? string|string[] a prefix, or a list of names
+
+---@class gk.SaveOptions
+---@field metadata? table<string, string>
+---@field shard_bytes? integer for a path that ends in .index.json
+
+---Reads an npy or safetensors file, a shard index or a checkpoint folder.
+---@param path string
+---@param options? gk.LoadOptions
+---@return any tensors one tensor for npy, else a table of them by name
+---@return table<string, string> metadata
+function gk.load(path, options) end
+
+---Writes one tensor as npy, or a table of them as safetensors.
+---@param path string
+---@param tensors gk.Tensor|table<string, gk.Tensor>
+---@param options? gk.SaveOptions
+function gk.save(path, tensors, options) end

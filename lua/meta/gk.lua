@@ -1,0 +1,88 @@
+---@meta gk
+-- Declarations of the C bindings, for editors and the type checker: the module and its runtime.
+
+---@alias gk.Dtype "f32"|"f16"|"bf16"|"f64"|"i32"|"i64"|"u8"|"bool"
+---@alias gk.Integers gk.Tensor|table an integer tensor, or nested arrays of integers
+
+---What a forward pass keeps for its backward pass.
+---@class gk.Ctx
+---@field free fun(self: gk.Ctx)
+---@field [string] gk.Tensor by-products, such as ids
+
+---Backward gives one gradient per float argument; backward_into adds them to buffers instead.
+---@class gk.BuiltinOp
+---@field backward fun(ctx: gk.Ctx, dy: gk.Tensor|number, ...): ...
+---@field backward_into fun(ctx: gk.Ctx, dy: gk.Tensor|number, ...: gk.Tensor|false?): ...
+
+---@class gk.Info
+---@field version string
+---@field device string
+---@field model string
+---@field path "hopper"|"portable"|"cpu"
+---@field last_path? string
+---@field processors integer
+---@field capability? integer
+---@field gpus integer
+---@field why_no_gpu? string
+
+---@class gk
+---@field version string
+---@field time fun(fn: function, options?: gk.TimeOptions): number
+---@field capture fun(fn: function): function
+---@field gradcheck function
+---@field op fun(definition: table): gk.Op
+---@field nn table
+---@field optim table
+local gk = {}
+
+---The default device.
+---@return string
+function gk.device() end
+
+---Sets the default device: "cpu", "cuda" or "cuda:N".
+---@param device string
+function gk.set_device(device) end
+
+---Waits for all devices, and raises the first wrong value that a kernel has met.
+function gk.sync() end
+
+---Describes a device and the kernels that it runs.
+---@param device? string
+---@return gk.Info
+function gk.info(device) end
+
+---A device's bytes.
+---@param device? string
+---@return { live: integer, peak: integer, reserved: integer, limit: integer }
+function gk.memory(device) end
+
+---Sets the peak to the live bytes.
+---@param device? string
+function gk.reset_peak(device) end
+
+---Caps the live bytes; nil lifts the cap.
+---@param bytes? integer
+---@param device? string
+function gk.set_memory_limit(bytes, device) end
+
+---Collects garbage, and gives cached memory back to the device.
+---@param device? string
+function gk.trim_memory(device) end
+
+---Calls `fn`, then frees what it made, except its results.
+---@param fn function
+---@param ... any
+---@return any ...
+function gk.scope(fn, ...) end
+
+---Exempts its arguments from every scope.
+---@param ... any
+---@return any ...
+function gk.keep(...) end
+
+---The kind of one of gk's objects, or nil.
+---@param value any
+---@return string?
+function gk.type(value) end
+
+return gk

@@ -1,0 +1,191 @@
+---@meta _
+-- Making tensors, their views and their copies.
+
+---@class gk
+local gk = {}
+
+---@alias gk.Operand gk.Tensor|number|boolean
+
+---@class gk.TensorOptions
+---@field dtype? gk.Dtype
+---@field device? string
+
+---A strided view of shared storage. Axes and positions count from 1.
+---@class gk.Tensor
+---@field [integer] gk.Tensor
+---@operator add(gk.Operand): gk.Tensor
+---@operator sub(gk.Operand): gk.Tensor
+---@operator mul(gk.Operand): gk.Tensor
+---@operator div(gk.Operand): gk.Tensor
+---@operator idiv(gk.Operand): gk.Tensor
+---@operator mod(gk.Operand): gk.Tensor
+---@operator pow(gk.Operand): gk.Tensor
+---@operator band(gk.Operand): gk.Tensor
+---@operator bor(gk.Operand): gk.Tensor
+---@operator bxor(gk.Operand): gk.Tensor
+---@operator shl(gk.Operand): gk.Tensor
+---@operator shr(gk.Operand): gk.Tensor
+---@operator unm: gk.Tensor
+---@operator bnot: gk.Tensor
+---@operator len: integer
+local Tensor = {}
+
+---A tensor of these values; f32 unless told.
+---@param values number|boolean|table
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.tensor(values, options) end
+
+---A tensor of zeros.
+---@param shape integer[]
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.zeros(shape, options) end
+
+---A tensor of ones.
+---@param shape integer[]
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.ones(shape, options) end
+
+---A tensor of one value.
+---@param shape integer[]
+---@param value number|boolean
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.full(shape, value, options) end
+
+---A tensor whose elements are not yet written.
+---@param shape integer[]
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.empty(shape, options) end
+
+---0 to count - 1; i64 unless told.
+---@param count integer
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.arange(count, options) end
+
+---Uniform numbers from 0 up to 1.
+---@param shape integer[]
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.rand(shape, options) end
+
+---Standard normal numbers.
+---@param shape integer[]
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.randn(shape, options) end
+
+---Uniform integers from 0 to high - 1; i64 unless told.
+---@param high integer
+---@param shape integer[]
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.randint(high, shape, options) end
+
+---Restarts every device's generator.
+---@param seed integer
+function gk.seed(seed) end
+
+---A generator's seed and position.
+---@param device? string
+---@return gk.Tensor
+function gk.rng_state(device) end
+
+---Restores what gk.rng_state gave.
+---@param state gk.Integers
+---@param device? string
+function gk.set_rng_state(state, device) end
+
+---A contiguous copy in another dtype.
+---@class gk.cast: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, dtype: gk.Dtype): gk.Tensor
+---@field forward fun(x: gk.Tensor, dtype: gk.Dtype): gk.Tensor, gk.Ctx
+gk.cast = {}
+
+---All sizes.
+---@return integer[]
+function Tensor:shape() end
+
+---The size of one axis.
+---@param axis integer
+---@return integer
+function Tensor:size(axis) end
+
+---The number of elements.
+---@return integer
+function Tensor:numel() end
+
+---The elements' type.
+---@return gk.Dtype
+function Tensor:dtype() end
+
+---The device's name.
+---@return string
+function Tensor:device() end
+
+---The only element: a number or a boolean.
+---@return any
+function Tensor:item() end
+
+---Nested arrays, or a lone value if there are no axes.
+---@return any
+function Tensor:totable() end
+
+---On this device or in this dtype; the same storage if nothing changes.
+---@param target string|gk.TensorOptions
+---@param dtype? gk.Dtype
+---@return gk.Tensor
+function Tensor:to(target, dtype) end
+
+---A contiguous copy.
+---@return gk.Tensor
+function Tensor:clone() end
+
+---The same storage if it is contiguous, else a copy.
+---@return gk.Tensor
+function Tensor:contiguous() end
+
+---Writes `source`, broadcast and converted.
+---@param source gk.Operand|table
+---@return gk.Tensor self
+function Tensor:copy_(source) end
+
+---Sets every element.
+---@param value number|boolean
+---@return gk.Tensor self
+function Tensor:fill_(value) end
+
+---Lets go of the storage now.
+function Tensor:free() end
+
+---A view of a range of one axis.
+---@param axis integer
+---@param first integer
+---@param length integer
+---@return gk.Tensor
+function Tensor:narrow(axis, first, length) end
+
+---A view with two axes swapped.
+---@param a integer
+---@param b integer
+---@return gk.Tensor
+function Tensor:transpose(a, b) end
+
+---A view with the axes in this order.
+---@param order integer[]
+---@return gk.Tensor
+function Tensor:permute(order) end
+
+---A view where the strides allow, else a copy; one size may be -1.
+---@param shape integer[]
+---@return gk.Tensor
+function Tensor:reshape(shape) end
+
+---A view broadcast to this shape.
+---@param shape integer[]
+---@return gk.Tensor
+function Tensor:expand(shape) end
