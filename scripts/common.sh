@@ -1,0 +1,126 @@
+# What quickstart, check and lint share: installing what is missing, and building. Source it.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+tools=$root/.tools
+PATH=$PATH:$tools/bin
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
+
+say() { printf '%s\n' "$*" >&2; }
+
+die() {
+  say "$(basename "$0"): $*"
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+# ---- System packages ----
+
+missing_packages=()
+missing_things=()
+
+# need THING DEBIAN_PACKAGE TEST...: notes the package as missing unless the test succeeds.
+need() {
+  "${@:3}" >/dev/null 2>&1 && return
+  missing_things+=("$1")
+  missing_packages+=("$2")
+}
+
+have_lua_headers() {
+  pkg-config --exists lua5.4 || pkg-config --exists lua-5.4 || pkg-config --exists lua54
+}
+
+have_openblas() {
+  local path
+  path=$("${CC:-cc}" -print-file-name=libopenblas.so.0)
+  [[ $path == /* ]] || PATH=$PATH:/sbin ldconfig -p | grep -F libopenblas.so.0
+}
+
+need_build_tools() {
+  need "a C compiler with OpenMP" build-essential have "${CC:-cc}"
+  have ninja || need make make have make
+  need "CMake 3.22 or later" cmake have cmake
+  need pkg-config pkg-config have pkg-config
+  need "Lua 5.4 with its headers" liblua5.4-dev have_lua_headers
+  need "Jansson with its headers" libjansson-dev pkg-config --exists jansson
+  need OpenBLAS libopenblas0 have_openblas
+  [[ -z $(find_nvcc) ]] || need "a C++ compiler, for nvcc" g++ have c++
+}
+
+need_cmocka() { need "cmocka with its headers" libcmocka-dev pkg-config --exists cmocka; }
+
+install_missing() {
+  ((${#missing_packages[@]} > 0)) || return 0
+  if ! have apt-get; then
+    say "Install these with your system's package manager, then run this again:"
+    printf '  %s\n' "${missing_things[@]}" >&2
+    exit 1
+  fi
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  local by_hand="as root, run: apt-get install ${missing_packages[*]}"
+  if ((EUID != 0)); then
+    have sudo || die "packages are missing, and there is no sudo; $by_hand"
+    apt=(sudo "${apt[@]}")
+  fi
+  say "Installing ${missing_packages[*]}"
+  "${apt[@]}" update >&2 || say "Some package lists are out of date; trying anyway."
+  "${apt[@]}" install -y --no-install-recommends "${missing_packages[@]}" >/dev/null ||
+    die "the installation failed; $by_hand"
+  missing_packages=()
+  missing_things=()
+}
+
+# ---- Tools that Debian lacks ----
+
+# install_tool PROGRAM CONDA_PACKAGE: installs it under .tools unless it is on the PATH.
+install_tool() {
+  have "$1" && return
+  if ! have micromamba; then
+    say "$1 is missing. Put it on the PATH, or install micromamba, which fetches it for you."
+    return 1
+  fi
+  local verb=create
+  [[ ! -d $tools/conda-meta ]] || verb=install
+  say "Installing $2 into .tools"
+  micromamba "$verb" -q -y -p "$tools" --override-channels -c conda-forge "$2" >/dev/null
+}
+
+# ---- Building ----
+
+find_nvcc() {
+  command -v "${CUDACXX:-nvcc}" || command -v "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" || true
+}
+
+# Prints ON or OFF, and says why if a GPU would go unused.
+cuda_setting() {
+  local version
+  if [[ -z $1 ]]; then
+    ! have nvidia-smi || say "There is no nvcc. To use the GPU, install the CUDA Toolkit 12.5 or later."
+    echo OFF
+    return
+  fi
+  version=$("$1" --version | sed -n 's/.*release \([0-9.]*\).*/\1/p')
+  if printf '%s\n' 12.5 "$version" | sort -CV; then
+    echo ON
+  else
+    say "$1 is CUDA $version. To use a GPU, install the CUDA Toolkit 12.5 or later."
+    echo OFF
+  fi
+}
+
+# configure FOLDER [CMAKE_OPTION...]
+configure() {
+  local folder=$1 nvcc options=()
+  nvcc=$(find_nvcc)
+  [[ -e $folder/CMakeCache.txt ]] || ! have ninja || options+=(-G Ninja)
+  options+=("-DGK_CUDA=$(cuda_setting "$nvcc")")
+  CUDACXX=$nvcc cmake -S "$root" -B "$folder" --log-level=WARNING "${options[@]}" "${@:2}" \
+    >/dev/null || die "configuring $folder failed"
+}
+
+# build FOLDER [CMAKE_OPTION...]. Its progress goes to standard error.
+build() {
+  configure "$@"
+  cmake --build "$1" --parallel "$jobs" >&2 || die "the build failed"
+}
