@@ -119,10 +119,10 @@ static bool match(op_frame *op, const binary_rule *rule, gk_operand a, gk_operan
 }
 
 static bool number_fits(op_frame *op, const char *name, gk_operand x, gk_dtype dtype) {
-  if (x.tensor || dtype_is_real(dtype)) return true;
-  int64_t element;
-  store_integer(&element, dtype, 0, x.number.integer);
-  return OP_REQUIRE(op, load_integer(&element, dtype, 0) == x.number.integer,
+  if (x.tensor || dtype_is_real(dtype) || dtype == GK_I64) return true;
+  int64_t low = dtype == GK_I32 ? INT32_MIN : 0;
+  int64_t high = dtype == GK_I32 ? INT32_MAX : dtype == GK_U8 ? UINT8_MAX : 1;
+  return OP_REQUIRE(op, x.number.integer >= low && x.number.integer <= high,
                     "%s is %" PRId64 ", which does not fit %s", name, x.number.integer,
                     gk_dtype_name(dtype));
 }
@@ -131,9 +131,9 @@ static bool number_fits(op_frame *op, const char *name, gk_operand x, gk_dtype d
 // out of the type's range stays as it is.
 static void round_number(gk_operand *x, gk_dtype dtype) {
   if (x->tensor || (dtype != GK_F16 && dtype != GK_BF16)) return;
-  uint16_t element;
-  store_float(&element, dtype, 0, (float)x->number.real);
-  float rounded = load_float(&element, dtype, 0);
+  float exact = (float)x->number.real;
+  float rounded =
+      dtype == GK_F16 ? f16_to_float(float_to_f16(exact)) : bf16_to_float(float_to_bf16(exact));
   if (isnormal(rounded)) x->number = gk_real(rounded);
 }
 
