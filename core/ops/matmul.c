@@ -63,7 +63,7 @@ static bool fold(const gk_tensor *t, unsigned axes, int into, gk_tensor *view) {
   *view = borrow(t);
   int64_t *size = view->shape.size;
   bool even = true;
-  for (int axis = row_axis(t) - 1; axis >= 0; axis--) {
+  for (int axis = GK_MAX_AXES - 1; axis >= 0; axis--) {
     if (!(axes >> axis & 1) || size[axis] == 1) continue;
     if (size[into] == 1) view->stride[into] = t->stride[axis];
     even = even && t->stride[axis] == view->stride[into] * size[into];
@@ -82,7 +82,7 @@ static gk_tensor folded(op_frame *op, const gk_tensor *t, unsigned axes, int int
   gk_tensor unfolded = borrow(copy);
   unfolded.shape = t->shape;
   int64_t stride = copy->stride[into] * t->shape.size[into];
-  for (int axis = row_axis(t) - 1; axis >= 0; axis--) {
+  for (int axis = GK_MAX_AXES - 1; axis >= 0; axis--) {
     if (!(axes >> axis & 1)) continue;
     unfolded.stride[axis] = stride;
     stride *= t->shape.size[axis];
@@ -125,9 +125,10 @@ static void fold_summed_axes(op_frame *op, const gk_tensor *out, gk_tensor *a, g
 static void fold_shared_axes(gk_tensor *out, gk_tensor *a, const gk_tensor *b) {
   gk_tensor tall;
   if (row_axis(b) == 0 || shape_product(b->shape, 0, row_axis(b)) > 1) return;
-  if (!fold(a, ~0U, row_axis(a), &tall)) return;
+  unsigned batch = (1U << row_axis(a)) - 1;
+  if (!fold(a, batch, row_axis(a), &tall)) return;
   *a = tall;
-  fold(out, ~0U, row_axis(out), &tall);
+  fold(out, batch, row_axis(out), &tall);
   *out = tall;
 }
 

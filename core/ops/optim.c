@@ -38,8 +38,9 @@ static parameter_arrays prepare(step_frame *step, const gk_parameter *p, const u
   arrays.count = gk_tensor_numel(p->value);
   arrays.dtype = p->value->dtype;
   arrays.grad_dtype = p->grad->dtype;
-  if (arrays.dtype != GK_F32)
+  if (arrays.dtype != GK_F32) {
     arrays.master = stage(step, "master", p->master, TYPE(GK_F32), p->value);
+  }
   if (rule->adam || rule->beta1 > 0) {
     arrays.momentum = stage(step, "momentum", p->momentum, TYPE(GK_F32), p->value);
   }
@@ -130,8 +131,9 @@ static gk_status take_step(gk_context *cx, const gk_parameter *parameters, int c
     if (!op_ok(op)) blame(op, i, count);
   }
   if (check_distinct(op, parameters, count)) OP_RUN(op, optimizer_step, arrays, count, rule);
-  for (int64_t i = 0; i < step.staged_count; i++)
+  for (int64_t i = 0; i < step.staged_count; i++) {
     op_copy(op, step.staged[i].tensor, step.staged[i].copy);
+  }
   return op_end(op);
 }
 

@@ -60,8 +60,9 @@ VECTORISED static void update_span(parameter_arrays p, int64_t position, void *s
   load_span(weight, p.value, p.dtype, 1, p.count);
   load_span(grad, p.grad, p.grad_dtype, 1, p.count);
   if (p.master) {
-    for (int64_t i = 0; i < p.count; i++)
+    for (int64_t i = 0; i < p.count; i++) {
       weight[i] = current_weight(p.dtype, weight[i], p.master[i]);
+    }
   }
   if (plan.adam) {
     for (int64_t i = 0; i < p.count; i++) {
@@ -72,8 +73,9 @@ VECTORISED static void update_span(parameter_arrays p, int64_t position, void *s
       weight[i] = sgd_update(&plan, weight[i], grad[i], &p.momentum[i]);
     }
   } else {
-    for (int64_t i = 0; i < p.count; i++)
+    for (int64_t i = 0; i < p.count; i++) {
       weight[i] = sgd_update(&plan, weight[i], grad[i], &(float){0});
+    }
   }
   if (p.master) store_span(p.master, GK_F32, 1, weight, p.count);
   store_span(p.value, p.dtype, 1, weight, p.count);

@@ -10,11 +10,12 @@ local WHO = "gradcheck"
 local MOST_PROBES = 256 -- elements per tensor
 local GOLDEN = (math.sqrt(5) - 1) / 2 -- its multiples spread evenly, without touching any generator
 
--- `steps` are tried in turn: the later ones get past a kink or a sharp bend.
+local SHRINKS = 5 -- how often the step may be quartered, to get past a kink or a sharp bend
+
 local PRECISION = {
-  f32 = { unit = 2 ^ -24, tolerance = 2e-3, steps = { 2 ^ -7, 2 ^ -10, 2 ^ -13, 2 ^ -16 } },
-  f16 = { unit = 2 ^ -11, tolerance = 2e-2, steps = { 2 ^ -4, 2 ^ -7 } },
-  bf16 = { unit = 2 ^ -8, tolerance = 5e-2, steps = { 2 ^ -3, 2 ^ -5 } },
+  f32 = { unit = 2 ^ -24, tolerance = 2e-3, step = 2 ^ -7 },
+  f16 = { unit = 2 ^ -11, tolerance = 2e-2, step = 2 ^ -4 },
+  bf16 = { unit = 2 ^ -8, tolerance = 5e-2, step = 2 ^ -3 },
 }
 PRECISION.f64 = PRECISION.f32
 
@@ -114,18 +115,21 @@ end
 local function slope(problem, t, index, step)
   local above = gk.scope(evaluate_moved, problem, t, index, step)
   local below = gk.scope(evaluate_moved, problem, t, index, -step)
-  local rise, variance = 0, 0
+  local rise, variance, coarsest = 0, 0, 0
   for i, weights in ipairs(problem.weights) do
     for j, weight in ipairs(weights) do
       local a, b = above[i].values[j], below[i].values[j]
+      local rounding = (above[i].unit * weight) ^ 2 * (a * a + b * b)
       if a ~= b then
-        rise = rise + (a - b) * weight
-        variance = variance + (above[i].unit * weight) ^ 2 * (a * a + b * b)
+        rise, variance = rise + (a - b) * weight, variance + rounding
+      elseif rounding < math.huge then
+        coarsest = math.max(coarsest, rounding)
       end
     end
   end
+  -- If no result moved, rounding may have hidden the change in any one of them.
   local run = above.at - below.at
-  return rise / run, 2 * math.sqrt(variance) / run
+  return rise / run, 2 * math.sqrt(variance > 0 and variance or coarsest) / run
 end
 
 -- ---- Comparing ----
@@ -157,18 +161,23 @@ local function root_mean_square(values)
   return math.sqrt(sum / #values)
 end
 
----Nil if some step bears out `claimed`; else the slope at the first step.
+---Nil if finite differences bear out `claimed`; else the slope that they give. A smaller step is
+---noisier, so it is believed only where it contradicts the larger ones.
 local function refute(problem, t, index, at, claimed, typical)
-  local precision, first = PRECISION[t:dtype()], nil
+  local precision = PRECISION[t:dtype()]
   local allowed = precision.tolerance * math.max(math.abs(claimed), typical)
-  for _, step in ipairs(precision.steps) do
-    local measured, noise = slope(problem, t, index, step * math.max(math.abs(at), 1))
-    if math.abs(measured - claimed) <= allowed + noise and allowed < math.huge then
+  local best, best_noise = 0 / 0, 0
+  for shrinks = 0, SHRINKS do
+    local step = precision.step * math.max(math.abs(at), 1) / 4 ^ shrinks
+    local measured, noise = slope(problem, t, index, step)
+    if noise < math.huge and (best ~= best or math.abs(measured - best) > noise + best_noise) then
+      best, best_noise = measured, noise
+    end
+    if math.abs(best - claimed) <= allowed + best_noise and allowed < math.huge then
       return nil
     end
-    first = first or measured
   end
-  return first
+  return best
 end
 
 local function check_values(problem, input)

@@ -121,6 +121,15 @@ support.on_each_device("op and gradcheck", function()
     catches("the gradient of argument 2[1][1] is wrong", products, -3, list)
   end)
 
+  it("does not let the rounding of a large result excuse a wrong gradient", function()
+    local op = spoiled(function(da, db, dbias)
+      return da * 1.1, db, dbias
+    end)
+    local a, b, options = gk.ones({ 3 }), gk.ones({ 3, 1 }), { bias = gk.tensor({ 1000 }) }
+    assert.is_true(gk.gradcheck(gk.matmul, a, b, options))
+    catches("the gradient of argument 1 is wrong at [1]", op, a, b, options)
+  end)
+
   it("gets past a nearby kink or pole", function()
     assert.is_true(gk.gradcheck(gk.relu, gk.tensor({ -1e-3, 1e-3, 2 })))
     assert.is_true(gk.gradcheck(gk.div, 1, gk.tensor({ 0.004, 1 })))

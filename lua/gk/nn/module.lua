@@ -106,7 +106,7 @@ end
 ---@param x gk.Tensor
 ---@return gk.Tensor?
 function Module:cast(name, x)
-  local value, dtype = self[name], check.tensor(self.name, "x", x):dtype()
+  local value, dtype = rawget(self, name), check.tensor(self.name, "x", x):dtype()
   if not value or value:dtype() == dtype then
     return value
   end
