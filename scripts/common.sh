@@ -2,8 +2,6 @@
 # shellcheck shell=bash
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
-tools=$root/.tools
-PATH=$PATH:$tools/bin
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
 
 say() { printf '%s\n' "$*" >&2; }
@@ -73,17 +71,21 @@ install_missing() {
 
 # ---- Tools that Debian lacks ----
 
-# install_tool PROGRAM CONDA_PACKAGE: installs it under .tools unless it is on the PATH.
+# install_tool PROGRAM CONDA_PACKAGE: installs it under .tools unless it is on the PATH. Each has
+# its own environment, since their dependencies can conflict.
 install_tool() {
+  local prefix=$root/.tools/$1
+  PATH=$PATH:$prefix/bin
   have "$1" && return
   if ! have micromamba; then
     say "$1 is missing. Put it on the PATH, or install micromamba, which fetches it for you."
     return 1
   fi
-  local verb=create
-  [[ ! -d $tools/conda-meta ]] || verb=install
   say "Installing $2 into .tools"
-  micromamba "$verb" -q -y -p "$tools" --override-channels -c conda-forge "$2" >/dev/null
+  local output
+  output=$(micromamba create -y -p "$prefix" --override-channels -c conda-forge "$2" 2>&1) && return
+  say "$output"
+  return 1
 }
 
 # ---- Building ----

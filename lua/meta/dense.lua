@@ -11,6 +11,7 @@ local Tensor = {}
 ---@field trans_a? boolean
 ---@field trans_b? boolean
 ---@field tf32? boolean
+---@field bias? gk.Tensor
 
 ---@class gk.NormOptions
 ---@field eps? number
