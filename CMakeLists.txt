@@ -4,7 +4,7 @@ project(gk VERSION 0.1.0 LANGUAGES C)
 option(GK_CUDA "Build the CUDA back end, if there is an nvcc" ON)
 option(GK_TESTS "Build the C tests" OFF)
 option(GK_WERROR "Treat compiler warnings as errors" OFF)
-option(GK_WATCHDOG "Make a GPU kernel that waits too long trap instead of hang" OFF)
+option(GK_WATCHDOG "Make a GPU kernel that waits too long fail instead of hang" OFF)
 set(GK_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)

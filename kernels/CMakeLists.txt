@@ -27,13 +27,14 @@ set_target_properties(gk_kernels PROPERTIES
 set_source_files_properties(cuda/matmul.cu PROPERTIES
   COMPILE_DEFINITIONS GK_TOOLKIT_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
 
-set(cuda_flags -Xfatbin=-compress-all -Xcompiler=-fno-exceptions,-fno-rtti,-fno-threadsafe-statics
-               -Xptxas=-warn-spills)
+set(cuda_flags -Xfatbin=-compress-all -Xcompiler=-fno-exceptions,-fno-rtti,-fno-threadsafe-statics)
 if(GK_WERROR)
   list(APPEND cuda_flags -Werror=all-warnings)
 endif()
 if(GK_WATCHDOG)
   list(APPEND cuda_flags -DGK_WATCHDOG)
+else()
+  list(APPEND cuda_flags -Xptxas=-warn-spills)
 endif()
 target_compile_options(gk_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 

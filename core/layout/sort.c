@@ -23,21 +23,31 @@ static group_table table_at(int32_t *both, int64_t rows, int64_t count) {
   return (group_table){rows, count, both, both + count + 1};
 }
 
-static partition_args sizes_into(int32_t *both, const gk_tensor *sizes, int64_t rows) {
-  return (partition_args){table_at(both, rows, sizes->shape.size[0]), sizes->data, sizes->dtype,
-                          sizes->stride[0]};
-}
-
-// The CPU's kernel runs outside the frame, which belongs to a GPU and may be recording.
-static bool partition_on_host(op_frame *op, const gk_tensor *sizes, int64_t rows, gk_tensor *both) {
-  device *host = tensor_device(sizes);
+// The CPU's kernel runs outside the frame, which may belong to a GPU that is recording.
+static bool partition_on_host(op_frame *op, partition_args sizes, gk_tensor *both) {
+  device *host;
   int32_t *staged = op_host_memory(op, tensor_bytes(both), 1);
-  if (!staged) return false;
-  partition_args args = sizes_into(staged, sizes, rows);
+  if (!staged || !op_check(op, context_device(op->cx, (gk_device){GK_CPU, 0}, &host))) return false;
+  sizes.table = table_at(staged, sizes.table.rows, sizes.table.count);
   host->queue->op = op->name;
-  return op_check(op, host->backend->partition(host->queue, &args)) &&
+  return op_check(op, host->backend->partition(host->queue, &sizes)) &&
          op_check(op, device_take_fault(host)) &&
          OP_RUN(op, upload, both->data, staged, tensor_bytes(both));
+}
+
+// `sizes` lacks the table's arrays.
+static bool make_partition(op_frame *op, partition_args sizes, bool on_host, partition *out) {
+  int64_t rows = sizes.table.rows, count = sizes.table.count;
+  if (!check_table_size(op, rows, count) ||
+      !OP_REQUIRE(op, count > 0 || rows == 0, "sizes add up to 0, but there are %" PRId64 " rows",
+                  rows)) {
+    return false;
+  }
+  gk_tensor *both = new_partition(op, count, out);
+  if (!op_ok(op)) return false;
+  if (on_host) return partition_on_host(op, sizes, both);
+  sizes.table = table_at(both->data, rows, count);
+  return OP_RUN_ARGS(op, partition, &sizes);
 }
 
 static bool needs_upload(const op_frame *op, const gk_tensor *t) {
@@ -48,20 +58,20 @@ static bool needs_upload(const op_frame *op, const gk_tensor *t) {
 bool op_partition(op_frame *op, const gk_tensor *sizes, int64_t rows, partition *out) {
   *out = (partition){0};
   bool on_host = needs_upload(op, sizes);
+  if (on_host && op->cx->recording) {
+    return op_fail(op, GK_ERROR_CAPTURE, "sizes in a tensor on the cpu cannot be captured");
+  }
   bool declared = on_host ? op_dtype(op, "sizes", sizes->dtype, INDEX_TYPES)
                           : op_input(op, "sizes", sizes, INDEX_TYPES);
   if (!declared || !op_rank(op, "sizes", sizes, 1)) return false;
-  int64_t count = sizes->shape.size[0];
-  if (!check_table_size(op, rows, count) ||
-      !OP_REQUIRE(op, count > 0 || rows == 0, "sizes add up to 0, but there are %" PRId64 " rows",
-                  rows)) {
-    return false;
-  }
-  gk_tensor *both = new_partition(op, count, out);
-  if (!op_ok(op)) return false;
-  if (on_host) return partition_on_host(op, sizes, rows, both);
-  partition_args args = sizes_into(both->data, sizes, rows);
-  return OP_RUN_ARGS(op, partition, &args);
+  partition_args args = {{rows, sizes->shape.size[0]}, sizes->data, sizes->dtype, sizes->stride[0]};
+  return make_partition(op, args, on_host, out);
+}
+
+bool op_partition_array(op_frame *op, const int64_t *sizes, int64_t count, int64_t rows,
+                        partition *out) {
+  *out = (partition){0};
+  return make_partition(op, (partition_args){{rows, count}, sizes, GK_I64, 1}, true, out);
 }
 
 bool op_sort(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,

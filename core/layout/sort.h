@@ -17,8 +17,12 @@ typedef struct {
 
 // Declares `sizes`, an i32 or i64 vector, as an input. Sizes that are negative or do not add up to
 // `rows` are a fault. They may lie on the CPU while the op runs on a GPU: then they are checked at
-// once, and a recorded graph keeps their present values.
+// once.
 bool op_partition(op_frame *op, const gk_tensor *sizes, int64_t rows, partition *out);
+
+// The same from an array on the host. A recorded graph keeps its present values.
+bool op_partition_array(op_frame *op, const int64_t *sizes, int64_t count, int64_t rows,
+                        partition *out);
 
 typedef struct {
   partition partition;

@@ -117,7 +117,7 @@ bool op_overlaps(op_frame *op, const gk_tensor *t) {
 }
 
 bool op_overwrites(op_frame *op, const gk_tensor *t) {
-  for (int i = 0; i < op->count; i++) {
+  for (int i = 0; op->copies_results && i < op->count; i++) {
     const held_tensor *h = &held(op)[i];
     if (h->role == HELD_RESULT && *h->slot && tensors_overlap(*h->slot, t)) return true;
   }
@@ -134,6 +134,7 @@ gk_tensor *op_result(op_frame *op, const char *name, gk_tensor **slot, gk_dtype 
       return NULL;
     }
     if (direct) return destination;
+    op->copies_results = true;
   }
   return hold(op, HELD_RESULT, allocate(op, dtype, shape), slot);
 }

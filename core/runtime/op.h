@@ -41,6 +41,7 @@ typedef struct {
   gk_status status;
   device *device;
   const char *device_source;  // the argument that set the device
+  bool copies_results;        // some destination is written only at the end
   int count, capacity;
   held_tensor inline_held[INLINE_HELD], *spilled;
   block *blocks;  // the kernels' scratch memory

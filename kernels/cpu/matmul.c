@@ -24,7 +24,7 @@ typedef struct {
   void *data;
   gk_dtype dtype;
   matrix_layout layout;
-} matrix;
+} float_matrix;
 
 static int64_t tile_count(const matmul_args *args, extent tile) {
   return args->batch.count * ceil_div(args->m, tile.rows) * ceil_div(args->n, tile.columns);
@@ -45,7 +45,7 @@ static extent choose_tile(const matmul_args *args) {
   return tile;
 }
 
-static matrix part_from(matrix x, int64_t row, int64_t column) {
+static float_matrix part_from(float_matrix x, int64_t row, int64_t column) {
   int64_t pitch = x.layout.pitch;
   x.data = element_at(x.data, x.dtype,
                       x.layout.transposed ? column * pitch + row : row * pitch + column);
@@ -53,18 +53,18 @@ static matrix part_from(matrix x, int64_t row, int64_t column) {
 }
 
 // A packed f32 copy in `buffer`, in the same order.
-static matrix widen(matrix x, extent size, float *buffer) {
+static float_matrix widen(float_matrix x, extent size, float *buffer) {
   int64_t lines = x.layout.transposed ? size.columns : size.rows;
   int64_t length = x.layout.transposed ? size.rows : size.columns;
   for (int64_t line = 0; line < lines; line++) {
     load_span(buffer + line * length, element_at(x.data, x.dtype, line * x.layout.pitch), x.dtype,
               1, length);
   }
-  return (matrix){buffer, GK_F32, {x.layout.transposed, length}};
+  return (float_matrix){buffer, GK_F32, {x.layout.transposed, length}};
 }
 
-static void multiply_f32(const cpu_blas *blas, matrix c, matrix a, matrix b, extent size, int64_t k,
-                         bool add) {
+static void multiply_f32(const cpu_blas *blas, float_matrix c, float_matrix a, float_matrix b,
+                         extent size, int64_t k, bool add) {
   cpu_sgemm(blas, a.layout.transposed, b.layout.transposed, size.rows, size.columns, k, a.data,
             a.layout.pitch, b.data, b.layout.pitch, add ? 1.0F : 0.0F, c.data, c.layout.pitch);
 }
@@ -73,10 +73,11 @@ static int64_t buffer_floats(extent tile) {
   return round_up((tile.rows + tile.columns) * SLAB + tile.rows * tile.columns, 64);
 }
 
-static void multiply_16_bit(const cpu_blas *blas, matrix c, matrix a, matrix b, extent size,
-                            int64_t k, bool add, float *buffer) {
+static void multiply_16_bit(const cpu_blas *blas, float_matrix c, float_matrix a, float_matrix b,
+                            extent size, int64_t k, bool add, float *buffer) {
   float *b_buffer = buffer + size.rows * SLAB, *c_buffer = b_buffer + size.columns * SLAB;
-  matrix sums = add ? widen(c, size, c_buffer) : (matrix){c_buffer, GK_F32, {false, size.columns}};
+  float_matrix sums =
+      add ? widen(c, size, c_buffer) : (float_matrix){c_buffer, GK_F32, {false, size.columns}};
   for (int64_t first = 0; first < k; first += SLAB) {
     int64_t depth = min64(SLAB, k - first);
     multiply_f32(blas, sums, widen(part_from(a, 0, first), (extent){size.rows, depth}, buffer),
@@ -88,8 +89,8 @@ static void multiply_16_bit(const cpu_blas *blas, matrix c, matrix a, matrix b, 
   }
 }
 
-static matrix batch_matrix(const strided *operand, int64_t offset, matrix_layout layout) {
-  return (matrix){element_at(operand->data, operand->dtype, offset), operand->dtype, layout};
+static float_matrix batch_matrix(const strided *operand, int64_t offset, matrix_layout layout) {
+  return (float_matrix){element_at(operand->data, operand->dtype, offset), operand->dtype, layout};
 }
 
 // `buffer` is NULL for f32 operands.
@@ -100,9 +101,9 @@ static void compute_tile(const cpu_blas *blas, const matmul_args *args, extent t
   extent size = {min64(tile.rows, args->m - row), min64(tile.columns, args->n - column)};
   const strided *operand = args->batch.operand;
   walk_offsets(&args->batch, number / across / down, 3, at);
-  matrix c = batch_matrix(&operand[0], at[0], (matrix_layout){false, args->n});
-  matrix a = part_from(batch_matrix(&operand[1], at[1], args->a), row, 0);
-  matrix b = part_from(batch_matrix(&operand[2], at[2], args->b), 0, column);
+  float_matrix c = batch_matrix(&operand[0], at[0], (matrix_layout){false, args->n});
+  float_matrix a = part_from(batch_matrix(&operand[1], at[1], args->a), row, 0);
+  float_matrix b = part_from(batch_matrix(&operand[2], at[2], args->b), 0, column);
   if (buffer) {
     multiply_16_bit(blas, part_from(c, row, column), a, b, size, args->k, args->add, buffer);
   } else {

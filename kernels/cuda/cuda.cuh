@@ -43,7 +43,7 @@ struct launch_shape {
   int64_t blocks;  // always along grid.x; with none, nothing is launched
   int threads;
   size_t shared_bytes = 0;
-  int cluster = 1;
+  int cluster = 0;  // blocks per cluster, for a kernel that uses them
 };
 
 // Queues a kernel on the context's stream.
@@ -62,7 +62,7 @@ gk_status launch(queue *q, void (*kernel)(Params...), launch_shape shape, const 
                                shape.shared_bytes,
                                cuda_of(q)->stream,
                                &cluster,
-                               shape.cluster > 1};
+                               shape.cluster > 0};
   return cuda_check(q, cudaLaunchKernelEx(&config, kernel, args...));
 }
 

@@ -39,9 +39,17 @@ static int cat_backward(call *c) {
   const gk_saved *saved = arg_saved(c, 1);
   const gk_tensor *dy = arg_tensor(c, 2, "dy");
   int count = gk_saved_grad_count(saved);
+  bool into = c->variant && !lua_isnoneornil(c->L, 3);
+  if (into && !lua_istable(c->L, 3)) raise_argument(c, 3, "buffers", "a list");
+  gk_grad *grads = push_gradient_list(c, count);
+  for (int i = 0; into && i < count; i++) {
+    lua_rawgeti(c->L, 3, i + 1);
+    grads[i] = arg_gradient_request(c, -1);
+    lua_pop(c->L, 1);
+  }
   lua_createtable(c->L, count, 0);
   int list = lua_gettop(c->L);
-  push_gradients(c, saved, &dy, 1, push_gradient_list(c, count));
+  push_gradients(c, saved, &dy, 1, grads);
   for (int i = count; i > 0; i--) lua_rawseti(c->L, list, i);
   lua_settop(c->L, list);
   return 1;
@@ -89,13 +97,9 @@ void open_indexing(const tables *t) {
       {0},
   };
   static const binding others[] = {{"cat", cat}, {"embedding", embedding}, {0}};
-  static const binding list_backward = {"cat", cat_backward};
+  static const binding listed[2] = {{"cat", cat_backward, 0}, {"cat", cat_backward, 1}};
   add_ops(t->L, t->module, methods);
   add_functions(t->L, t->methods, methods);
   add_ops(t->L, t->module, others);
-
-  lua_getfield(t->L, t->module, "cat");
-  push_binding(t->L, &list_backward);
-  lua_setfield(t->L, -2, "backward");
-  lua_pop(t->L, 1);
+  replace_backward(t->L, t->module, listed);
 }

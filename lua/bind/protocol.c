@@ -61,6 +61,13 @@ static const gk_tensor *arg_gradient(call *c, int index, const gk_saved *saved) 
   return dy;
 }
 
+gk_grad arg_gradient_request(call *c, int index) {
+  if (!lua_toboolean(c->L, index)) {
+    return (gk_grad){NULL, lua_isnil(c->L, index) ? GK_GRAD_WRITE : GK_GRAD_SKIP};
+  }
+  return (gk_grad){arg_tensor(c, index, "a gradient buffer"), GK_GRAD_ADD};
+}
+
 gk_grad *push_gradient_list(call *c, int count) {
   gk_grad *grads = lua_newuserdatauv(c->L, (size_t)count * sizeof *grads, 0);
   memset(grads, 0, (size_t)count * sizeof *grads);
@@ -83,20 +90,13 @@ void push_gradients(call *c, const gk_saved *saved, const gk_tensor *const *dy, 
   }
 }
 
-// backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), where each further argument
-// says what becomes of one gradient: added to a tensor, skipped (false) or returned (nil).
+// backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), with a request per gradient.
 static int backward(call *c) {
   const gk_saved *saved = arg_saved(c, 1);
   const gk_tensor *dy = arg_gradient(c, 2, saved);
   int count = gk_saved_grad_count(saved), buffers = c->variant ? lua_gettop(c->L) - 2 : 0;
   gk_grad *grads = push_gradient_list(c, count);
-  for (int i = 0; i < count && i < buffers; i++) {
-    if (lua_toboolean(c->L, 3 + i)) {
-      grads[i] = (gk_grad){arg_tensor(c, 3 + i, "a gradient buffer"), GK_GRAD_ADD};
-    } else if (!lua_isnil(c->L, 3 + i)) {
-      grads[i].mode = GK_GRAD_SKIP;
-    }
-  }
+  for (int i = 0; i < count && i < buffers; i++) grads[i] = arg_gradient_request(c, 3 + i);
   push_gradients(c, saved, &dy, 1, grads);
   return count;
 }
@@ -106,17 +106,27 @@ static int op_text(lua_State *L) {
   return 1;
 }
 
+static void set_backward(lua_State *L, const char *name, const binding pair[2]) {
+  push_entry(L, &pair[0], name, AS_FUNCTION);
+  lua_setfield(L, -2, "backward");
+  push_entry(L, &pair[1], name, AS_FUNCTION);
+  lua_setfield(L, -2, "backward_into");
+}
+
+void replace_backward(lua_State *L, int table, const binding pair[2]) {
+  lua_getfield(L, table, pair->name);
+  set_backward(L, pair->name, pair);
+  lua_pop(L, 1);
+}
+
 void add_ops(lua_State *L, int table, const binding *list) {
-  static const binding plain = {"backward", backward, 0}, into = {"backward_into", backward, 1};
+  static const binding usual[2] = {{NULL, backward, 0}, {NULL, backward, 1}};
   table = lua_absindex(L, table);
   for (const binding *b = list; b->name; b++) {
     lua_createtable(L, 0, 3);
     push_entry(L, b, b->name, AS_FORWARD);
     lua_setfield(L, -2, "forward");
-    push_entry(L, &plain, b->name, AS_FUNCTION);
-    lua_setfield(L, -2, plain.name);
-    push_entry(L, &into, b->name, AS_FUNCTION);
-    lua_setfield(L, -2, into.name);
+    set_backward(L, b->name, usual);
 
     lua_createtable(L, 0, 2);
     push_entry(L, b, b->name, AS_CALL);

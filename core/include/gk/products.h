@@ -1,6 +1,63 @@
+// Many matrix products in one launch: grouped GEMM, lists of GEMMs, and the expert layer.
+//
+// Both operands of a product have one float dtype, which is the result's; sums are f32. A bias may
+// have any float dtype. No matrix has more than 2^31 - 1025 rows or columns, and the matrices of
+// one weight tensor count together.
 #ifndef GK_PRODUCTS_H
 #define GK_PRODUCTS_H
 
-#include "gk/tensor.h"
+#include "gk/groups.h"
+
+// How many rows each group has. Set one of the three. Sizes on a GPU never travel to the host.
+typedef struct {
+  const gk_groups *groups;
+  const gk_tensor *tensor;  // an i32 or i64 vector, on the CPU or with the operands
+  const int64_t *array;     // of `count` sizes
+  int64_t count;
+} gk_sizes;
+
+typedef struct {
+  bool trans_b;           // w is [G, N, K]
+  const gk_tensor *bias;  // [G, N]
+  gk_activation act;
+} gk_gmm_options;
+
+// x is [rows, K] and w is [G, K, N]. Group g owns the next sizes[g] rows of x and of y [rows, N],
+// which are act(x w[g] + bias[g]). Gradients: x, w, bias.
+GK_API gk_status gk_gmm(gk_context *cx, const gk_tensor *x, const gk_tensor *w, gk_sizes sizes,
+                        const gk_gmm_options *options, gk_tensor **y, gk_saved **saved);
+
+typedef struct {
+  const gk_tensor *a, *b;  // [M, K] and [N, K]
+  const gk_tensor *bias;   // [N], or NULL
+} gk_problem;
+
+typedef struct {
+  gk_activation act;
+  bool concat;  // all M are equal, and there is one result: the others side by side
+} gk_group_gemm_options;
+
+#define GK_MAX_PROBLEMS 65536
+
+// y[i] = act(a b^T + bias) of problem i. `y` is an array of `count` results, or of one with
+// `concat`. Gradients: a, b and bias of each problem in turn.
+GK_API gk_status gk_group_gemm(gk_context *cx, const gk_problem *problems, int count,
+                               const gk_group_gemm_options *options, gk_tensor **y,
+                               gk_saved **saved);
+
+typedef struct {
+  gk_gate gate;
+  double balance;  // backward adds this many times the gradient of the balance loss
+} gk_moe_options;
+
+// Sends each token of x [..., D] to the `top_k` experts with the highest logits x router^T, and
+// sums their weighted results, down[e] (silu(gate) value). router is [E, D], in f32 or the dtype of
+// x; up is [E, 2 H, D], with the gates' rows first; down is [E, D, H].
+//
+// Gradients: x, router, up, down. By-products: "ids" (i32 [..., top_k]), "counts" (i32 [E]) and
+// "balance_loss" (an f32 scalar).
+GK_API gk_status gk_moe(gk_context *cx, const gk_tensor *x, const gk_tensor *router,
+                        const gk_tensor *up, const gk_tensor *down, int64_t top_k,
+                        const gk_moe_options *options, gk_tensor **y, gk_saved **saved);
 
 #endif

@@ -1,0 +1,92 @@
+// The epilogues of args/products.h, for every GPU. Each finishes eight neighbouring columns of one
+// row of the output, of which those past its width are dropped.
+#pragma once
+
+#include "cuda/fold.cuh"
+#include "cuda/vector.cuh"
+#include "experts.h"
+#include "schedule.h"
+
+// The compiler cannot know where a pointer leads that it has read from shared memory. It would use
+// slower instructions, and read shared memory again after every store.
+template <typename T>
+__device__ T *known_global(T *pointer) {
+  return static_cast<T *>(__cvta_global_to_generic(__cvta_generic_to_global(pointer)));
+}
+
+// `z` has its bias already.
+__device__ inline void finish_store(const product_output &out, gk_dtype dtype, gk_activation act,
+                                    int64_t row, int col, float8 z) {
+  int64_t at = row * out.pitch + col;
+  if (out.raw) store_some(known_global(out.raw), dtype, at, out.n - col, z);
+  if (act != GK_ACT_NONE) {
+#pragma unroll
+    for (float &value : z.at) value = activate(act, value);
+  }
+  store_some(known_global(out.data), dtype, at, out.n - col, z);
+}
+
+// EPILOGUE_ADD comes in two halves, so that a thread can have several loads in flight.
+__device__ inline float8 load_sum(const product_output &out, int64_t row, int col) {
+  return load_some(known_global(out.data), GK_F32, row * out.pitch + col, out.n - col);
+}
+
+__device__ inline void finish_add(const product_output &out, int64_t row, int col, float8 sum,
+                                  const float8 &z) {
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) sum.at[i] += z.at[i];
+  store_some(known_global(out.data), GK_F32, row * out.pitch + col, out.n - col, sum);
+}
+
+// With WHOLE, the caller knows that all eight columns exist and lie on 16 bytes.
+template <bool WHOLE>
+__device__ void store_columns(void *data, gk_dtype dtype, int64_t at, int count, const float8 &v) {
+  if (WHOLE) {
+    store_vector(known_global(data), dtype, at, v);
+  } else {
+    store_some(data, dtype, at, count, v);
+  }
+}
+
+// `col` counts gates.
+template <bool WHOLE>
+__device__ void finish_swiglu(const product_output &out, gk_dtype dtype, int64_t row, int col,
+                              const float8 &gate, const float8 &value) {
+  int half = out.n / 2, count = half - col;
+  if (out.raw) {
+    store_columns<WHOLE>(out.raw, dtype, row * out.n + col, count, gate);
+    store_columns<WHOLE>(out.raw, dtype, row * out.n + half + col, count, value);
+  }
+  float8 result;
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) result.at[i] = swiglu_of(gate.at[i], value.at[i]);
+  store_columns<WHOLE>(out.data, dtype, row * out.pitch + col, count, result);
+}
+
+// Returns these columns' share of the dot product. Columns past the width must hold zeros.
+template <bool WHOLE>
+__device__ float finish_swiglu_backward(const product_output &out, gk_dtype dtype, int64_t row,
+                                        int col, float8 z, float8 gate, float8 value, float scale) {
+  float dot = 0;
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) {
+    float result = swiglu_of(gate.at[i], value.at[i]);
+    swiglu_gradients(&gate.at[i], &value.at[i], scale * z.at[i]);
+    dot += z.at[i] * result;
+    z.at[i] = scale * result;
+  }
+  int count = out.n - col;
+  store_columns<WHOLE>(out.data, dtype, row * out.pitch + col, count, gate);
+  store_columns<WHOLE>(out.data, dtype, row * out.pitch + out.n + col, count, value);
+  store_columns<WHOLE>(out.scaled, dtype, row * out.n + col, count, z);
+  return dot;
+}
+
+// The whole warp calls it, with each run of DOT_COLUMNS columns in neighbouring lanes.
+__device__ inline void finish_dot(const product_output &out, int64_t row, int col, bool inside,
+                                  float dot) {
+  dot = warp_fold(dot, fold_sum(), DOT_COLUMNS / VECTOR);
+  if (inside && col % DOT_COLUMNS == 0) {
+    known_global(out.dots)[row * parts_of(out.n, DOT_COLUMNS) + col / DOT_COLUMNS] = dot;
+  }
+}

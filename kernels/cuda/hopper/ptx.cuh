@@ -1,0 +1,193 @@
+// Named forms of Hopper's PTX for clusters, barriers and the copy engine (TMA).
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx.cuh"
+
+// ---- Clusters ----
+
+__device__ inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ inline int cluster_size() {
+  int size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
+// Every thread of the cluster must call it, converged or not.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline uint32_t address_in_block(const void *pointer, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+__device__ inline void store_in_block(void *pointer, int rank, uint4 v) {
+  asm volatile(
+      "st.shared::cluster.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address_in_block(pointer, rank)),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+      : "memory");
+}
+
+// ---- Barriers in shared memory ----
+
+// A phase completes when its arrivals are in and the bytes that it expects have landed.
+struct mbarrier {
+  uint64_t state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+
+  // Arrives once this thread's copy_async calls so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  // Arrives at this barrier's twin in block `rank`.
+  __device__ void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank))
+                 : "memory");
+  }
+
+  // The same, and whoever waits with wait_published sees this thread's earlier stores.
+  __device__ void publish_in(int rank) {
+    asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(
+                     address_in_block(this, rank))
+                 : "memory");
+  }
+
+  __device__ void wait(int parity) { spin<false>(parity); }
+  __device__ void wait_published(int parity) { spin<true>(parity); }
+
+ private:
+#define TRY_WAIT(order)                                                  \
+  asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity" order        \
+               ".shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}" \
+               : "=r"(done)                                              \
+               : "r"(shared_address(this)), "r"(parity)                  \
+               : "memory")
+
+  template <bool FROM_CLUSTER>
+  __device__ void spin(int parity) {
+#ifdef GK_WATCHDOG
+    const long long deadline = clock64() + 4'000'000'000;
+#endif
+    for (uint32_t done = 0; !done;) {
+      if (FROM_CLUSTER) {
+        TRY_WAIT(".acquire.cluster");
+      } else {
+        TRY_WAIT("");
+      }
+#ifdef GK_WATCHDOG
+      // A bad store ends the kernel as a trap would, but leaves the roles their registers.
+      if (!done && clock64() > deadline) asm volatile("st.global.u32 [%0], 0;" ::"l"(0L));
+#endif
+    }
+  }
+#undef TRY_WAIT
+};
+
+// Makes initialised barriers visible to the copy engine and, after cluster_sync, to other blocks.
+__device__ inline void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// A place in a ring of SIZE buffers. Producers wait on `parity ^ 1`, which passes in the first lap.
+template <int SIZE>
+struct ring {
+  unsigned count = 0;
+
+  __device__ int index() const { return count % SIZE; }
+  __device__ int parity() const { return count / SIZE % 2; }
+  __device__ int previous_index() const { return (count - 1) % SIZE; }
+  __device__ void advance() { count++; }
+
+  static_assert((SIZE & (SIZE - 1)) == 0, "the count may wrap round");
+};
+
+// ---- The copy engine ----
+
+// Loads the box at `at` of a tensor map. The barrier counts all of its bytes, also those out of
+// bounds, which become zeros.
+__device__ inline void load_box(uint32_t to, mbarrier &landed, const CUtensorMap *map, int3 at) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%2, {%3, %4, %5}], [%1];" ::"r"(to),
+      "r"(shared_address(&landed)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z)
+      : "memory");
+}
+
+// The same into both blocks of a cluster of two, each with its own barrier.
+__device__ inline void load_box_for_pair(uint32_t to, mbarrier &landed, const CUtensorMap *map,
+                                         int3 at) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(to),
+      "r"(shared_address(&landed)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "h"(uint16_t(3))
+      : "memory");
+}
+
+// For a map in global memory, whose address may have held another map before.
+__device__ inline void acquire_map(const CUtensorMap *map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+}
+
+// Orders ordinary writes to shared memory before reads by wgmma or the copy engine.
+__device__ inline void fence_async_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- Warpgroups ----
+
+constexpr int WARPGROUP = 4 * WARP;
+
+// A barrier for one warpgroup. Id 0 belongs to __syncthreads.
+__device__ inline void warpgroup_sync(int id) {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(WARPGROUP) : "memory");
+}
+
+template <int REGISTERS>
+__device__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+__device__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// Stores four 8x8 matrices of 16-bit elements, transposed. Lane 8 i + r gives the address that
+// receives column r of matrix i.
+__device__ inline void store_matrices_transposed(uint32_t address, uint4 v) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+      : "memory");
+}

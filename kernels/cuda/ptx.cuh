@@ -1,0 +1,64 @@
+// Named forms of the PTX that the matrix kernels use on every GPU from sm_80 on. Shared memory is
+// addressed by its 32-bit offset.
+#pragma once
+
+#include "cuda/cuda.cuh"
+
+__device__ inline uint32_t shared_address(const void *pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of 16 bytes, of which the first `bytes` are read and the others become zeros.
+__device__ inline void copy_async(uint32_t to, const void *from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most PENDING of this thread's committed groups of copies are unfinished.
+template <int PENDING>
+__device__ void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void *pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+// Loads four 8x8 matrices of 16-bit elements. Lane 8 i + r gives the address of row r of matrix i.
+template <bool TRANSPOSE>
+__device__ void load_matrices(uint32_t (&to)[4], uint32_t row_address) {
+  if (TRANSPOSE) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row_address)
+                 : "memory");
+  }
+}
+
+#define MMA_16x8x16(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+
+// A warp's 16x8 sums grow by the product of a 16x16 and a 16x8 fragment.
+template <gk_dtype DTYPE>
+__device__ void multiply_fragments(float (&sum)[4], const uint32_t (&a)[4], uint32_t b_low,
+                                   uint32_t b_high) {
+  if (DTYPE == GK_F16) {
+    MMA_16x8x16("f16");
+  } else {
+    MMA_16x8x16("bf16");
+  }
+}
+
+#undef MMA_16x8x16
