@@ -11,7 +11,8 @@
 // slower instructions, and read shared memory again after every store.
 template <typename T>
 __device__ T *known_global(T *pointer) {
-  return static_cast<T *>(__cvta_global_to_generic(__cvta_generic_to_global(pointer)));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
 }
 
 // `z` has its bias already.
