@@ -21,8 +21,12 @@ __device__ inline void finish_store(const product_output &out, gk_dtype dtype, g
   int64_t at = row * out.pitch + col;
   if (out.raw) store_some(known_global(out.raw), dtype, at, out.n - col, z);
   if (act != GK_ACT_NONE) {
-#pragma unroll
-    for (float &value : z.at) value = activate(act, value);
+    // Two at a time, rotating the others along: the activations' code is too long to have 8 times.
+#pragma unroll 1
+    for (int i = 0; i < VECTOR; i += 2) {
+      z = {{z.at[2], z.at[3], z.at[4], z.at[5], z.at[6], z.at[7], activate(act, z.at[0]),
+            activate(act, z.at[1])}};
+    }
   }
   store_some(known_global(out.data), dtype, at, out.n - col, z);
 }

@@ -42,7 +42,6 @@ class drain {
     float scale;
   } ahead;
 
-  __device__ gk_dtype dtype() const { return kind.dtype == GK_F16 ? GK_F16 : GK_BF16; }
   __device__ unsigned my_row() const { return done + seat.thread() / ROW_THREADS; }
   __device__ int my_chunk() const { return seat.thread() % ROW_THREADS; }
 
@@ -82,31 +81,33 @@ class drain {
     ahead.scale = __ldg(j.out.scale + row);
   }
 
+  template <gk_dtype DTYPE>
   __device__ void finish_piece(const job &j) {
     const product_output &out = j.out;
     const int64_t row = j.at.row + my_row();
     const int col = (seat.first_col(j) >> PAIRED) + my_chunk() * VECTOR;
     const bool inside = my_row() < rows && col < out.n >> PAIRED;
     const uint4 words = staged(my_chunk());
+    const float8 z = unpack_vector(DTYPE, words);
     if constexpr (V::EPILOGUE == EPILOGUE_SWIGLU) {
-      if (!inside) return;
-      finish_swiglu<true>(out, dtype(), row, col, unpack_vector(dtype(), words),
-                          unpack_vector(dtype(), staged(my_chunk() + ROW_THREADS)));
+      const float8 value = unpack_vector(DTYPE, staged(my_chunk() + ROW_THREADS));
+      if (inside) finish_swiglu<true>(out, DTYPE, row, col, z, value);
     } else if constexpr (V::EPILOGUE == EPILOGUE_SWIGLU_BACKWARD) {
       float dot = 0;
       if (inside) {
-        dot = finish_swiglu_backward<true>(out, dtype(), row, col, unpack_vector(dtype(), words),
-                                           unpack_vector(dtype(), ahead.gate),
-                                           unpack_vector(dtype(), ahead.value), ahead.scale);
+        dot =
+            finish_swiglu_backward<true>(out, DTYPE, row, col, z, unpack_vector(DTYPE, ahead.gate),
+                                         unpack_vector(DTYPE, ahead.value), ahead.scale);
       }
       finish_dot(out, row, col, inside, dot);
-    } else if (inside) {
+    } else {
       const gk_activation act = V::FORM == FORM_TN ? GK_ACT_NONE : kind.act;
-      void *to = element_at(out.data, GK_F16, row * out.pitch + col);
-      if (act == GK_ACT_NONE && col + VECTOR <= out.n && is_aligned(to, 16)) {
-        *known_global(static_cast<uint4 *>(to)) = words;
-      } else {
-        finish_store(out, dtype(), act, row, col, unpack_vector(dtype(), words));
+      void *to = element_at(known_global(out.data), DTYPE, row * out.pitch + col);
+      const bool as_staged = act == GK_ACT_NONE && col + VECTOR <= out.n && is_aligned(to, 16);
+      if (inside && as_staged) {
+        *static_cast<uint4 *>(to) = words;
+      } else if (inside) {
+        finish_store(out, DTYPE, act, row, col, z);
       }
     }
   }
@@ -144,7 +145,11 @@ class drain {
         for (int unit = 0; unit < UNITS; unit++) stage_unit(unit, held[unit]);
       }
       if (done % STAGED_ROWS == 0) seat.sync();
-      finish_piece(shared.jobs[index]);
+      if (kind.dtype == GK_F16) {
+        finish_piece<GK_F16>(shared.jobs[index]);
+      } else {
+        finish_piece<GK_BF16>(shared.jobs[index]);
+      }
       done += PIECE;
       if (V::EPILOGUE == EPILOGUE_SWIGLU_BACKWARD) fetch_ahead(shared.jobs[index]);
       if (done >= rows) {
