@@ -49,7 +49,10 @@ end
 
 -- The elements of a tensor or a nested array, in one array.
 function support.numbers(value)
-  return flatten(gk.type(value) and value:totable() or value, {})
+  if gk.type(value) then
+    value = value:totable()
+  end
+  return flatten(value, {})
 end
 
 -- Asserts that no element is further from its twin than `tolerance` times the largest wanted one.
