@@ -1,0 +1,93 @@
+-- A mixture of SwiGLU experts, each token going to a few of them: gk.moe with its parameters.
+local gk, internal = ...
+local check = internal.load("check")
+local common = internal.load("nn/common")
+
+---@class gk.MoE: gk.Module
+---@field router gk.Tensor [n_experts, width]
+---@field up gk.Tensor [n_experts, 2 hidden, width], with the gates' rows first
+---@field down gk.Tensor [n_experts, width, hidden]
+---@field top_k integer
+---@field gate string
+---@field balance number backward adds this many times the gradient of the balance loss
+local MoE = internal.load("nn/module"):extend("MoE")
+
+---@class gk.MoELoadOptions
+---@field balance number?
+---@field dtype string?
+---@field device string?
+
+---@class gk.MoEOptions: gk.MoELoadOptions
+---@field top_k integer? 2 by default, or 1 if there is one expert
+---@field gate ("softmax"|"softmax_all"|"sigmoid")?
+
+---@param width integer
+---@param hidden integer
+---@param n_experts integer
+---@param options? gk.MoEOptions
+function MoE:init(width, hidden, n_experts, options)
+  width, hidden = check.size(self.name, "width", width), check.size(self.name, "hidden", hidden)
+  local experts = check.count(self.name, "n_experts", n_experts)
+  local chosen, placement = common.options(self, options, {
+    top_k = { check.count, math.min(2, experts) },
+    gate = { check.choice("softmax", "softmax_all", "sigmoid"), "softmax" },
+    balance = { check.non_negative, 0 },
+  })
+  if chosen.top_k > experts then
+    check.fail(self.name, "top_k must be at most n_experts, %d, got %d", experts, chosen.top_k)
+  end
+  self.top_k, self.gate, self.balance = chosen.top_k, chosen.gate, chosen.balance
+  self:add_parameter("router", common.uniform({ experts, width }, width, placement))
+  self:add_parameter("up", common.uniform({ experts, 2 * hidden, width }, width, placement))
+  self:add_parameter("down", common.uniform({ experts, width, hidden }, hidden, placement))
+end
+
+---Reads the experts of one layer from a Hugging Face checkpoint.
+---@param folder string
+---@param layer string such as "model.layers.1"
+---@param options? gk.MoELoadOptions the dtype is the checkpoint's by default
+---@return gk.MoE
+function MoE.load(folder, layer, options)
+  local who = "MoE.load"
+  check.string(who, "folder", folder)
+  check.string(who, "layer", layer)
+  local chosen = check.options(who, options, {
+    balance = { check.non_negative },
+    dtype = { check.float_type },
+    device = { check.string, gk.device() },
+  })
+  local stored = gk.scope(internal.load("nn/moe_checkpoint"), folder, layer, chosen)
+  chosen.top_k, chosen.gate = stored.top_k, stored.gate
+  -- With a width of 0, no time or memory goes on first values.
+  local moe = MoE(0, 0, stored.router:size(1), chosen)
+  for _, name in ipairs({ "router", "up", "down" }) do
+    moe:add_parameter(name, stored[name])
+  end
+  return moe
+end
+
+---@param x gk.Tensor [..., width]
+---@return gk.Tensor y like x
+---@return gk.Ctx ctx with ids, counts and balance_loss
+function MoE:forward(x)
+  common.check_input(self, x, self.router:size(2))
+  local router, up, down = self:cast("router", x), self:cast("up", x), self:cast("down", x)
+  local options = { top_k = self.top_k, gate = self.gate, balance = self.balance }
+  return gk.moe.forward(x, router, up, down, options)
+end
+
+---@param ctx gk.Ctx
+---@param dy gk.Tensor
+---@return gk.Tensor dx
+function MoE:backward(ctx, dy)
+  local router, up, down = self:grad("router"), self:grad("up"), self:grad("down")
+  return (gk.moe.backward_into(ctx, dy, nil, router, up, down))
+end
+
+function MoE:settings()
+  local experts, width, hidden = table.unpack(self.down:shape())
+  local options = { top_k = self.top_k, gate = self.gate, balance = self.balance }
+  return common.settings({ width, hidden, experts }, options, self.down)
+end
+
+return MoE

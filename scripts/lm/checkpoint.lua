@@ -1,0 +1,94 @@
+-- Saving and resuming a run of train_lm.lua. To go on exactly, it needs the parameters, the
+-- optimiser's state, the random generator's state and the step; all go into one safetensors file.
+local gk = require("gk")
+
+local checkpoint = {}
+
+---@class lm.Run
+---@field model gk.Module
+---@field optimizer gk.Optimizer
+---@field step integer the steps taken so far
+---@field text_hash string
+---@field displaces boolean? whether an earlier run's checkpoint is still in the way
+
+local PARTS = { "model", "optimizer" }
+
+local function exists(path)
+  local file = io.open(path, "rb")
+  return file ~= nil and file:close()
+end
+
+---Someone else's file is an error, so that it is neither loaded nor replaced.
+---@return {step: integer, text_hash: string}
+local function read_progress(path)
+  local _, metadata = gk.load(path, { only = {} })
+  local step = metadata.program == "train_lm" and math.tointeger(tonumber(metadata.step or ""))
+  if not step or step < 0 then
+    error(("%s is not a checkpoint of train_lm; name another with --checkpoint"):format(path))
+  end
+  return { step = step, text_hash = metadata.text_hash }
+end
+
+---Prepares a new run. A place that cannot be written is an error now, not after the training.
+---@param path string
+---@param run lm.Run
+---@return string what happens, for the user
+function checkpoint.begin(path, run)
+  if not exists(path) then
+    local file, problem = io.open(path, "ab")
+    assert(file, ("cannot save to %s; name another place with --checkpoint"):format(problem))
+    assert(file:close() and os.remove(path))
+    return "a new run"
+  end
+  run.displaces = true
+  local note = "a new run, as --resume was not given; the one at step %d will move to %s.old"
+  return note:format(read_progress(path).step, path)
+end
+
+---@param path string
+---@param run lm.Run
+function checkpoint.save(path, run)
+  local tensors = { rng = gk.rng_state() }
+  for _, part in ipairs(PARTS) do
+    for name, tensor in pairs(run[part]:state()) do
+      tensors[part .. "." .. name] = tensor
+    end
+  end
+  if run.displaces and exists(path) then
+    assert(os.rename(path, path .. ".old"))
+  end
+  run.displaces = false
+  local metadata = { program = "train_lm", step = tostring(run.step), text_hash = run.text_hash }
+  gk.save(path, tensors, { metadata = metadata })
+end
+
+local function load_part(path, run, part)
+  local state = {}
+  for name, tensor in pairs((gk.load(path, { only = part .. "." }))) do
+    state[name:sub(#part + 2)] = tensor
+  end
+  local fits, problem = pcall(run[part].load_state, run[part], state)
+  if not fits then
+    error(("%s holds another model than this script's (%s)"):format(path, problem))
+  end
+end
+
+---@param path string
+---@param run lm.Run
+---@return string what happened, for the user
+function checkpoint.resume(path, run)
+  if not exists(path) then
+    error(("there is no checkpoint %s to resume; --checkpoint names another"):format(path))
+  end
+  local progress = read_progress(path)
+  for _, part in ipairs(PARTS) do
+    gk.scope(load_part, path, run, part)
+  end
+  gk.set_rng_state(gk.load(path, { only = { "rng" }, device = "cpu" }).rng)
+  run.step = progress.step
+  local warning = progress.text_hash ~= run.text_hash and ", which was trained on another text"
+    or ""
+  return ("resuming from step %d%s"):format(run.step, warning)
+end
+
+return checkpoint

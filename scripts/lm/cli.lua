@@ -1,0 +1,142 @@
+-- The command line of train_lm.lua: its flags, its output and its errors.
+local cli = {}
+
+---@class lm.Flags
+---@field text_file string?
+---@field steps integer
+---@field seed integer
+---@field checkpoint string
+---@field resume boolean?
+---@field no_capture boolean?
+
+local DEFAULTS = { steps = 1500, seed = 0, checkpoint = "train_lm.safetensors" }
+
+local USAGE = ([[
+usage: gk [--device NAME] scripts/train_lm.lua [TEXT_FILE] [flags]
+
+Trains a byte-level mixture-of-experts language model on TEXT_FILE or, with none, on gk's own docs
+and sources. The last tenth of the text is held out.
+
+  --steps N          train up to step N (default %d)
+  --seed N           for the first weights and the batches of a new run (default %d)
+  --checkpoint FILE  where the run is saved (default %s)
+  --resume           go on from the checkpoint, with the losses of an unbroken run
+  --no-capture       on a GPU, launch each step's kernels one by one, not as a graph
+  -h, --help         print this
+
+Without --resume a run starts afresh, and keeps the checkpoint before it as FILE.old.]]):format(
+  DEFAULTS.steps,
+  DEFAULTS.seed,
+  DEFAULTS.checkpoint
+)
+
+-- ---- Output ----
+
+---Prints a line at once, into a pipe or a log too.
+---@param format string
+---@param ... any
+function cli.say(format, ...)
+  io.stdout:write(format:format(...), "\n")
+  io.stdout:flush()
+end
+
+local function fail(format, ...)
+  io.stderr:write("train_lm: ", format:format(...), "\n")
+  os.exit(1)
+end
+
+---Calls `fn`. Its error is one that the user can mend, so it ends the program with no traceback.
+---@param fn function
+---@param ... any
+---@return any
+function cli.try(fn, ...)
+  local ok, result = pcall(fn, ...)
+  if not ok then
+    fail("%s", tostring(result):gsub("^.-%.lua:%d+: ", ""))
+  end
+  return result
+end
+
+---"0:42", or "1:05:09"
+---@param seconds number
+---@return string
+function cli.duration(seconds)
+  local whole = math.floor(seconds + 0.5)
+  local hours, minutes = math.floor(whole / 3600), math.floor(whole / 60) % 60
+  local start = hours > 0 and ("%d:%02d"):format(hours, minutes) or tostring(minutes)
+  return ("%s:%02d"):format(start, whole % 60)
+end
+
+---Makes any bytes safe for a terminal: control characters and broken UTF-8 become "?".
+---@param bytes string
+---@return string
+function cli.printable(bytes)
+  local text = bytes:gsub("\r\n", "\n"):gsub("[\0-\8\11-\31\127]", "?"):gsub("\xC2[\x80-\x9F]", "?")
+  local _, broken = utf8.len(text)
+  while broken do
+    text = text:sub(1, broken - 1) .. "?" .. text:sub(broken + 1)
+    _, broken = utf8.len(text)
+  end
+  return text
+end
+
+-- ---- Flags ----
+
+local MOST = 1e12
+
+local function whole_number(flag, word)
+  local value = math.tointeger(tonumber(word))
+  if not value or value < 0 or value > MOST then
+    fail('%s must be a whole number from 0 to %g, got "%s"', flag, MOST, word)
+  end
+  return value
+end
+
+local function file_name(_, word)
+  return word
+end
+
+local READERS =
+  { ["--steps"] = whole_number, ["--seed"] = whole_number, ["--checkpoint"] = file_name }
+local SWITCHES = { ["--resume"] = "resume", ["--no-capture"] = "no_capture" }
+
+---Reads the flag `word` into `flags`. Its value follows an "=", or is the first of `rest`.
+local function read_flag(flags, word, rest)
+  local flag, value = word:match("^([^=]*)=(.*)$")
+  flag = flag or word
+  if word == "-h" or word == "--help" then
+    cli.say("%s", USAGE)
+    os.exit(0)
+  elseif SWITCHES[word] then
+    flags[SWITCHES[word]] = true
+  elseif READERS[flag] then
+    value = value or table.remove(rest, 1) or ""
+    if value == "" or value:find("^%-%-") then
+      fail("%s needs a value", flag)
+    end
+    flags[flag:sub(3)] = READERS[flag](flag, value)
+  elseif flag == "--device" then
+    fail("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
+  else
+    fail("%s is not a flag; --help lists them", word)
+  end
+end
+
+---@param words string[]
+---@return lm.Flags
+function cli.parse(words)
+  local flags, rest = setmetatable({}, { __index = DEFAULTS }), { table.unpack(words) }
+  while #rest > 0 do
+    local word = table.remove(rest, 1)
+    if word:find("^%-") then
+      read_flag(flags, word, rest)
+    elseif flags.text_file then
+      fail('it takes one text file, but got "%s" and "%s"', flags.text_file, word)
+    else
+      flags.text_file = word
+    end
+  end
+  return flags
+end
+
+return cli
