@@ -29,6 +29,7 @@ function products.random(shape, dtype, depth)
   return gk.randint(17, shape, { dtype = dtype }):sub_(8):mul_(2 ^ -halvings / 8)
 end
 
+-- A list of `count` times the value, or of value(i).
 function products.repeated(count, value)
   local list = {}
   for i = 1, count do

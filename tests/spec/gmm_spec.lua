@@ -102,6 +102,7 @@ local function cycling(count, sizes)
 end
 
 local RAGGED = { 37, 0, 1, 70, 16 }
+local WIDTHS = { { 128, 128 }, { 8, 8 }, { 72, 136 }, { 64, 60 }, { 3, 16 }, { 33, 1 } } -- K, N
 
 support.on_each_device("gmm", function(device)
   case("matches the definition in plain Lua", function()
@@ -127,7 +128,7 @@ support.on_each_device("gmm", function(device)
 
   for _, dtype in ipairs(support.FLOAT_TYPES) do
     check_shape("one tile", { sizes = { 64 }, k = 64, n = 64, dtype = dtype })
-    for _, kn in ipairs({ { 128, 128 }, { 8, 8 }, { 72, 136 }, { 64, 60 }, { 3, 16 }, { 33, 1 } }) do
+    for _, kn in ipairs(WIDTHS) do
       check_shape("ragged", { sizes = RAGGED, k = kn[1], n = kn[2], dtype = dtype })
     end
     for _, bias in ipairs(support.FLOAT_TYPES) do
@@ -144,16 +145,8 @@ support.on_each_device("gmm", function(device)
     local skewed = { 1500, 0, 2, 700, 1, 0, 0, 90 }
     check_shape("skewed bias", { sizes = skewed, k = 8, n = 136, dtype = dtype, bias = "f32" })
   end
-  check_shape(
-    "over 1024 groups",
-    {
-      sizes = cycling(1100, { 2, 0, 5, 1, 0, 0, 17 }),
-      k = 16,
-      n = 24,
-      dtype = "bf16",
-      bias = "f32",
-    }
-  )
+  local many = cycling(1100, { 2, 0, 5, 1, 0, 0, 17 })
+  check_shape("over 1024 groups", { sizes = many, k = 16, n = 24, dtype = "bf16", bias = "f32" })
   check_shape("over 16 rows of tiles", { sizes = { 5, 4500 }, k = 8, n = 264, dtype = "f16" })
 
   describe("takes sizes as", function()
