@@ -18,6 +18,8 @@
 #include "args/reduce.h"
 #include "args/routing.h"
 #include "args/rowwise.h"
+#include "args/sparse.h"
+#include "args/sparse_matmul.h"
 #include "queue.h"
 
 #define ALL_KERNELS(X)   \
@@ -32,7 +34,9 @@
   RANDOM_KERNELS(X)      \
   REDUCE_KERNELS(X)      \
   ROUTING_KERNELS(X)     \
-  ROWWISE_KERNELS(X)
+  ROWWISE_KERNELS(X)     \
+  SPARSE_KERNELS(X)      \
+  SPARSE_MATMUL_KERNELS(X)
 
 typedef struct {
   // Kernels finish before they return, and the host can address the memory.

@@ -25,6 +25,7 @@
 #include "gk/files.h"
 #include "gk/groups.h"
 #include "gk/indexing.h"
+#include "gk/layout.h"
 #include "gk/matmul.h"
 #include "gk/optim.h"
 #include "gk/products.h"
@@ -32,6 +33,8 @@
 #include "gk/reduce.h"
 #include "gk/routing.h"
 #include "gk/rowwise.h"
+#include "gk/sparse.h"
+#include "gk/sparse_matmul.h"
 #include "gk/tensor.h"
 #include "gk/types.h"
 

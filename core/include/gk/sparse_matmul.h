@@ -1,0 +1,6 @@
+#ifndef GK_SPARSE_MATMUL_H
+#define GK_SPARSE_MATMUL_H
+
+#include "gk/layout.h"
+
+#endif

@@ -1,0 +1,269 @@
+// Collects blocks in order, and lays them out as tables. Masks are numbered as they first appear,
+// so equal layouts get the same bytes however they were made.
+#include "layout/builder.h"
+
+#include <stdlib.h>
+
+#define MAX_MASK_BYTES (MAX_BLOCK * MAX_BLOCK / 8)
+
+typedef struct {
+  int32_t line, col, mask;
+} added_block;
+
+void *grow(op_frame *op, growing *array, size_t item_size) {
+  if (!op_ok(op)) return NULL;
+  if (array->count == array->capacity) {
+    size_t capacity = array->capacity > 0 ? 2 * array->capacity : 64;
+    void *items = realloc(array->items, capacity * item_size);
+    if (!items) {
+      op_fail(op, GK_ERROR_MEMORY, "out of host memory");
+      return NULL;
+    }
+    array->items = items;
+    array->capacity = capacity;
+  }
+  return (char *)array->items + array->count++ * item_size;
+}
+
+// ---- Masks. Rows of 8 bits or more are whole bytes, in the host's little-endian order. ----
+
+bit_row mask_row(const uint8_t *bytes, int block_size, int row) {
+  int at = row * block_size;
+  bit_row bits = 0;
+  memcpy(&bits, bytes + at / 8, (size_t)ceil_div(block_size, 8));
+  return bits >> at % 8 & bit_range(0, block_size);
+}
+
+void block_bits(const layout_view *v, int32_t number, bit_row *bits) {
+  int32_t mask = v->mask[number];
+  for (int i = 0; i < v->block; i++) {
+    bits[i] = mask == FULL_BLOCK ? bit_range(0, v->block)
+                                 : mask_row(layout_mask_bits(v, mask), v->block, i);
+  }
+}
+
+// Packs the first `rows` by `cols` elements, and returns how many of them are present.
+static int pack_mask(const bit_row *bits, int block_size, int rows, int cols, uint8_t *bytes) {
+  memset(bytes, 0, (size_t)layout_mask_bytes(block_size));
+  bit_row inside = bit_range(0, cols);
+  int present = 0;
+  for (int i = 0, at = 0; i < rows; i++, at += block_size) {
+    bit_row row = bits ? bits[i] & inside : inside;
+    present += __builtin_popcountll((uint64_t)row) + __builtin_popcountll((uint64_t)(row >> 64));
+    if (block_size >= 8) {
+      memcpy(bytes + at / 8, &row, (size_t)block_size / 8);
+    } else {
+      bytes[at / 8] |= (uint8_t)(row << at % 8);
+    }
+  }
+  return present;
+}
+
+static uint64_t hash_bytes(const uint8_t *bytes, size_t count) {
+  uint64_t hash = count;
+  for (size_t at = 0; at < count; at += 8) {
+    uint64_t word = 0;
+    if (count - at >= 8) {
+      memcpy(&word, bytes + at, 8);
+    } else {
+      memcpy(&word, bytes + at, count - at);
+    }
+    hash = (hash ^ word) * 0x9E3779B97F4A7C15U;
+    hash ^= hash >> 32;
+  }
+  return hash;
+}
+
+static const uint8_t *stored_mask(const layout_builder *b, size_t number) {
+  return (const uint8_t *)b->masks.items + number * (size_t)layout_mask_bytes(b->view.block);
+}
+
+// The slot that holds this mask, or the empty one where it belongs.
+static int32_t *slot_of(const layout_builder *b, const uint8_t *bytes) {
+  size_t size = (size_t)layout_mask_bytes(b->view.block);
+  for (size_t at = hash_bytes(bytes, size);; at++) {
+    int32_t *slot = &b->slots[at & (b->slot_count - 1)];
+    if (*slot == 0 || memcmp(stored_mask(b, (size_t)*slot - 1), bytes, size) == 0) return slot;
+  }
+}
+
+static bool make_slot(op_frame *op, layout_builder *b) {
+  if (2 * b->masks.count < b->slot_count) return true;
+  size_t count = b->slot_count > 0 ? 2 * b->slot_count : 64;
+  int32_t *slots = calloc(count, sizeof *slots);
+  if (!slots) return op_fail(op, GK_ERROR_MEMORY, "out of host memory");
+  free(b->slots);
+  b->slots = slots;
+  b->slot_count = count;
+  for (size_t i = 0; i < b->masks.count; i++) *slot_of(b, stored_mask(b, i)) = (int32_t)i + 1;
+  return true;
+}
+
+static int32_t mask_number(op_frame *op, layout_builder *b, const uint8_t *bytes) {
+  if (!make_slot(op, b)) return FULL_BLOCK;
+  size_t size = (size_t)layout_mask_bytes(b->view.block);
+  int32_t *slot = slot_of(b, bytes);
+  uint8_t *copy = *slot == 0 ? grow(op, &b->masks, size) : NULL;
+  if (copy) {
+    memcpy(copy, bytes, size);
+    *slot = (int32_t)b->masks.count;
+  }
+  return *slot - 1;
+}
+
+// ---- Adding blocks ----
+
+bool op_block_size(op_frame *op, int64_t size) {
+  return OP_REQUIRE(op, size >= 1 && size <= MAX_BLOCK && (size & (size - 1)) == 0,
+                    "block must be a power of two from 1 to %d, got %" PRId64, MAX_BLOCK, size);
+}
+
+static bool check_size(op_frame *op, const char *name, int64_t size) {
+  return OP_REQUIRE(op, size >= 0 && size <= INT32_MAX, "%s must be from 0 to %d, got %" PRId64,
+                    name, INT32_MAX, size);
+}
+
+bool op_layout_shape(op_frame *op, gk_layout_shape s) {
+  return op_block_size(op, s.block) && check_size(op, "batch", s.batch) &&
+         check_size(op, "rows", s.rows) && check_size(op, "cols", s.cols) &&
+         OP_REQUIRE(op, s.batch * ceil_div(max64(s.rows, s.cols), s.block) < INT32_MAX,
+                    "a layout of %s is too large for blocks of %" PRId64,
+                    SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block);
+}
+
+layout_builder builder_begin(op_frame *op, gk_layout_shape s) {
+  layout_builder b = {.last = -1};
+  if (op_layout_shape(op, s)) {
+    b.view = (layout_view){.batch = (int32_t)s.batch,
+                           .rows = (int32_t)s.rows,
+                           .cols = (int32_t)s.cols,
+                           .block = (int32_t)s.block,
+                           .shift = __builtin_ctzll((uint64_t)s.block),
+                           .block_rows = (int32_t)ceil_div(s.rows, s.block),
+                           .block_cols = (int32_t)ceil_div(s.cols, s.block)};
+  }
+  return b;
+}
+
+static bool advance(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t col) {
+  const layout_view *v = &b->view;
+  bool inside = batch >= 0 && batch < v->batch && row >= 0 && row < v->block_rows && col >= 0 &&
+                col < v->block_cols;
+  if (!OP_REQUIRE(op, inside, "block %s is outside the grid of %s",
+                  SHAPE_TEXT(SHAPE(batch, row, col)),
+                  SHAPE_TEXT(SHAPE(v->batch, v->block_rows, v->block_cols)))) {
+    return false;
+  }
+  int64_t previous = b->last;
+  b->last = (batch * v->block_rows + row) * v->block_cols + col;
+  return OP_REQUIRE(op, b->last > previous, "block %s is out of order, or given twice",
+                    SHAPE_TEXT(SHAPE(batch, row, col))) &&
+         OP_REQUIRE(op, b->blocks.count < INT32_MAX, "a layout has at most %d blocks", INT32_MAX);
+}
+
+bool builder_add(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t col,
+                 const bit_row *bits) {
+  if (!builder_flush(op, b) || !advance(op, b, batch, row, col)) return false;
+  const layout_view *v = &b->view;
+  int rows = (int)min64(v->block, v->rows - row * v->block);
+  int cols = (int)min64(v->block, v->cols - col * v->block);
+  int area = v->block * v->block, present = area;
+  uint8_t bytes[MAX_MASK_BYTES];
+  if (bits || rows * cols < area) present = pack_mask(bits, v->block, rows, cols, bytes);
+  if (present == 0) return true;
+  int32_t mask = present == area ? FULL_BLOCK : mask_number(op, b, bytes);
+  added_block *added = grow(op, &b->blocks, sizeof *added);
+  if (!added) return false;
+  *added = (added_block){(int32_t)(batch * v->block_rows + row), (int32_t)col, mask};
+  b->elements += present;
+  return true;
+}
+
+// ---- The tables. The view's pointers are const for everyone but these functions. ----
+
+// Turns the lists' lengths into their ends, and returns the longest.
+static int32_t accumulate(int32_t *lengths, int64_t lists) {
+  int32_t longest = 0, end = 0;
+  for (int64_t i = 0; i <= lists; i++) {
+    longest = (int32_t)max64(longest, lengths[i]);
+    lengths[i] = end += lengths[i];
+  }
+  return longest;
+}
+
+static void fill_rows(layout_view *v, const added_block *blocks) {
+  int32_t *start = (int32_t *)v->row_start;
+  for (int32_t n = 0; n < v->count; n++) {
+    ((int32_t *)v->line)[n] = blocks[n].line;
+    ((int32_t *)v->col)[n] = blocks[n].col;
+    ((int32_t *)v->mask)[n] = blocks[n].mask;
+    start[blocks[n].line + 1]++;
+  }
+  v->longest_row = accumulate(start, (int64_t)v->batch * v->block_rows);
+}
+
+// A counting sort. Filling each list from its end leaves its start behind.
+static void fill_cols(layout_view *v) {
+  int32_t *start = (int32_t *)v->col_start;
+  for (int32_t n = 0; n < v->count; n++) {
+    block_place p = layout_place(v, n);
+    start[p.batch * v->block_cols + p.col]++;
+  }
+  v->longest_col = accumulate(start, (int64_t)v->batch * v->block_cols);
+  for (int32_t n = v->count - 1; n >= 0; n--) {
+    block_place p = layout_place(v, n);
+    int32_t entry = --start[p.batch * v->block_cols + p.col];
+    ((int32_t *)v->col_row)[entry] = p.row;
+    ((int32_t *)v->col_block)[entry] = n;
+  }
+}
+
+// It bypasses the op's device, so that a layout can be made while a graph is recorded.
+static gk_tensor *new_tables(op_frame *op, size_t bytes) {
+  device *cpu;
+  if (!op_check(op, context_device(op->cx, (gk_device){GK_CPU, 0}, &cpu))) return NULL;
+  gk_tensor *tables = tensor_new(cpu, op->name, GK_U8, SHAPE((int64_t)bytes));
+  if (op_check(op, tables ? GK_OK : GK_ERROR_MEMORY) && tables) memset(tables->data, 0, bytes);
+  return tables;
+}
+
+static gk_layout *new_layout(op_frame *op, const layout_builder *b) {
+  layout_view v = b->view;
+  v.count = (int32_t)b->blocks.count;
+  v.masks = (int32_t)b->masks.count;
+  size_t bytes = layout_locate(&v, NULL);
+  gk_tensor *tables = new_tables(op, bytes);
+  gk_layout *layout = tables ? malloc(sizeof *layout) : NULL;
+  if (!layout) {
+    gk_tensor_release(tables);
+    op_fail(op, GK_ERROR_MEMORY, "out of host memory");
+    return NULL;
+  }
+  layout_locate(&v, tables->data);
+  fill_rows(&v, b->blocks.items);
+  fill_cols(&v);
+  if (v.masks > 0) {
+    memcpy((uint8_t *)v.bits, b->masks.items, b->masks.count * (size_t)layout_mask_bytes(v.block));
+  }
+  *layout = (gk_layout){.references = 1,
+                        .watchers = 1,
+                        .host = v,
+                        .tables = tables,
+                        .hash = hash_bytes(tables->data, bytes),
+                        .elements = b->elements};
+  return layout;
+}
+
+void builder_free(layout_builder *b) {
+  free(b->blocks.items);
+  free(b->masks.items);
+  free(b->edges.items);
+  free(b->slots);
+  *b = (layout_builder){0};
+}
+
+gk_layout *builder_end(op_frame *op, layout_builder *b) {
+  gk_layout *layout = builder_flush(op, b) ? new_layout(op, b) : NULL;
+  builder_free(b);
+  return layout;
+}

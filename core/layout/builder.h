@@ -1,0 +1,99 @@
+// Making a layout, from blocks in order, from ranges of columns, or from pieces of other layouts:
+//
+//   layout_builder b = builder_begin(op, shape);
+//   for (...) builder_add(op, &b, batch, row, col, bits);
+//   return builder_end(op, &b);
+//
+// Failures stick to the op, so only builder_end needs a check, and it must always be called.
+#ifndef GK_LAYOUT_BUILDER_H
+#define GK_LAYOUT_BUILDER_H
+
+#include "layout/layout.h"
+
+// One row of a block: column j is bit j. A block's elements are an array of `block` of them.
+typedef unsigned __int128 bit_row;
+
+// Columns first .. end - 1, where 0 <= first and end <= MAX_BLOCK.
+static inline bit_row bit_range(int64_t first, int64_t end) {
+  return first < end ? ~(bit_row)0 >> (MAX_BLOCK - (end - first)) << first : 0;
+}
+
+// One row of a packed mask.
+bit_row mask_row(const uint8_t *bytes, int block_size, int row);
+
+// The elements of a block of a layout on the host.
+void block_bits(const layout_view *v, int32_t number, bit_row *bits);
+
+// An array that grows. Its owner frees `items`.
+typedef struct {
+  void *items;
+  size_t count, capacity;
+} growing;
+
+// Room for one more item at the end; NULL after a failure.
+void *grow(op_frame *op, growing *array, size_t item_size);
+
+typedef struct {
+  layout_view view;  // the sizes alone; all 0 if the shape was refused
+  growing blocks, masks;
+  int32_t *slots;  // a hash table of the masks' numbers, plus 1
+  size_t slot_count;
+  int64_t elements;
+  int64_t last;   // line * block_cols + col of the latest block given, or -1
+  growing edges;  // of the ranges in `range_line`, which are not yet blocks
+  int64_t range_line;
+} layout_builder;
+
+bool op_block_size(op_frame *op, int64_t block_size);
+bool op_layout_shape(op_frame *op, gk_layout_shape shape);
+
+// Runs a statement for every place in the grid of a view, in order, while the op is sound.
+#define FOR_EACH_PLACE(op, v, p)                                   \
+  for (block_place p = {0}; p.batch < (v)->batch; p.batch++)       \
+    for (p.row = 0; p.row < (v)->block_rows && op_ok(op); p.row++) \
+      for (p.col = 0; p.col < (v)->block_cols; p.col++)
+
+layout_builder builder_begin(op_frame *op, gk_layout_shape shape);
+
+// Adds a block after all earlier ones; `bits` is NULL for a full one. Elements past the layout's
+// edges are dropped, then an empty block is too, and one that has every element becomes full.
+bool builder_add(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t col,
+                 const bit_row *bits);
+
+// Adds columns first .. end - 1 of a row of elements, as far as they lie inside the layout. Block
+// rows come in order; within one, ranges may come in any order and overlap.
+bool builder_add_range(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t first,
+                       int64_t end);
+
+// Turns the ranges given so far into blocks. Adding a block and ending both do so.
+bool builder_flush(op_frame *op, layout_builder *b);
+
+// Frees the builder, and returns the layout, or NULL after a failure.
+gk_layout *builder_end(op_frame *op, layout_builder *b);
+void builder_free(layout_builder *b);
+
+// ---- scan.c ----
+
+// The elements of a tensor on any device, in row-major order on the host, until op_end.
+const void *op_host_values(op_frame *op, const char *name, const gk_tensor *t, unsigned types);
+
+// ---- paste.c ----
+
+typedef struct {
+  int64_t batch, row, col;  // in elements
+} element_place;
+
+// A rectangle of one batch entry of a layout, and where it goes. It lies inside both layouts.
+typedef struct {
+  const gk_layout *source;
+  element_place from, to;
+  int64_t rows, cols;
+} layout_patch;
+
+typedef layout_patch patch_function(const void *data, int64_t number);
+
+// The union of patches 0 .. count - 1, whose sources may have any block size.
+gk_layout *op_layout_paste(op_frame *op, gk_layout_shape shape, int64_t count,
+                           patch_function *patch, const void *data);
+
+#endif

@@ -1,0 +1,165 @@
+// What a layout remembers: a list of tables and derived layouts, the latest used first.
+//
+// Only the thread that the context serves changes a list. An entry owns a derived layout only if it
+// made it, so ownership is a tree. Every other layout is watched, which keeps its address from
+// being used again and lets the entry see it go. A result that equals an ancestor is replaced by
+// it, or a loop that transposes its last result would grow a chain without end.
+#include <stdlib.h>
+
+#include "layout/layout.h"
+
+#define MOST_ENTRIES 256
+#define MOST_ANCESTORS 64
+
+typedef struct {
+  table_maker *make_table;
+  layout_maker *make_layout;
+  const device *device;  // a table's
+  layout_key key;
+} entry_name;
+
+struct cache_entry {
+  cache_entry *next;
+  entry_name name;
+
+  gk_tensor *table;
+  int64_t note[TABLE_NOTES];
+  uint64_t recording;  // the graph that uploads the table, and alone may use it; 0 for none
+
+  gk_layout *derived;  // watched
+  bool owns_derived;
+};
+
+static void free_entry(cache_entry *e) {
+  for (int i = 0; i < KEY_LAYOUTS; i++) layout_unwatch((gk_layout *)e->name.key.other[i]);
+  gk_tensor_release(e->table);
+  if (e->owns_derived) gk_layout_release(e->derived);
+  layout_unwatch(e->derived);
+  free(e);
+}
+
+static cache_entry *unlink_entry(cache_entry **link) {
+  cache_entry *e = *link;
+  *link = e->next;
+  return e;
+}
+
+static cache_entry *put_first(const gk_layout *layout, cache_entry *e) {
+  e->next = layout->cache;
+  ((gk_layout *)layout)->cache = e;
+  return e;
+}
+
+void layout_clear_cache(gk_layout *layout) {
+  while (layout->cache) free_entry(unlink_entry(&layout->cache));
+}
+
+static uint64_t current_recording(const gk_context *cx) {
+  return cx->recording ? cx->recordings : 0;
+}
+
+static bool is_gone(const gk_layout *layout) {
+  return layout && atomic_load(&layout->references) == 0;
+}
+
+static bool is_stale(const gk_context *cx, const cache_entry *e) {
+  for (int i = 0; i < KEY_LAYOUTS; i++) {
+    if (is_gone(e->name.key.other[i])) return true;
+  }
+  return is_gone(e->derived) || (e->recording != 0 && e->recording != current_recording(cx));
+}
+
+static bool same_name(const entry_name *a, const entry_name *b) {
+  return a->make_table == b->make_table && a->make_layout == b->make_layout &&
+         a->device == b->device && memcmp(&a->key, &b->key, sizeof a->key) == 0;
+}
+
+// On its way it drops stale entries, and the oldest if the list is full.
+static cache_entry *find_entry(op_frame *op, const gk_layout *layout, const entry_name *name) {
+  int kept = 0;
+  for (cache_entry **link = &((gk_layout *)layout)->cache; *link;) {
+    bool stale = is_stale(op->cx, *link);
+    if (!stale && same_name(&(*link)->name, name)) return put_first(layout, unlink_entry(link));
+    if (stale || ++kept >= MOST_ENTRIES) {
+      free_entry(unlink_entry(link));
+    } else {
+      link = &(*link)->next;
+    }
+  }
+  return NULL;
+}
+
+static cache_entry *add_entry(op_frame *op, const gk_layout *layout, const entry_name *name) {
+  if (!op_ok(op)) return NULL;
+  cache_entry *e = malloc(sizeof *e);
+  if (!e) {
+    op_fail(op, GK_ERROR_MEMORY, "out of host memory");
+    return NULL;
+  }
+  *e = (cache_entry){.name = *name};
+  for (int i = 0; i < KEY_LAYOUTS; i++) layout_watch(name->key.other[i]);
+  return put_first(layout, e);
+}
+
+static cache_entry *add_table(op_frame *op, const gk_layout *layout, const entry_name *name) {
+  host_table made = {0};
+  name->make_table(op, layout, &name->key, &made);
+  gk_tensor *table = op_temporary(op, GK_U8, SHAPE((int64_t)made.bytes));
+  if (made.bytes > 0) OP_RUN(op, upload, table->data, made.data, made.bytes);
+  cache_entry *e = add_entry(op, layout, name);
+  if (!e) return NULL;
+  e->table = gk_tensor_retain(table);
+  e->recording = current_recording(op->cx);
+  memcpy(e->note, made.note, sizeof e->note);
+  return e;
+}
+
+bool op_layout_table(op_frame *op, const gk_layout *layout, table_maker *make, layout_key key,
+                     device_table *out) {
+  *out = (device_table){0};
+  if (!op_layout_input(op, "layout", layout)) return false;
+  entry_name name = {.make_table = make, .device = op->device, .key = key};
+  cache_entry *e = find_entry(op, layout, &name);
+  if (!e) e = add_table(op, layout, &name);
+  // The frame's own reference outlasts an eviction, and the declaration makes a graph keep it.
+  if (!e || !op_input(op, "layout", op_adopt(op, gk_tensor_retain(e->table)), TYPE(GK_U8))) {
+    return false;
+  }
+  *out = (device_table){e->table->data, tensor_bytes(e->table)};
+  memcpy(out->note, e->note, sizeof out->note);
+  return true;
+}
+
+// A reference to `layout` or an ancestor that equals `made`, else NULL. Counts those that it
+// passes.
+static gk_layout *equal_ancestor(const gk_layout *layout, const gk_layout *made, int *passed) {
+  gk_layout *ancestor = gk_layout_retain(layout);
+  for (*passed = 0; ancestor && !gk_layout_equal(ancestor, made); ++*passed) {
+    gk_layout *parent = layout_revive(ancestor->parent);
+    gk_layout_release(ancestor);
+    ancestor = parent;
+  }
+  return ancestor;
+}
+
+static gk_layout *add_derived(op_frame *op, const gk_layout *layout, const entry_name *name) {
+  SCOPED_LAYOUT made = name->make_layout(op, layout, &name->key);
+  cache_entry *e = add_entry(op, layout, name);
+  if (!e) return NULL;
+  int ancestors;
+  gk_layout *twin = equal_ancestor(layout, made, &ancestors);
+  bool is_new = !twin && !made->parent && atomic_load(&made->references) == 1;
+  e->derived = layout_watch(twin ? twin : made);
+  e->owns_derived = is_new && ancestors < MOST_ANCESTORS;
+  if (e->owns_derived) gk_layout_retain(made)->parent = layout_watch(layout);
+  return twin ? twin : gk_layout_retain(made);
+}
+
+gk_layout *op_layout_derive(op_frame *op, const gk_layout *layout, layout_maker *make,
+                            layout_key key) {
+  if (!op_layout_input(op, "layout", layout)) return NULL;
+  entry_name name = {.make_layout = make, .key = key};
+  cache_entry *e = find_entry(op, layout, &name);
+  gk_layout *known = e ? layout_revive(e->derived) : NULL;
+  return known ? known : add_derived(op, layout, &name);
+}

@@ -1,0 +1,3 @@
+#include "bind/layout.h"
+
+void open_sparse_matmul(const tables *t) {}
