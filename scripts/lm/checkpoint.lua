@@ -21,10 +21,12 @@ end
 ---Someone else's file is an error, so that it is neither loaded nor replaced.
 ---@return {step: integer, text_hash: string}
 local function read_progress(path)
-  local _, metadata = gk.load(path, { only = {} })
-  local step = metadata.program == "train_lm" and math.tointeger(tonumber(metadata.step or ""))
+  local readable, problem, metadata = pcall(gk.load, path, { only = {} })
+  local is_ours = readable and metadata.program == "train_lm"
+  local step = is_ours and math.tointeger(tonumber(metadata.step or ""))
   if not step or step < 0 then
-    error(("%s is not a checkpoint of train_lm; name another with --checkpoint"):format(path))
+    local advice = "%s is not a checkpoint of train_lm%s; name another with --checkpoint"
+    error(advice:format(path, readable and "" or (" (%s)"):format(problem)))
   end
   return { step = step, text_hash = metadata.text_hash }
 end
@@ -69,7 +71,8 @@ local function load_part(path, run, part)
   end
   local fits, problem = pcall(run[part].load_state, run[part], state)
   if not fits then
-    error(("%s holds another model than this script's (%s)"):format(path, problem))
+    local cause = tostring(problem):match("load_state: (.*)") or problem
+    error(("%s holds another model than this script's: %s"):format(path, cause))
   end
 end
 

@@ -42,6 +42,14 @@ local QUANTISATION_KEYS = { "quantization_config", "compression_config", "quanti
 local known_architecture = check.choice(table.unpack(check.sorted_keys(ARCHITECTURES)))
 local swiglu_activation = check.choice("silu", "swish")
 
+---Raises a reader's error as this function's own, at the caller's line.
+local function relay(succeeded, result)
+  if not succeeded then
+    check.fail(WHO, "%s", tostring(result):gsub("^load: ", ""))
+  end
+  return result
+end
+
 -- ---- config.json ----
 
 local function refuse_quantised(path, config)
@@ -58,7 +66,7 @@ end
 ---@return string gate
 local function read_config(folder)
   local path = folder .. "/config.json"
-  local config = check.table(WHO, path, internal.read_json(path))
+  local config = check.table(WHO, path, relay(pcall(internal.read_json, path)))
   local function field(reader, key, default)
     return reader(WHO, path .. ": " .. key, config[key] == nil and default or config[key])
   end
@@ -77,9 +85,7 @@ end
 local function has_tensor(folder, name)
   local found, message = pcall(gk.load, folder, { only = { name }, device = "cpu" })
   local absent = ('it has no tensor "%s"'):format(name)
-  if not found and tostring(message):sub(-#absent) ~= absent then
-    error(message, 0)
-  end
+  relay(found or tostring(message):sub(-#absent) == absent, message)
   return found
 end
 
@@ -199,7 +205,7 @@ end
 return function(folder, layer, options)
   local namings, top_k, gate = read_config(folder)
   local names, prefix = find_block(folder, layer:gsub("%.$", ""), namings)
-  local tensors = gk.load(folder, { only = prefix, device = "cpu" })
+  local tensors = relay(pcall(gk.load, folder, { only = prefix, device = "cpu" }))
   local block = setmetatable({ folder = folder, prefix = prefix, tensors = tensors }, Block)
 
   local router = block:take(names.router, block:find(names.router, 2):shape())

@@ -1,0 +1,113 @@
+-- scripts/train_lm.lua, run as a user runs it: by the real program, from another folder.
+local gk = require("gk")
+local lfs = require("lfs")
+local scratch = require("scratch")
+local support = require("support")
+
+local SCRIPT = lfs.currentdir() .. "/scripts/train_lm.lua"
+local CHECKPOINT = "train_lm.safetensors"
+
+local function run(folder, device, ...)
+  local before = "cd " .. scratch.quote(folder) .. " &&"
+  return scratch.run_gk({ "--device", device, SCRIPT, ... }, before)
+end
+
+local function output_of(result)
+  assert.same({ "", 0 }, { result.err, result.status })
+  return result.out
+end
+
+local function number_after(label, out)
+  return assert(tonumber(out:match(label .. " +([%d.]+)")), out)
+end
+
+-- Text with bytes that must not reach a terminal.
+local function write_text(path)
+  return scratch.write(path, ("the quick \27[31m brown fox \xFF\0 größe\r\n"):rep(40))
+end
+
+support.on_each_device("train_lm.lua", function(device)
+  local path = scratch.folder_per_test()
+
+  local function train(...)
+    return output_of(run(path(), device, ...))
+  end
+
+  it("beats the unigram entropy of the project's own text", function()
+    local out = train("--steps", "30")
+    assert.is_true(number_after("sources:", out) > 300000, "files have left the list")
+    assert.is_true(number_after("held%-out loss", out) < number_after("unigram entropy", out) - 0.1)
+    assert.matches("step +30/30 +loss [%d.]+ .* %d+ tokens/s +0:00 left\n", out)
+    assert.matches("ran on the " .. gk.info().path .. " path", out, 1, true)
+    assert.same({ CHECKPOINT }, scratch.list(path()))
+  end)
+
+  it("resumes to the very state of an unbroken run, which a new run sets aside", function()
+    local text = write_text(path("it's %s.txt"))
+    local unbroken = train(text, "--steps=6", "--no-capture")
+    assert.matches("step 6 will move to " .. CHECKPOINT .. ".old", train(text, "--steps", "2"))
+    local resumed = train("--resume", "--steps", "6", text)
+    assert.matches("resuming from step 2\n", resumed)
+    assert.equal(number_after("6/6 +loss", unbroken), number_after("6/6 +loss", resumed))
+    assert.equal(unbroken:match("held%-out loss.*"), resumed:match("held%-out loss.*"))
+    local state = gk.load(path(CHECKPOINT))
+    for name, tensor in pairs((gk.load(path(CHECKPOINT .. ".old")))) do
+      assert.equal(0, tensor:ne(state[name]):sum():item(), name)
+    end
+    assert.is_truthy(utf8.len(resumed))
+    assert.is_nil(resumed:find("[\0-\8\11-\31]"))
+  end)
+
+  it("says when a resumed run has no steps left, or another text", function()
+    train(write_text(path("a.txt")), "--steps", "1", "--checkpoint", "mine")
+    scratch.write(path("b.txt"), ("ab"):rep(500))
+    local out = train("b.txt", "--steps", "1", "--checkpoint", "mine", "--resume")
+    assert.matches("trained on another text.*No steps are left", out)
+    assert.near(math.log(2), number_after("unigram entropy", out), 1e-4)
+  end)
+end)
+
+describe("train_lm.lua", function()
+  local path = scratch.folder_per_test()
+
+  local function refuses(message, ...)
+    local result = run(path(), "cpu", ...)
+    assert.same({ "", 1 }, { result.out, result.status })
+    assert.matches("^train_lm: [^\n]*\n$", result.err)
+    assert.matches(message, result.err, 1, true)
+  end
+
+  it("prints its help, and refuses wrong flags", function()
+    assert.matches("^usage: .*%-%-steps N", output_of(run(path(), "cpu", "--help")))
+    refuses("--step is not a flag", "--step", "3")
+    refuses("--steps needs a value", "--steps", "--resume")
+    refuses("--checkpoint needs a value", "--checkpoint")
+    refuses('got "2.5"', "--steps", "2.5")
+    refuses('got "-1"', "--steps=-1")
+    refuses('got "%d"', "--seed", "%d")
+    refuses("put it before the script's name", "--device", "cpu")
+    refuses('got "a" and "b"', "a", "b")
+  end)
+
+  it("names a text that is missing, empty, tiny or a folder", function()
+    refuses("absent.txt: No such file", "absent.txt")
+    refuses("empty is empty", scratch.write(path("empty"), ""))
+    refuses("has only 5 bytes; training needs at least 1000", scratch.write(path("tiny"), "hello"))
+    refuses("Is a directory", path())
+  end)
+
+  it("stops before training if it cannot use the checkpoint, and harms no file", function()
+    local text = write_text(path("text"))
+    local bytes = scratch.read(text)
+    refuses("there is no checkpoint " .. CHECKPOINT, text, "--resume")
+    refuses("cannot save to absent/run: No such file", text, "--checkpoint", "absent/run")
+    refuses("text is not a checkpoint of train_lm", text, "--checkpoint", "text")
+    local tensors = { ["model.w"] = gk.ones({ 1 }, { device = "cpu" }) }
+    gk.save(path("theirs"), tensors)
+    refuses("theirs is not a checkpoint of train_lm", text, "--checkpoint", "theirs")
+    gk.save(path("older"), tensors, { metadata = { program = "train_lm", step = "1" } })
+    refuses("older holds another model", text, "--checkpoint", "older", "--resume")
+    assert.same({ "older", "text", "theirs" }, scratch.list(path()))
+    assert.equal(bytes, scratch.read(text))
+  end)
+end)
