@@ -53,8 +53,8 @@ local function scripted(p)
 end
 
 -- Checks the call, forward, backward, and backward into f32 buffers. Returns the paths of the last
--- product of forward and of backward.
-local function verify(p)
+-- product of forward and of backward. `slack` multiplies the tolerance.
+local function verify(p, slack)
   local want = scripted(p)
   local y, ctx = forward(p)
   local forward_path = gk.info().last_path
@@ -75,7 +75,7 @@ local function verify(p)
     table.insert(checks, 2 + i, { "d" .. name, grads[i], want[i] })
     table.insert(checks, { "added d" .. name, sums[i] - want[i], want[i] })
   end
-  agree(checks, TOLERANCE[p.x:dtype()])
+  agree(checks, TOLERANCE[p.x:dtype()] * (slack or 1))
   close(ctx.balance_loss, want.loss)
   return forward_path, backward_path
 end
@@ -100,11 +100,11 @@ local function check_layer(title, ...)
   end)
 end
 
--- A large first feature makes every token choose the same first experts, and none the last.
+-- A constant first feature draws most tokens to the first expert, and none to the last two.
 local function skew(p)
   local experts = #p.router
-  p.x:narrow(2, 1, 1):fill_(1)
-  p.router:narrow(2, 1, 1):narrow(1, 1, 1):fill_(2)
+  p.x:narrow(2, 1, 1):fill_(2)
+  p.router[1][1] = 0.75
   p.router:narrow(2, 1, 1):narrow(1, experts - 1, 2):fill_(-64)
   return p
 end
@@ -364,6 +364,7 @@ support.on_gpu("moe at scale", function()
   check_layer("over 1024 experts", "bf16", { 4000, 64, 40, 1100, 4 })
 
   case("skewed, with empty experts: bf16, T=6000 D=512 H=256 E=40 top 4", function()
-    verify(skew(layer(settings("bf16", { 6000, 512, 256, 40, 4 }))))
+    -- The crowded expert's gradients, and so their roundings, are far above the typical ones.
+    verify(skew(layer(settings("bf16", { 6000, 512, 256, 40, 4 }))), 2)
   end)
 end)
