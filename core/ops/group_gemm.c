@@ -99,7 +99,8 @@ static bool check_problem(op_frame *op, const gk_problem *p, const gk_problem *f
 // Also gives the sum of all N.
 static bool check_problems(op_frame *op, const gk_problem *problems, int count, bool concat,
                            int64_t *width) {
-  if (!OP_REQUIRE(op, problems && count >= 1 && count <= GK_MAX_PROBLEMS,
+  if (!OP_REQUIRE(op, problems, "problems is missing") ||
+      !OP_REQUIRE(op, count >= 1 && count <= GK_MAX_PROBLEMS,
                   "there must be 1 to %d problems, got %d", GK_MAX_PROBLEMS, count)) {
     return false;
   }
