@@ -70,28 +70,23 @@ static void cover(uint8_t *visits, const owner *o, const tile *t) {
   }
 }
 
-static void check_schedule(const schedule *s, const product *products, const owner *owners) {
-  uint8_t *visits[MOST_OWNERS];
-  for (int i = 0; i < s->count; i++) {
-    visits[i] = test_calloc((size_t)owners[i].m * (size_t)owners[i].n + 1, 1);
-  }
+static void check_owner(const schedule *s, const product *products, int32_t index, const owner *o) {
+  uint8_t *visits = test_calloc((size_t)o->m * (size_t)o->n + 1, 1);
   for (int32_t slot = 0; slot < s->slots; slot++) {
     tile t;
     if (!schedule_tile(s, products, slot, &t)) continue;
     assert_int_equal(s->first_slot ? t.group : t.product, 0);
-    int32_t i = t.product + t.group;
-    assert_in_range(i, 0, s->count - 1);
-    check_place(s->tiling, &owners[i], &t);
-    check_windows(s->kind.form, &owners[i], &t);
-    cover(visits[i], &owners[i], &t);
+    assert_in_range(t.product + t.group, 0, s->count - 1);
+    if (t.product + t.group != index) continue;
+    check_place(s->tiling, o, &t);
+    check_windows(s->kind.form, o, &t);
+    cover(visits, o, &t);
   }
-  for (int i = 0; i < s->count; i++) {
-    bool adds_nothing = s->kind.epilogue == EPILOGUE_ADD && owners[i].depth == 0;
-    for (int32_t at = 0; at < owners[i].m * owners[i].n; at++) {
-      if (visits[i][at] != !adds_nothing) fail_msg("an element has %d tiles", visits[i][at]);
-    }
-    test_free(visits[i]);
+  bool adds_nothing = s->kind.epilogue == EPILOGUE_ADD && o->depth == 0;
+  for (int32_t at = 0; at < o->m * o->n; at++) {
+    if (visits[at] != !adds_nothing) fail_msg("an element has %d tiles", visits[at]);
   }
+  test_free(visits);
 }
 
 static product_kind any_kind(uint64_t *seed) {
@@ -124,7 +119,7 @@ static void groups_are_covered_once(void **state) {
     }
     grouped_product_args args = {kind, product_of(offsets[count], cols, n), count, offsets, order};
     schedule s = grouped_schedule(&args, shape);
-    check_schedule(&s, &args.product, owners);
+    for (int32_t g = 0; g < count; g++) check_owner(&s, &args.product, g, &owners[g]);
   }
 }
 
@@ -144,7 +139,7 @@ static void lists_are_covered_once(void **state) {
       owners[i] = (owner){m, n, depth, 0, 0};
     }
     schedule s = list_schedule(&args, shape, first_slot);
-    check_schedule(&s, list, owners);
+    for (int32_t i = 0; i < args.count; i++) check_owner(&s, list, i, &owners[i]);
   }
 }
 
