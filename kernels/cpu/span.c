@@ -67,6 +67,11 @@ void for_each_span(const walk *w, void (*visit)(const span *s, const void *args)
                    const void *args) {
   if (w->count == 0) return;
   int64_t length = w->size[w->rank - 1], spans = w->count / length * ceil_div(length, SPAN);
+  if (spans == 1) {  // even a region of one thread costs more than a small op
+    span s = span_at(w, 0);
+    visit(&s, args);
+    return;
+  }
 #pragma omp parallel for schedule(static) if (w->count >= PARALLEL_ELEMENTS)
   for (int64_t number = 0; number < spans; number++) {
     span s = span_at(w, number);

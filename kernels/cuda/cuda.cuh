@@ -19,7 +19,11 @@ struct cuda_queue {
   bool hopper;              // the sm_90a kernels may run
   unsigned *tile_counter;   // hands out a persistent kernel's tiles; 0 between launches
   void *encode_tensor_map;  // the driver's cuTensorMapEncodeTiled
-  void *blas;               // cuBLAS, from its first use on
+  struct {
+    const void *kernel;
+    size_t bytes;
+  } allowed[61];  // a cache for allow_shared_memory
+  void *blas;     // cuBLAS, from its first use on
   void (*close_blas)(void *blas);
 };
 
@@ -29,6 +33,9 @@ static inline cuda_queue *cuda_of(queue *q) {
 
 // Turns a CUDA error into a status and a message.
 gk_status cuda_check(queue *q, cudaError_t error);
+
+// Raises a kernel's limit of dynamic shared memory, unless this queue has done so.
+gk_status allow_shared_memory(queue *q, const void *kernel, size_t bytes);
 
 #define TRY(call)                         \
   do {                                    \
@@ -43,7 +50,8 @@ struct launch_shape {
   int64_t blocks;  // always along grid.x; with none, nothing is launched
   int threads;
   size_t shared_bytes = 0;
-  int cluster = 0;  // blocks per cluster, for a kernel that uses them
+  int cluster = 0;        // blocks per cluster, for a kernel that uses them
+  bool overlaps = false;  // such a kernel starts early, and itself waits for the one before
 };
 
 // Queues a kernel on the context's stream.
@@ -51,18 +59,16 @@ template <typename... Params, typename... Args>
 gk_status launch(queue *q, void (*kernel)(Params...), launch_shape shape, const Args &...args) {
   if (shape.blocks == 0) return GK_OK;
   if (shape.blocks > INT32_MAX) return queue_fail(q, GK_ERROR_ARGUMENT, "too large for one launch");
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
+                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+  attributes[1].val.programmaticStreamSerializationAllowed = shape.overlaps;
+  cudaLaunchConfig_t config = {
+      dim3(unsigned(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
+      cuda_of(q)->stream,           attributes,          shape.cluster > 0 ? 2U : 0U};
   if (shape.shared_bytes > 48 << 10) {
-    TRY(cuda_check(q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                           int(shape.shared_bytes))));
+    TRY(allow_shared_memory(q, reinterpret_cast<const void *>(kernel), shape.shared_bytes));
   }
-  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(shape.cluster), 1, 1};
-  cudaLaunchConfig_t config = {dim3(unsigned(shape.blocks)),
-                               dim3(shape.threads),
-                               shape.shared_bytes,
-                               cuda_of(q)->stream,
-                               &cluster,
-                               shape.cluster > 0};
   return cuda_check(q, cudaLaunchKernelEx(&config, kernel, args...));
 }
 

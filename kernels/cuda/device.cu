@@ -11,6 +11,16 @@ gk_status cuda_check(queue *q, cudaError_t error) {
   return queue_fail(q, status, "CUDA reports: %s", cudaGetErrorString(error));
 }
 
+gk_status allow_shared_memory(queue *q, const void *kernel, size_t bytes) {
+  auto &cache = cuda_of(q)->allowed;
+  auto &known = cache[reinterpret_cast<uintptr_t>(kernel) % (sizeof cache / sizeof *cache)];
+  if (known.kernel == kernel && known.bytes == bytes) return GK_OK;
+  TRY(cuda_check(
+      q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(bytes))));
+  known = {kernel, bytes};
+  return GK_OK;
+}
+
 namespace {
 
 // Makes a device current for as long as it lives, without touching the queue.

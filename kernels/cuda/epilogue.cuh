@@ -31,13 +31,9 @@ __device__ inline void finish_store(const product_output &out, gk_dtype dtype, g
   store_some(known_global(out.data), dtype, at, out.n - col, z);
 }
 
-// EPILOGUE_ADD comes in two halves, so that a thread can have several loads in flight.
-__device__ inline float8 load_sum(const product_output &out, int64_t row, int col) {
-  return load_some(known_global(out.data), GK_F32, row * out.pitch + col, out.n - col);
-}
-
-__device__ inline void finish_add(const product_output &out, int64_t row, int col, float8 sum,
+__device__ inline void finish_add(const product_output &out, int64_t row, int col,
                                   const float8 &z) {
+  float8 sum = load_some(known_global(out.data), GK_F32, row * out.pitch + col, out.n - col);
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) sum.at[i] += z.at[i];
   store_some(known_global(out.data), GK_F32, row * out.pitch + col, out.n - col, sum);

@@ -58,7 +58,7 @@ struct operand_stage {
 
   static __device__ void load_chunk(Element *to, const Element *from, int count) {
     if (count == CHUNK && is_aligned(from, 16)) {
-      copy_async(shared_address(to), from, 16);
+      copy_async(shared_address(to), from);
       return;
     }
     alignas(16) Element some[CHUNK];
@@ -190,7 +190,7 @@ __device__ void finish_vector(const float *sums, product_kind kind, const produc
     }
     finish_dot(out, row, col, inside, dot);
   } else if (FORM == FORM_TN && kind.epilogue == EPILOGUE_ADD) {
-    if (inside) finish_add(out, row, col, load_sum(out, row, col), z);
+    if (inside) finish_add(out, row, col, z);
   } else if (inside) {
     if (FORM != FORM_TN && out.bias) {
       float8 bias = load_some(out.bias, out.bias_dtype, int64_t(t.group) * out.n + col, count);

@@ -8,10 +8,18 @@ __device__ inline uint32_t shared_address(const void *pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of 16 bytes, of which the first `bytes` are read and the others become zeros.
-__device__ inline void copy_async(uint32_t to, const void *from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+// Starts a copy of 16 bytes.
+__device__ inline void copy_async(uint32_t to, const void *from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// The same if `present`; otherwise nothing is read, and zeros are written.
+__device__ inline void copy_async_or_zero(uint32_t to, const void *from, bool present) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.eq.b32 p, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, p;\n}" ::
+          "r"(to),
+      "l"(from), "r"(int(present))
+      : "memory");
 }
 
 __device__ inline void commit_copies() {

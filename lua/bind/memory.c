@@ -10,7 +10,7 @@
 // A view has no bytes to count, and Lua's incremental pace slackens without bound on a stream of
 // objects with finalizers, so handles have a mark too. It grows with Lua's heap, as the cost of a
 // collection does.
-#define LEAST_HANDLES ((size_t)1 << 16)
+#define LEAST_HANDLES ((size_t)1 << 13)
 #define HANDLES_PER_HEAP_KIB 4
 
 static size_t larger(size_t a, size_t b) {

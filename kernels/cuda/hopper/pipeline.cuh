@@ -82,6 +82,13 @@ __device__ inline void release_job(pipeline &shared, int index) {
   if (lane() == 0) shared.job_done[index].arrive_in(0);
 }
 
+// In FORM_TN the reduction runs down a group's rows, and must not meet a neighbour's, which may
+// hold NaN. So the short step comes first, and its lines before the window (those below 0) are
+// zeros.
+__device__ inline int first_line(window w, int steps, int step) {
+  return w.rows - (steps - step) * PANEL;
+}
+
 // Waits until the consumers have left a stage.
 __device__ inline stage &empty_stage(pipeline &shared, ring<STAGES> place) {
   shared.consumed[place.index()].wait(place.parity() ^ 1);

@@ -17,6 +17,9 @@
 // The three warpgroups start with 168 each.
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
 
+// EPILOGUE_ADD prefetches the output during a tile's last steps.
+constexpr int PREFETCH_STEPS = 6;
+
 // Picks the narrowest instruction that covers `units` of height, among LOW .. HIGH.
 template <typename V, gk_dtype DTYPE, int LOW = 1, int HIGH = TILE_HEIGHT / height_unit(V::FORM)>
 __device__ __forceinline__ void multiply(accumulator &sum, int units, uint32_t a, uint32_t b,
@@ -52,22 +55,21 @@ __device__ __forceinline__ void run_consumer(pipeline &shared, const plan &p, co
   ring<STAGES> place;
   drain<V> previous(shared, kind, seat);
   accumulator sum = {};
-  for (;;) {
-    const int index = next_job(shared, jobs);
+  for (int index = next_job(shared, jobs), next;; index = next) {
     const job &j = shared.jobs[index];
     const int steps = j.steps, units = parts_of(j.at.rows, height_unit(V::FORM));
     if (steps == 0) break;
     const int pace = previous.pace(steps);
     const bool has_bias = TAKES_BIAS && j.out.bias;
     const float2 bias = has_bias ? load_bias(j, seat) : float2{};
-    if (ADDS) prefetch_sums(j, seat);
 
 #pragma unroll 1
     for (int step = 0; step < steps; step++, place.advance()) {
       const stage &from = shared.stages[place.index()];
       const uint32_t a = shared_address(from.a), b = shared_address(from.b[seat.consumer]);
       shared.loaded[place.index()].wait(place.parity());
-      if (V::GATHER != GATHER_NONE && !(p.experiment & 1)) fence_async_reads();
+      if (V::GATHER != GATHER_NONE) fence_async_reads();
+      [[maybe_unused]] const piece_inputs inputs = previous.fetch();
       if (kind.dtype == GK_F16) {
         multiply<V, GK_F16>(sum, units, a, b, step > 0);
       } else {
@@ -75,8 +77,14 @@ __device__ __forceinline__ void run_consumer(pipeline &shared, const plan &p, co
       }
       wait_products<1>();
       if (step > 0) release_stage(shared, place.previous_index());
-      previous.advance(pace);
+      if constexpr (ADDS) {
+        if (steps - step <= PREFETCH_STEPS)
+          adder(shared, j, seat).prefetch(min(steps, PREFETCH_STEPS) - (steps - step));
+      } else {
+        previous.advance(pace, inputs);
+      }
     }
+    next = next_job(shared, jobs);
     finish_products(sum);
     release_stage(shared, place.previous_index());
 
@@ -85,13 +93,13 @@ __device__ __forceinline__ void run_consumer(pipeline &shared, const plan &p, co
       for (int i = 0; i < sum.SIZE; i++) sum.at[i] += i % 4 < 2 ? bias.x : bias.y;
     }
     if (ADDS) {
-      add_sums(shared, j, seat, sum);
+      adder(shared, j, seat).add(sum);
       release_job(shared, index);
     } else {
       previous.take(index, sum);
     }
   }
-  previous.advance(TILE_HEIGHT);
+  if constexpr (!ADDS) previous.advance(TILE_HEIGHT, previous.fetch());
 }
 
 template <typename V>
@@ -110,12 +118,26 @@ __device__ void init_barriers(pipeline &shared) {
   fence_barrier_init();
 }
 
+// The scheduler's search would otherwise wait for memory at each of its first steps.
+__device__ inline void prefetch_tables(const plan &p) {
+  constexpr int LINE = 128;
+  const schedule &s = p.order;
+  const void *table = p.listed ? static_cast<const void *>(s.first_slot) : s.offsets;
+  if (threadIdx.x * LINE < s.count * (p.listed ? sizeof *s.first_slot : sizeof *s.offsets)) {
+    asm volatile(
+        "prefetch.global.L1 [%0];" ::"l"(static_cast<const char *>(table) + threadIdx.x * LINE));
+  }
+}
+
 template <typename V>
 __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     hopper_product(const __grid_constant__ plan p) {
   extern __shared__ __align__(1024) unsigned char memory[];
   pipeline &shared = *reinterpret_cast<pipeline *>(memory);
   if (threadIdx.x == 0) init_barriers<V>(shared);
+  wait_for_earlier_kernels();
+  admit_next_kernel();
+  prefetch_tables(p);
   cluster_sync();
   // The shuffle tells the compiler that a warp has one role.
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
@@ -136,8 +158,9 @@ template <typename V>
 gk_status launch_pipeline(queue *q, const plan &p) {
   int cluster = p.order.tiling.width / BLOCK_WIDTH;
   int64_t clusters = min64(q->processors / cluster, p.order.slots);
-  return launch(q, hopper_product<V>,
-                {clusters * cluster, PIPELINE_THREADS, sizeof(pipeline), cluster}, p);
+  return launch(
+      q, hopper_product<V>,
+      {clusters * cluster, PIPELINE_THREADS, sizeof(pipeline), cluster, !(p.experiment & 1)}, p);
 }
 
 template <gathered_operand GATHER>

@@ -16,32 +16,35 @@ bool is_loadable(const matrix &x) {
          x.pitch <= INT32_MAX && (!x.gather || x.cols % 8 == 0);
 }
 
-// Maps a matrix so that a box can end at any row, and the rest of it arrives as zeros: a group's
-// neighbour is never read, and cannot leak a NaN into a reduction.
-//
-// Rows get two axes of the same stride, y of `lines` and z, and the origin moves `lines` rows back.
-// The box at y = lines - own, z = row + own then starts at `row`, and y runs out after `own` lines.
-gk_status encode_matrix(queue *q, const matrix &x, int lines, CUtensorMap *map) {
+// Maps a matrix as columns, y and z, where a step of y is one row and a step of z is `z_rows` rows.
+// operand_box says what each form uses them for. The origin must be the matrix's own: the copy
+// engine touches memory there on behalf of elements that are out of bounds.
+gk_status encode_matrix(queue *q, const matrix &x, int y_size, int z_rows, int lines,
+                        CUtensorMap *map) {
   if (x.gather) return GK_OK;
   const cuuint64_t pitch = x.pitch * 2;
-  const cuuint64_t sizes[] = {cuuint64_t(x.cols), cuuint64_t(lines), cuuint64_t(x.rows) + 1};
-  const cuuint64_t strides[] = {pitch, pitch};
+  const cuuint64_t sizes[] = {cuuint64_t(x.cols), cuuint64_t(y_size), cuuint64_t(x.rows / z_rows)};
+  const cuuint64_t strides[] = {pitch, pitch * z_rows};
   const cuuint32_t box[] = {PANEL, cuuint32_t(lines), 1}, steps[] = {1, 1, 1};
-  void *origin = reinterpret_cast<void *>(reinterpret_cast<uintptr_t>(x.data) - lines * pitch);
   auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
-  CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, origin, sizes, strides, box,
-                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           knob("GK_X_PROMO", 1) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                 : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  CUresult result =
+      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(x.data), sizes, strides,
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return GK_OK;
   return queue_fail(q, GK_ERROR_DEVICE, "the driver refuses to map a %d by %d matrix (error %d)",
                     x.rows, x.cols, int(result));
 }
 
 gk_status encode_operands(queue *q, product_kind kind, const product &p, operand_maps *maps) {
-  TRY(encode_matrix(q, p.a, PANEL, &maps->a));
-  return encode_matrix(q, p.b, kind.epilogue == EPILOGUE_SWIGLU ? PAIR_RUN : PANEL, &maps->b);
+  if (kind.form == FORM_TN) {
+    TRY(encode_matrix(q, p.a, PANEL, 1, PANEL, &maps->a));
+    return encode_matrix(q, p.b, PANEL, 1, PANEL, &maps->b);
+  }
+  const int b_rows = kind.form == FORM_NN ? p.a.cols : p.b.rows;
+  const int b_lines = kind.epilogue == EPILOGUE_SWIGLU ? PAIR_RUN : PANEL;
+  TRY(encode_matrix(q, p.a, p.a.rows, p.a.rows, PANEL, &maps->a));
+  return encode_matrix(q, p.b, b_rows, b_rows, b_lines, &maps->b);
 }
 
 // The rule for tiles. `count(tiling)` estimates how many the launch would have.
@@ -57,7 +60,8 @@ tiling choose_tiling(const queue *q, product_form form, bool worth_sharing, Coun
   if (knob("GK_X_PAIR", 1) && worth_sharing && blocks >= q->processors &&
       8 * paired_blocks <= 9 * blocks)
     return pair;
-  while (shape.height > PANEL && 2 * count(shape) <= q->processors) shape.height /= 2;
+  while (shape.height > PANEL && 100 * count(shape) <= knob("GK_X_FILL", 70) * q->processors)
+    shape.height /= 2;
   return shape;
 }
 
@@ -76,13 +80,12 @@ int deepest_first(const void *a, const void *b) {
 
 }  // namespace
 
-// The SwiGLU epilogues move whole vectors only.
+// All epilogues but EPILOGUE_STORE move whole vectors only.
 bool hopper_takes(queue *q, product_kind kind, const product &p) {
-  int vector_cols = kind.epilogue == EPILOGUE_SWIGLU            ? 16
-                    : kind.epilogue == EPILOGUE_SWIGLU_BACKWARD ? 8
-                                                                : 1;
+  const int vector_cols = kind.epilogue == EPILOGUE_SWIGLU ? 16 : 8;
+  const bool whole_vectors = p.out.n % vector_cols == 0 && is_aligned(p.out.data, 16);
   return cuda_of(q)->hopper && kind.dtype != GK_F32 && is_loadable(p.a) && is_loadable(p.b) &&
-         p.out.n % vector_cols == 0;
+         (kind.epilogue == EPILOGUE_STORE || whole_vectors);
 }
 
 gk_status hopper_grouped(queue *q, const grouped_product_args &args) {

@@ -155,12 +155,24 @@ __device__ inline void load_box_for_pair(uint32_t to, mbarrier &landed, const CU
 
 // For a map in global memory, whose address may have held another map before.
 __device__ inline void acquire_map(const CUtensorMap *map) {
-  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }
 
 // Orders ordinary writes to shared memory before reads by wgmma or the copy engine.
 __device__ inline void fence_async_reads() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- Overlapping launches ----
+
+// Lets the next kernel of the stream start, if it was launched to overlap.
+__device__ inline void admit_next_kernel() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Waits until the kernels before this one have finished, and their writes are visible.
+__device__ inline void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // ---- Warpgroups ----
