@@ -43,28 +43,37 @@ struct gathered_chunks {
     copy_async_or_zero(to + right * PANEL_BYTES + i * GATHER_PASS * LINE_BYTES,
                        from[i] + right * LINE_BYTES, present);
   }
+
+  // A copy is slow to let go of its address register, and the compiler would use one for them all.
+  // This use after the last copy never happens, but gives each address its own.
+  __device__ void keep_addresses(const matrix &x) const {
+    if (x.cols >= 0) return;
+#pragma unroll
+    for (const char *address : from) prefetch_to_l2(address);
+  }
 };
 
-// The gathered rows are the output's: the same ones in every step. A copy is slow to let go of its
-// address register, so a panel's addresses are all made in the turn of the loop before.
+// The gathered rows are the output's: the same ones in every step.
 __device__ inline void gather_output_rows(pipeline &shared, ring<STAGES> &place, const matrix &x,
                                           window w, int steps) {
   const int4 rows = {look_up_row(x, w, 0), look_up_row(x, w, PANEL), look_up_row(x, w, 2 * PANEL),
                      look_up_row(x, w, 3 * PANEL)};
-  gathered_chunks chunks;
-  chunks.aim(x, rows.x, 0);
 #pragma unroll 1
   for (int step = 0; step < steps; step++, place.advance()) {
     stage &to = empty_stage(shared, place);
-    int panel = 0;
 #pragma unroll 1
-    do {
+    for (int panel = 0; panel * PANEL < w.rows; panel++) {
+      gathered_chunks chunks;
+      chunks.aim(x,
+                 panel == 0   ? rows.x
+                 : panel == 1 ? rows.y
+                 : panel == 2 ? rows.z
+                              : rows.w,
+                 step * PANEL);
 #pragma unroll
       for (int i = 0; i < chunks.COUNT; i++) chunks.copy(to.a[panel], i, 0, chunks.col < x.cols);
-      panel = (panel + 1) * PANEL < w.rows ? panel + 1 : 0;
-      int row = panel == 0 ? rows.x : panel == 1 ? rows.y : panel == 2 ? rows.z : rows.w;
-      chunks.aim(x, row, (step + (panel == 0)) * PANEL);
-    } while (panel > 0);
+      chunks.keep_addresses(x);
+    }
     shared.loaded[place.index()].arrive_after_copies();
   }
 }
@@ -92,6 +101,7 @@ __device__ void gather_reduction(pipeline &shared, ring<STAGES> &place, const ma
                     first + own_line + i * GATHER_PASS >= 0 && chunks.col + panel * PANEL < end);
       }
     }
+    chunks.keep_addresses(x);
     shared.loaded[place.index()].arrive_after_copies();
   }
 }
