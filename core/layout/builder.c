@@ -10,11 +10,28 @@ typedef struct {
   int32_t line, col, mask;
 } added_block;
 
+// While the tables are filled in: a block's entries in them, and in the builder.
+#define BYTES_PER_BLOCK (5 * sizeof(int32_t) + sizeof(added_block))
+
+// It bypasses the op's device, so that a layout can be made while a graph is recorded.
+static device *host_of(op_frame *op) {
+  device *cpu = NULL;
+  if (op_ok(op)) op_check(op, context_device(op->cx, (gk_device){GK_CPU, 0}, &cpu));
+  return cpu;
+}
+
+// The host's allocator would promise more than it has, and the process be killed later.
+static bool host_can_hold(op_frame *op, size_t count, size_t item_size) {
+  const device *cpu = host_of(op);
+  return cpu && count <= cpu->queue->capacity / item_size;
+}
+
 void *grow(op_frame *op, growing *array, size_t item_size) {
   if (!op_ok(op)) return NULL;
   if (array->count == array->capacity) {
     size_t capacity = array->capacity > 0 ? 2 * array->capacity : 64;
-    void *items = realloc(array->items, capacity * item_size);
+    bool fits = host_can_hold(op, 2 * capacity, item_size);  // sorting it takes as much again
+    void *items = fits ? realloc(array->items, capacity * item_size) : NULL;
     if (!items) {
       op_fail(op, GK_ERROR_MEMORY, "out of host memory");
       return NULL;
@@ -49,7 +66,7 @@ static int pack_mask(const bit_row *bits, int block_size, int rows, int cols, ui
   int present = 0;
   for (int i = 0, at = 0; i < rows; i++, at += block_size) {
     bit_row row = bits ? bits[i] & inside : inside;
-    present += __builtin_popcountll((uint64_t)row) + __builtin_popcountll((uint64_t)(row >> 64));
+    present += bit_count(row);
     if (block_size >= 8) {
       memcpy(bytes + at / 8, &row, (size_t)block_size / 8);
     } else {
@@ -145,6 +162,14 @@ layout_builder builder_begin(op_frame *op, gk_layout_shape s) {
   return b;
 }
 
+bool builder_expect(op_frame *op, const layout_builder *b, int64_t count) {
+  const layout_view *v = &b->view;
+  return OP_REQUIRE(op, count <= INT32_MAX && host_can_hold(op, (size_t)count, BYTES_PER_BLOCK),
+                    "a layout of %s in blocks of %d would have %" PRId64
+                    " blocks, too many to hold",
+                    SHAPE_TEXT(SHAPE(v->batch, v->rows, v->cols)), v->block, count);
+}
+
 static bool advance(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t col) {
   const layout_view *v = &b->view;
   bool inside = batch >= 0 && batch < v->batch && row >= 0 && row < v->block_rows && col >= 0 &&
@@ -177,6 +202,28 @@ bool builder_add(op_frame *op, layout_builder *b, int64_t batch, int64_t row, in
   *added = (added_block){(int32_t)(batch * v->block_rows + row), (int32_t)col, mask};
   b->elements += present;
   return true;
+}
+
+static int compare_places(const void *a, const void *b) {
+  int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
+  return (x > y) - (x < y);
+}
+
+size_t sort_places(int64_t *places, size_t count) {
+  if (count == 0) return 0;
+  qsort(places, count, sizeof *places, compare_places);
+  size_t distinct = 1;
+  for (size_t i = 1; i < count; i++) {
+    if (places[i] != places[distinct - 1]) places[distinct++] = places[i];
+  }
+  return distinct;
+}
+
+bool builder_add_place(op_frame *op, layout_builder *b, int64_t place) {
+  const layout_view *v = &b->view;
+  int64_t line = place / v->block_cols;
+  return builder_add(op, b, line / v->block_rows, line % v->block_rows, place % v->block_cols,
+                     NULL);
 }
 
 // ---- The tables. The view's pointers are const for everyone but these functions. ----
@@ -218,16 +265,16 @@ static void fill_cols(layout_view *v) {
   }
 }
 
-// It bypasses the op's device, so that a layout can be made while a graph is recorded.
 static gk_tensor *new_tables(op_frame *op, size_t bytes) {
-  device *cpu;
-  if (!op_check(op, context_device(op->cx, (gk_device){GK_CPU, 0}, &cpu))) return NULL;
+  device *cpu = host_of(op);
+  if (!cpu) return NULL;
   gk_tensor *tables = tensor_new(cpu, op->name, GK_U8, SHAPE((int64_t)bytes));
   if (op_check(op, tables ? GK_OK : GK_ERROR_MEMORY) && tables) memset(tables->data, 0, bytes);
   return tables;
 }
 
-static gk_layout *new_layout(op_frame *op, const layout_builder *b) {
+gk_layout *builder_layout(op_frame *op, layout_builder *b) {
+  if (!builder_flush(op, b)) return NULL;
   layout_view v = b->view;
   v.count = (int32_t)b->blocks.count;
   v.masks = (int32_t)b->masks.count;
@@ -263,7 +310,7 @@ void builder_free(layout_builder *b) {
 }
 
 gk_layout *builder_end(op_frame *op, layout_builder *b) {
-  gk_layout *layout = builder_flush(op, b) ? new_layout(op, b) : NULL;
+  gk_layout *layout = builder_layout(op, b);
   builder_free(b);
   return layout;
 }

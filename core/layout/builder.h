@@ -18,11 +18,19 @@ static inline bit_row bit_range(int64_t first, int64_t end) {
   return first < end ? ~(bit_row)0 >> (MAX_BLOCK - (end - first)) << first : 0;
 }
 
+static inline int bit_count(bit_row bits) {
+  return __builtin_popcountll((uint64_t)bits) + __builtin_popcountll((uint64_t)(bits >> 64));
+}
+
 // One row of a packed mask.
 bit_row mask_row(const uint8_t *bytes, int block_size, int row);
 
 // The elements of a block of a layout on the host.
 void block_bits(const layout_view *v, int32_t number, bit_row *bits);
+
+typedef struct {
+  int64_t first, end;
+} interval;
 
 // An array that grows. Its owner frees `items`.
 typedef struct {
@@ -55,6 +63,10 @@ bool op_layout_shape(op_frame *op, gk_layout_shape shape);
 
 layout_builder builder_begin(op_frame *op, gk_layout_shape shape);
 
+// Fails if this many blocks cannot fit the host's memory. Adding checks that as it goes; a caller
+// that knows the count spares the user the wait.
+bool builder_expect(op_frame *op, const layout_builder *b, int64_t count);
+
 // Adds a block after all earlier ones; `bits` is NULL for a full one. Elements past the layout's
 // edges are dropped, then an empty block is too, and one that has every element becomes full.
 bool builder_add(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t col,
@@ -68,7 +80,15 @@ bool builder_add_range(op_frame *op, layout_builder *b, int64_t batch, int64_t r
 // Turns the ranges given so far into blocks. Adding a block and ending both do so.
 bool builder_flush(op_frame *op, layout_builder *b);
 
-// Frees the builder, and returns the layout, or NULL after a failure.
+// Sorts places in a grid, each line * block_cols + col, and returns how many distinct ones there
+// are.
+size_t sort_places(int64_t *places, size_t count);
+
+// Adds the full block at such a place.
+bool builder_add_place(op_frame *op, layout_builder *b, int64_t place);
+
+// Both return the layout, or NULL after a failure. builder_end also frees the builder.
+gk_layout *builder_layout(op_frame *op, layout_builder *b);
 gk_layout *builder_end(op_frame *op, layout_builder *b);
 void builder_free(layout_builder *b);
 

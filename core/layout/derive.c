@@ -3,35 +3,38 @@
 
 // ---- Transposing ----
 
-static void transpose_bits(const layout_view *v, int32_t number, bit_row *bits) {
-  bit_row source[MAX_BLOCK];
-  block_bits(v, number, source);
-  memset(bits, 0, (size_t)v->block * sizeof *bits);
-  for (int i = 0; i < v->block; i++) {
-    bit_row row = source[i], bit = (bit_row)1 << i;
-    for (int j = 0; row; j++, row >>= 1) bits[j] |= row & 1 ? bit : 0;
+// Every mask transposed, one after another.
+static const bit_row *transpose_masks(op_frame *op, const layout_view *v) {
+  bit_row *all = op_host_memory(op, (size_t)v->masks, (size_t)v->block * sizeof *all);
+  for (int32_t mask = 0; all && mask < v->masks; mask++) {
+    bit_row *bits = all + (int64_t)mask * v->block;
+    for (int i = 0; i < v->block; i++) {
+      bit_row row = mask_row(layout_mask_bits(v, mask), v->block, i), bit = (bit_row)1 << i;
+      for (int j = 0; row; j++, row >>= 1) bits[j] |= row & 1 ? bit : 0;
+    }
   }
+  return all;
 }
 
 static gk_layout *make_transpose(op_frame *op, const gk_layout *layout, const layout_key *key) {
   const layout_view *v = &layout->host;
   layout_builder b = builder_begin(op, (gk_layout_shape){v->batch, v->cols, v->rows, v->block});
-  bit_row bits[MAX_BLOCK];
-  for (int32_t entry = 0, mask = FULL_BLOCK; entry < v->count && op_ok(op); entry++) {
-    int32_t number = v->col_block[entry];
-    block_place p = layout_place(v, number);
-    bool is_full = v->mask[number] == FULL_BLOCK;
-    if (!is_full && v->mask[number] != mask) {
-      mask = v->mask[number];
-      transpose_bits(v, number, bits);
-    }
-    builder_add(op, &b, p.batch, p.col, p.row, is_full ? NULL : bits);
+  const bit_row *masks = transpose_masks(op, v);
+  for (int32_t entry = 0; entry < v->count && op_ok(op); entry++) {
+    block_place p = layout_place(v, v->col_block[entry]);
+    int64_t mask = v->mask[v->col_block[entry]];
+    builder_add(op, &b, p.batch, p.col, p.row, mask == FULL_BLOCK ? NULL : masks + mask * v->block);
   }
   return builder_end(op, &b);
 }
 
 gk_layout *op_layout_transpose(op_frame *op, const gk_layout *layout) {
   return op_layout_derive(op, layout, make_transpose, (layout_key){0});
+}
+
+gk_status gk_layout_transpose(gk_context *cx, const gk_layout *layout, gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.transpose");
+  return op_end_layout(&op, op_layout_transpose(&op, layout), out);
 }
 
 // ---- Rearranging. The key holds the new batch, rows, cols and block, and a kind. ----
@@ -150,4 +153,104 @@ gk_layout *op_layout_merge(op_frame *op, const gk_layout *layout, int64_t parts)
   }
   return rearrange(op, layout, MERGE,
                    (gk_layout_shape){s.batch / parts, s.rows, s.cols * parts, s.block});
+}
+
+gk_status gk_layout_reblock(gk_context *cx, const gk_layout *layout, int64_t block_size,
+                            gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.reblock");
+  return op_end_layout(&op, op_layout_reblock(&op, layout, block_size), out);
+}
+
+gk_status gk_layout_tile(gk_context *cx, const gk_layout *layout, const int64_t times[3],
+                         gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.tile");
+  return op_end_layout(&op, op_layout_tile(&op, layout, times), out);
+}
+
+gk_status gk_layout_repeat_interleave(gk_context *cx, const gk_layout *layout, int64_t times,
+                                      gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.repeat_interleave");
+  return op_end_layout(&op, op_layout_interleave(&op, layout, times), out);
+}
+
+gk_status gk_layout_split(gk_context *cx, const gk_layout *layout, int64_t parts, gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.split");
+  return op_end_layout(&op, op_layout_split(&op, layout, parts), out);
+}
+
+gk_status gk_layout_merge(gk_context *cx, const gk_layout *layout, int64_t parts, gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.merge");
+  return op_end_layout(&op, op_layout_merge(&op, layout, parts), out);
+}
+
+// ---- Narrowing. The key holds the first position on each axis, then the three sizes. ----
+
+static layout_patch next_entry(const void *data, int64_t n) {
+  layout_patch p = *(const layout_patch *)data;
+  p.from.batch += n;
+  p.to.batch = n;
+  return p;
+}
+
+static gk_layout *make_narrowed(op_frame *op, const gk_layout *layout, const layout_key *key) {
+  const int64_t *first = key->value, *size = key->value + 3;
+  layout_patch p = {layout, {first[0], first[1], first[2]}, .rows = size[1], .cols = size[2]};
+  gk_layout_shape shape = {size[0], size[1], size[2], layout->host.block};
+  return op_layout_paste(op, shape, shape.batch, next_entry, &p);
+}
+
+gk_status gk_layout_narrow(gk_context *cx, const gk_layout *layout, int axis, int64_t first,
+                           int64_t length, gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.narrow");
+  if (!op_layout_input(&op, "layout", layout) ||
+      !OP_REQUIRE(&op, axis >= -3 && axis < 3, "a layout has no axis %d", axis)) {
+    return op_end(&op);
+  }
+  layout_key key = {{0, 0, 0, layout->host.batch, layout->host.rows, layout->host.cols}};
+  int64_t *start = &key.value[(axis + 3) % 3], *size = start + 3;
+  if (!OP_REQUIRE(&op, first >= 0 && length >= 0 && first <= *size - length,
+                  "a length of %" PRId64 " after %" PRId64
+                  " elements does not fit an axis of %" PRId64,
+                  length, first, *size)) {
+    return op_end(&op);
+  }
+  *start = first;
+  *size = length;
+  return op_end_layout(&op, op_layout_derive(&op, layout, make_narrowed, key), out);
+}
+
+// ---- Stacking ----
+
+static layout_patch listed_patch(const void *data, int64_t n) {
+  return ((const layout_patch *)data)[n];
+}
+
+static gk_layout_shape stacked_shape(op_frame *op, const gk_layout *const *layouts, size_t count) {
+  gk_layout_shape shape = {0};
+  for (size_t i = 0; i < count && op_layout_input(op, "a layout", layouts[i]); i++) {
+    const layout_view *v = &layouts[i]->host;
+    if (OP_REQUIRE(op, layouts_alike(layouts[i], layouts[0]),
+                   "a layout of %s cannot follow one of %s", LAYOUT_TEXT(layouts[i]),
+                   LAYOUT_TEXT(layouts[0]))) {
+      shape = (gk_layout_shape){shape.batch + v->batch, v->rows, v->cols, v->block};
+    }
+  }
+  return shape;
+}
+
+gk_status gk_layout_stack(gk_context *cx, const gk_layout *const *layouts, size_t count,
+                          gk_layout **out) {
+  op_frame op = op_begin(cx, "layout.stack");
+  if (!OP_REQUIRE(&op, layouts && count > 0, "layouts is empty")) return op_end(&op);
+  gk_layout_shape shape = stacked_shape(&op, layouts, count);
+  op_layout_shape(&op, shape);
+  layout_patch *patches = op_host_memory(&op, (size_t)shape.batch, sizeof *patches);
+  if (!patches) return op_end(&op);
+  int64_t n = 0;
+  for (size_t i = 0; i < count; i++) {
+    for (int64_t batch = 0; batch < layouts[i]->host.batch; batch++, n++) {
+      patches[n] = (layout_patch){layouts[i], {batch}, {n}, shape.rows, shape.cols};
+    }
+  }
+  return op_end_layout(&op, op_layout_paste(&op, shape, n, listed_patch, patches), out);
 }

@@ -54,9 +54,15 @@ int64_t gk_layout_elements(const gk_layout *layout) {
 bool gk_layout_equal(const gk_layout *a, const gk_layout *b) {
   if (a == b) return true;
   const layout_view *u = &a->host, *v = &b->host;
-  return a->hash == b->hash && u->batch == v->batch && u->rows == v->rows && u->cols == v->cols &&
-         u->block == v->block && u->count == v->count && u->masks == v->masks &&
+  return a->hash == b->hash && u->batch == v->batch && layouts_alike(a, b) &&
+         u->count == v->count && u->masks == v->masks &&
          memcmp(a->tables->data, b->tables->data, tensor_bytes(a->tables)) == 0;
+}
+
+bool gk_layout_has(const gk_layout *layout, int64_t batch, int64_t row, int64_t col) {
+  const layout_view *v = &layout->host;
+  return batch >= 0 && batch < v->batch && row >= 0 && row < v->rows && col >= 0 && col < v->cols &&
+         layout_offset(v, (int32_t)batch, (int32_t)row, (int32_t)col) >= 0;
 }
 
 const char *layout_text(const gk_layout *layout, char *text) {

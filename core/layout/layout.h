@@ -42,6 +42,12 @@ static inline void layout_release_at(gk_layout **layout) {
 #define LAYOUT_TEXT_SIZE 64
 const char *layout_text(const gk_layout *layout, char *text);
 
+// Whether the rows, the columns and the block size are the same.
+static inline bool layouts_alike(const gk_layout *a, const gk_layout *b) {
+  return a->host.rows == b->host.rows && a->host.cols == b->host.cols &&
+         a->host.block == b->host.block;
+}
+
 // Checks that a layout is there, and of the op's context.
 bool op_layout_input(op_frame *op, const char *name, const gk_layout *layout);
 

@@ -11,13 +11,10 @@ typedef struct {
   uint8_t source_block, rows, cols, from_row, from_col, to_row, to_col;
 } piece;
 
-typedef struct {
-  int64_t first, end;
-} span;
-
 // The part of a source block's rows, or columns, that lies in a patch.
-static span overlap(int64_t index, int64_t block_size, int64_t first, int64_t length) {
-  return (span){max64(index * block_size, first), min64((index + 1) * block_size, first + length)};
+static interval overlap(int64_t index, int64_t block_size, int64_t first, int64_t length) {
+  return (interval){max64(index * block_size, first),
+                    min64((index + 1) * block_size, first + length)};
 }
 
 // How far a piece that lands on `position` can reach, at most `left`.
@@ -29,8 +26,8 @@ static void cut_block(op_frame *op, growing *pieces, const layout_view *to, cons
                       int32_t number) {
   const layout_view *from = &p->source->host;
   block_place place = layout_place(from, number);
-  span rows = overlap(place.row, from->block, p->from.row, p->rows);
-  span cols = overlap(place.col, from->block, p->from.col, p->cols);
+  interval rows = overlap(place.row, from->block, p->from.row, p->rows);
+  interval cols = overlap(place.col, from->block, p->from.col, p->cols);
   int32_t mask = from->mask[number];
   for (int64_t i = rows.first, height; i < rows.end; i += height) {
     int64_t row = i - p->from.row + p->to.row;

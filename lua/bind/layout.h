@@ -12,4 +12,12 @@ const gk_layout *arg_layout(call *c, int index, const char *name);
 // build one inside a step and keep it for the next, and only the collector can know that.
 gk_layout **push_layout(call *c);
 
+// ---- For the bindings of layouts ----
+
+// Adds functions whose names are "layout.NAME" to the table on top of the stack, as NAME.
+void add_layout_functions(lua_State *L, const binding *list);
+
+// Adds the builders to the table on top of the stack (layout_build.c).
+void open_layout_builders(lua_State *L);
+
 #endif

@@ -6,6 +6,7 @@ local gk, internal = ...
 local PARTS = {
   capture = "capture",
   gradcheck = "gradcheck",
+  layout = "layout/init",
   nn = "nn/init",
   op = "op",
   optim = "optim",

@@ -26,6 +26,52 @@ GK_API int64_t gk_layout_elements(const gk_layout *layout);
 // Whether the shapes, the block sizes and the elements are the same.
 GK_API bool gk_layout_equal(const gk_layout *a, const gk_layout *b);
 
+// Whether it has an element. A position outside the shape gives false.
+GK_API bool gk_layout_has(const gk_layout *layout, int64_t batch, int64_t row, int64_t col);
+
+// ---- From rules. Time and memory follow the present blocks, and the rows. ----
+
+GK_API gk_status gk_layout_full(gk_context *cx, gk_layout_shape shape, gk_layout **out);
+
+// col <= row + offset
+GK_API gk_status gk_layout_causal(gk_context *cx, gk_layout_shape shape, int64_t offset,
+                                  gk_layout **out);
+
+// row + offset - left <= col <= row + offset + right, where left and right are not negative.
+GK_API gk_status gk_layout_window(gk_context *cx, gk_layout_shape shape, int64_t left,
+                                  int64_t right, int64_t offset, gk_layout **out);
+
+// The row and the column lie in one document. Documents follow each other from position 0, and must
+// fit the longer of the two axes.
+GK_API gk_status gk_layout_documents(gk_context *cx, gk_layout_shape shape, const int64_t *lengths,
+                                     size_t count, gk_layout **out);
+
+// In each batch entry, `density` of the blocks, rounded to the nearest whole number of them.
+GK_API gk_status gk_layout_random(gk_context *cx, gk_layout_shape shape, double density,
+                                  uint64_t seed, gk_layout **out);
+
+// ---- Piece by piece, in order of batch entry and block row. Once adding has failed, a builder can
+// only be released. ----
+
+typedef struct gk_layout_builder gk_layout_builder;
+
+GK_API gk_status gk_layout_builder_create(gk_context *cx, gk_layout_shape shape,
+                                          gk_layout_builder **out);
+GK_API void gk_layout_builder_release(gk_layout_builder *builder);  // NULL is ignored
+
+// Adds a block to the right of all that its block row has. `elements` is [block, block], or NULL
+// for all of them; those past the layout's edges are ignored.
+GK_API gk_status gk_layout_add_block(gk_context *cx, gk_layout_builder *builder, int64_t batch,
+                                     int64_t block_row, int64_t block_col, const bool *elements);
+
+// Adds columns first .. end - 1 of a row, as far as they lie inside the layout. Within a block row,
+// ranges may come in any order, and overlap.
+GK_API gk_status gk_layout_add_range(gk_context *cx, gk_layout_builder *builder, int64_t batch,
+                                     int64_t row, int64_t first, int64_t end);
+
+// The layout of what has been added.
+GK_API gk_status gk_layout_build(gk_context *cx, gk_layout_builder *builder, gk_layout **out);
+
 // ---- From tensors, of any dtype and on any device, for which they wait. The last two axes are the
 // rows and columns, and any others are folded into the batch. ----
 
@@ -38,6 +84,84 @@ GK_API gk_status gk_layout_from_mask(gk_context *cx, const gk_tensor *mask, int6
 // The whole blocks in which x has anything but 0, NaN included.
 GK_API gk_status gk_layout_from_dense(gk_context *cx, const gk_tensor *x, int64_t block,
                                       gk_layout **out);
+
+// The whole blocks that a gather or scatter touches in an array of `shape`. `index` holds, for the
+// batch, the rows and the columns, the packed i32 or i64 blocks of a sparse tensor on `layout`, or
+// NULL where an element's own position serves.
+GK_API gk_status gk_layout_of_indices(gk_context *cx, const gk_layout *layout,
+                                      const gk_tensor *const index[3], gk_layout_shape shape,
+                                      gk_layout **out);
+
+// ---- From other layouts. Where there are two, they have one block size, and one of batch 1 is
+// repeated to fit the other. All but gk_layout_stack remember their result. ----
+
+typedef enum {
+  GK_LAYOUT_AND,
+  GK_LAYOUT_OR,
+  GK_LAYOUT_XOR,
+  GK_LAYOUT_MINUS,  // in a, and not in b
+} gk_layout_operator;
+
+GK_API gk_status gk_layout_combine(gk_context *cx, const gk_layout *a, const gk_layout *b,
+                                   gk_layout_operator how, gk_layout **out);
+GK_API gk_status gk_layout_complement(gk_context *cx, const gk_layout *layout, gk_layout **out);
+
+// Which whole blocks (r, c) a product has.
+typedef enum {
+  GK_LAYOUT_EXACT,  // some k has a block (r, k) in a and (k, c) in b
+  GK_LAYOUT_FAST,   // row r of a or column c of b has a block
+  GK_LAYOUT_TIGHT,  // both have
+} gk_layout_product;
+
+GK_API gk_status gk_layout_matmul(gk_context *cx, const gk_layout *a, const gk_layout *b,
+                                  gk_layout_product mode, gk_layout **out);
+
+GK_API gk_status gk_layout_transpose(gk_context *cx, const gk_layout *layout, gk_layout **out);
+
+// The same elements in blocks of another size.
+GK_API gk_status gk_layout_reblock(gk_context *cx, const gk_layout *layout, int64_t block,
+                                   gk_layout **out);
+
+// Elements first .. first + length - 1 along axis 0, 1 or 2.
+GK_API gk_status gk_layout_narrow(gk_context *cx, const gk_layout *layout, int axis, int64_t first,
+                                  int64_t length, gk_layout **out);
+
+// [B, M, N] to [B parts, M, N / parts], where entry b parts + h is part h of entry b; and back.
+GK_API gk_status gk_layout_split(gk_context *cx, const gk_layout *layout, int64_t parts,
+                                 gk_layout **out);
+GK_API gk_status gk_layout_merge(gk_context *cx, const gk_layout *layout, int64_t parts,
+                                 gk_layout **out);
+
+// The whole repeated along each axis; and each batch entry `times` times in a row.
+GK_API gk_status gk_layout_tile(gk_context *cx, const gk_layout *layout, const int64_t times[3],
+                                gk_layout **out);
+GK_API gk_status gk_layout_repeat_interleave(gk_context *cx, const gk_layout *layout, int64_t times,
+                                             gk_layout **out);
+
+// The batch entries of one or more layouts, one after another.
+GK_API gk_status gk_layout_stack(gk_context *cx, const gk_layout *const *layouts, size_t count,
+                                 gk_layout **out);
+
+// ---- As tensors, for a grid of R by C blocks ----
+
+// bool [batch, R, C], and bool [batch, rows, cols].
+GK_API gk_status gk_layout_to_blocks(gk_context *cx, const gk_layout *layout, gk_device device,
+                                     gk_tensor **y);
+GK_API gk_status gk_layout_to_mask(gk_context *cx, const gk_layout *layout, gk_device device,
+                                   gk_tensor **y);
+
+// i32 [count, 3]: each block's batch entry, block row and block column.
+GK_API gk_status gk_layout_indices(gk_context *cx, const gk_layout *layout, gk_device device,
+                                   gk_tensor **y);
+
+// i32 [batch, R, C]: each block's number, or -1.
+GK_API gk_status gk_layout_lookup(gk_context *cx, const gk_layout *layout, gk_device device,
+                                  gk_tensor **y);
+
+// For pictures: counts one batch entry's elements in square cells, row by row. `counts` has
+// `length` places, which must be ceil(rows / cell) * ceil(cols / cell).
+GK_API gk_status gk_layout_coverage(gk_context *cx, const gk_layout *layout, int64_t batch,
+                                    int64_t cell, int64_t *counts, size_t length);
 
 // ---- As plain tensors, for files ----
 

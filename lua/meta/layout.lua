@@ -1,0 +1,90 @@
+---@meta _
+-- Layouts, and the builders of gk.layout.
+
+---@class gk.LayoutOptions
+---@field rows integer
+---@field block integer a power of two from 1 to 128
+---@field cols? integer as many as the rows
+---@field batch? integer 1
+
+---@class gk.CausalOptions: gk.LayoutOptions
+---@field offset? integer 0
+
+---@class gk.WindowOptions: gk.CausalOptions
+---@field left integer
+---@field right integer
+
+---@class gk.RandomLayoutOptions: gk.LayoutOptions
+---@field density number
+---@field seed? integer drawn from the CPU's generator
+
+---@class gk.DocumentsOptions: gk.LayoutOptions
+---@field lengths gk.Integers
+---@field rows? integer the sum of the lengths
+
+---@class gk.FunctionLayoutOptions: gk.LayoutOptions
+---@field element? fun(row: integer, col: integer, batch: integer): boolean|number|nil
+
+---@class gk.SvgOptions
+---@field size? integer pixels along a batch entry's longer side: 256
+---@field cells? integer the most cells along it: 128
+---@field entries? integer the most batch entries: 16
+
+---@alias gk.LayoutTensors { shape: gk.Tensor, blocks: gk.Tensor, masks: gk.Tensor }
+
+---An immutable set of elements of a [batch, rows, cols] array.
+---@class gk.Layout
+---@operator band(gk.Layout): gk.Layout
+---@operator bor(gk.Layout): gk.Layout
+---@operator bxor(gk.Layout): gk.Layout
+---@operator sub(gk.Layout): gk.Layout
+---@operator bnot: gk.Layout
+---@field shape fun(self: gk.Layout): integer[] batch, rows, cols
+---@field block fun(self: gk.Layout): integer
+---@field count fun(self: gk.Layout): integer present blocks
+---@field elements fun(self: gk.Layout): integer present elements
+---@field density fun(self: gk.Layout): number the share of the elements that are present
+---@field has fun(self: gk.Layout, row: integer, col: integer, batch?: integer): boolean
+---@field to_blocks fun(self: gk.Layout, options?: { device?: string }): gk.Tensor
+---@field to_mask fun(self: gk.Layout, options?: { device?: string }): gk.Tensor
+---@field indices fun(self: gk.Layout, options?: { device?: string }): gk.Tensor
+---@field lookup fun(self: gk.Layout, options?: { device?: string }): gk.Tensor
+---@field export fun(self: gk.Layout): gk.LayoutTensors
+---@field transpose fun(self: gk.Layout): gk.Layout
+---@field reblock fun(self: gk.Layout, block: integer): gk.Layout
+---@field narrow fun(self: gk.Layout, axis: integer, first: integer, length: integer): gk.Layout
+---@field split fun(self: gk.Layout, parts: integer): gk.Layout
+---@field merge fun(self: gk.Layout, parts: integer): gk.Layout
+---@field tile fun(self: gk.Layout, times: integer[]): gk.Layout
+---@field repeat_interleave fun(self: gk.Layout, times: integer): gk.Layout
+---@field picture fun(self: gk.Layout, options?: { width?: integer, height?: integer, ascii?: boolean }): string
+---@field svg fun(self: gk.Layout, options?: gk.SvgOptions): string
+---@field save_svg fun(self: gk.Layout, path: string, options?: gk.SvgOptions)
+
+---@class gk.layout
+---@field from_blocks fun(grid: gk.Tensor|table, block: integer): gk.Layout
+---@field from_mask fun(mask: gk.Tensor|table, block: integer): gk.Layout
+---@field from_dense fun(x: gk.Tensor|table, block: integer): gk.Layout
+---@field from_ranges fun(fn: (fun(row: integer, batch: integer): ...), options: gk.LayoutOptions): gk.Layout
+---@field from_function fun(fn: (fun(row: integer, col: integer, batch: integer): any), options: gk.FunctionLayoutOptions): gk.Layout
+---@field import fun(tensors: gk.LayoutTensors): gk.Layout
+---@field of_indices fun(index: any, axis?: integer|table, options?: table): gk.Layout
+---@field full fun(options: gk.LayoutOptions): gk.Layout
+---@field random fun(options: gk.RandomLayoutOptions): gk.Layout
+---@field causal fun(options: gk.CausalOptions): gk.Layout
+---@field window fun(options: gk.WindowOptions): gk.Layout
+---@field documents fun(options: gk.DocumentsOptions): gk.Layout
+---@field matmul fun(a: gk.Layout, b: gk.Layout, options?: { mode?: "exact"|"fast"|"tight" }): gk.Layout
+---@field stack fun(layouts: gk.Layout[]): gk.Layout
+---@field bigbird fun(options: table): gk.Layout
+---@field block_diagonal fun(options: table): gk.Layout
+---@field dilated fun(options: table): gk.Layout
+---@field longformer fun(options: table): gk.Layout
+---@field prefix fun(options: table): gk.Layout
+---@field sink_window fun(options: table): gk.Layout
+---@field strided fun(options: table): gk.Layout
+---@field valid_lengths fun(options: table): gk.Layout
+---@field top_k fun(scores: gk.Tensor|table, options: table): gk.Layout
+
+---@class gk
+---@field layout gk.layout

@@ -1,0 +1,145 @@
+local gk = require("gk")
+local rules = require("tests.layout_rules")
+local support = require("tests.support")
+
+local L, fails = gk.layout, support.fails
+
+-- Calls body(layout, rule, batch, rows, cols, block) for ragged sizes at every block size.
+local function over_layouts(body)
+  math.randomseed(4)
+  for _, block in ipairs({ 1, 2, 4, 8, 16, 32, 64, 128 }) do
+    for _ = 1, block <= 8 and 12 or 1 do
+      local least, most = block <= 8 and 0 or block, block <= 8 and 20 or block + 20
+      local shape = { block <= 32 and math.random(3) or 1 }
+      shape[2], shape[3] = math.random(least, most), math.random(least, most)
+      local layout, rule = rules.random(shape, block)
+      body(layout, rule, shape[1], shape[2], shape[3], block)
+    end
+  end
+end
+
+describe("layouts", function()
+  it("combine element by element, and repeat a batch of 1", function()
+    over_layouts(function(a, in_a, batch, rows, cols, block)
+      local b, in_b = rules.random({ math.random(2) == 1 and 1 or batch, rows, cols }, block)
+      local function check(layout, truth)
+        rules.check(layout, { batch, rows, cols }, block, function(i, j, n)
+          return truth[(in_a(i, j, n) and 3 or 1) + (in_b(i, j, n) and 1 or 0)]
+        end)
+      end
+      check(b & a, { false, false, false, true })
+      check(a | b, { false, true, true, true })
+      check(a ~ b, { false, true, true, false })
+      check(a - b, { false, false, true, false })
+      check(~a, { true, true, false, false })
+    end)
+  end)
+
+  it("are equal only with the same shape, block size and elements", function()
+    local a = L.from_blocks({ { 1, 0 } }, 16)
+    assert.is_true(a == L.from_blocks({ { 1, 0 } }, 16))
+    assert.is_false(a == L.from_blocks({ { 0, 1 } }, 16))
+    assert.is_false(a == a:reblock(8) or a == a:repeat_interleave(2) or a == a:narrow(3, 1, 31))
+    assert.is_false(a == gk.zeros({ 1 }))
+  end)
+
+  it("transpose, change block size and narrow", function()
+    over_layouts(function(layout, rule, batch, rows, cols, block)
+      rules.check(layout:transpose(), { batch, cols, rows }, block, function(i, j, b)
+        return rule(j, i, b)
+      end)
+      for _, other in ipairs({ 1 << math.random(0, 7), 1 << math.random(0, 7) }) do
+        rules.check(layout:reblock(other), { batch, rows, cols }, other, rule)
+      end
+      for axis, size in ipairs(layout:shape()) do
+        if size > 0 then
+          local shape, skipped = layout:shape(), { 0, 0, 0 }
+          skipped[axis] = math.random(size) - 1
+          shape[axis] = math.random(0, size - skipped[axis])
+          local part = layout:narrow(axis, skipped[axis] + 1, shape[axis])
+          rules.check(part, shape, block, function(i, j, b)
+            return rule(i + skipped[2], j + skipped[3], b + skipped[1])
+          end)
+        end
+      end
+    end)
+  end)
+
+  it("tile, repeat, split, merge and stack", function()
+    over_layouts(function(layout, rule, batch, rows, cols, block)
+      local n = block <= 8 and math.random(5) or 2
+      local tiled = layout:tile({ 2, 2, n })
+      rules.check(tiled, { 2 * batch, 2 * rows, n * cols }, block, function(i, j, b)
+        return rule((i - 1) % rows + 1, (j - 1) % cols + 1, (b - 1) % batch + 1)
+      end)
+      rules.check(layout:repeat_interleave(n), { n * batch, rows, cols }, block, function(i, j, b)
+        return rule(i, j, math.ceil(b / n))
+      end)
+      local merged = layout:merge(batch)
+      rules.check(merged, { 1, rows, batch * cols }, block, function(i, j)
+        return rule(i, (j - 1) % cols + 1, math.ceil(j / cols))
+      end)
+      assert.equal(layout, merged:split(batch))
+      assert.equal(tiled, tiled:split(n):merge(n))
+      local stacked = L.stack({ layout, ~layout })
+      rules.check(stacked, { 2 * batch, rows, cols }, block, function(i, j, b)
+        return rule(i, j, (b - 1) % batch + 1) == (b <= batch)
+      end)
+    end)
+  end)
+
+  it("multiply as whole blocks, in three modes", function()
+    math.randomseed(5)
+    for _ = 1, 40 do
+      local m, k, n = math.random(12), math.random(12), math.random(12)
+      local function draw(rows, cols)
+        local o = { rows = rows, cols = cols, block = 2, batch = math.random(2), density = 0.2 }
+        o.seed = math.random(1000)
+        local layout = L.random(o) & L.causal({ rows = rows, cols = cols, block = 2, offset = 3 })
+        return layout, layout:to_blocks():totable()
+      end
+      local a, left = draw(m, k)
+      local b, right = draw(k, n)
+      for _, mode in ipairs({ "exact", "fast", "tight" }) do
+        local shape = { math.max(#left, #right), m, n }
+        rules.check(L.matmul(a, b, { mode = mode }), shape, 2, function(i, j, entry)
+          local meet, row, col = false, false, false
+          for step, x in ipairs(left[math.min(entry, #left)][math.ceil(i / 2)]) do
+            local y = right[math.min(entry, #right)][step][math.ceil(j / 2)]
+            meet, row, col = meet or x and y, row or x, col or y
+          end
+          return ({ exact = meet, fast = row or col, tight = row and col })[mode]
+        end)
+      end
+      assert.equal(L.matmul(a, b, { mode = "exact" }), L.matmul(a, b))
+    end
+  end)
+
+  it("refuse what does not fit", function()
+    local a = L.full({ rows = 4, cols = 6, batch = 2, block = 2 })
+    local function refuses(text, fn, ...)
+      local arguments = { ... }
+      fails(function()
+        fn(table.unpack(arguments))
+      end, text)
+    end
+    local function both(x, y)
+      return x & y
+    end
+    refuses("in blocks of 2 with one of [2, 4, 6] in blocks of 4", both, a, a:reblock(4))
+    refuses("layouts of batch 2 and 4 do not fit together", both, a, a:repeat_interleave(2))
+    refuses("the right operand must be a layout, got 1", both, a, 1)
+    refuses("cannot be multiplied by one of [2, 4, 6]", L.matmul, a, a)
+    refuses('one of exact, fast, tight, got "loose"', L.matmul, a, a, { mode = "loose" })
+    refuses("a layout of [2, 6, 4] in blocks of 2 cannot follow", L.stack, { a, a:transpose() })
+    refuses("layouts is empty", L.stack, {})
+    refuses("layout.reblock: block must be a power of two", a.reblock, a, 12)
+    refuses("6 columns do not divide into 4 parts", a.split, a, 4)
+    refuses("parts must be from 1", a.merge, a, 0)
+    refuses("a batch of 2 does not divide", a.merge, a, 3)
+    refuses("rows must be from 0 to 2147483647", a.tile, a, { 1, 2 ^ 30, 1 })
+    refuses("a length of 4 after 1 elements does not fit an axis of 4", a.narrow, a, 2, 2, 4)
+    refuses("axis must be from 1 to 3, got 4", a.narrow, a, 4, 1, 1)
+    refuses("row must be from 1 to 4, got 0", a.has, a, 0, 1)
+  end)
+end)
