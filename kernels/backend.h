@@ -20,6 +20,7 @@
 #include "args/rowwise.h"
 #include "args/sparse.h"
 #include "args/sparse_matmul.h"
+#include "args/sparse_rows.h"
 #include "queue.h"
 
 #define ALL_KERNELS(X)   \
@@ -36,6 +37,7 @@
   ROUTING_KERNELS(X)     \
   ROWWISE_KERNELS(X)     \
   SPARSE_KERNELS(X)      \
+  SPARSE_ROWS_KERNELS(X) \
   SPARSE_MATMUL_KERNELS(X)
 
 typedef struct {

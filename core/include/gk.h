@@ -35,6 +35,7 @@
 #include "gk/rowwise.h"
 #include "gk/sparse.h"
 #include "gk/sparse_matmul.h"
+#include "gk/sparse_rows.h"
 #include "gk/tensor.h"
 #include "gk/types.h"
 

@@ -4,6 +4,8 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
+#include "layout/sparse.h"
+
 typedef enum { ENTRY_RESULT, ENTRY_GRADIENT, ENTRY_TENSOR, ENTRY_KINDS } entry_kind;
 
 typedef struct {
@@ -13,6 +15,7 @@ typedef struct {
   gk_dtype dtype;
   gk_shape shape;
   gk_tensor *tensor;  // of an ENTRY_TENSOR
+  gk_layout *layout;  // if it is sparse
   bool is_public;
   uint64_t version;
   bool survives;  // no result of the forward call replaces it
@@ -22,6 +25,7 @@ struct gk_saved {
   device *device;  // holds a reference to its context
   const char *op;
   backward_function *backward;
+  gk_saved *inner;
   entry *entries;
   int count, capacity, of_kind[ENTRY_KINDS];
   alignas(max_align_t) char params[];
@@ -81,13 +85,14 @@ void save_weight_gradient(op_frame *op, const char *name, const gk_tensor *argum
   if (e) e->adds = true;
 }
 
-static void keep(op_frame *op, const char *name, const gk_tensor *t, bool is_public) {
+static entry *keep(op_frame *op, const char *name, const gk_tensor *t, bool is_public) {
   entry *e = append(op, ENTRY_TENSOR, name, t);
-  if (!e || !t) return;
+  if (!e || !t) return e;
   e->is_public = is_public;
   e->tensor = gk_tensor_retain(t);
   e->version = t->storage->version;
   e->survives = !op_overwrites(op, t);
+  return e;
 }
 
 void save_tensor(op_frame *op, const char *name, const gk_tensor *t) {
@@ -98,6 +103,33 @@ void save_by_product(op_frame *op, const char *name, const gk_tensor *t) {
   keep(op, name, t, true);
 }
 
+static void attach_layout(entry *e, const gk_layout *layout) {
+  if (e) e->layout = gk_layout_retain(layout);
+}
+
+void save_sparse_result(op_frame *op, const gk_layout *layout, const gk_tensor *blocks) {
+  attach_layout(append(op, ENTRY_RESULT, "dy", blocks), layout);
+}
+
+void save_sparse_gradient(op_frame *op, const char *name, const gk_sparse *argument) {
+  entry *e = append_gradient(op, name, argument ? argument->blocks : NULL);
+  if (argument) attach_layout(e, argument->layout);
+}
+
+void save_sparse(op_frame *op, const char *name, const gk_sparse *s) {
+  entry *e = keep(op, name, s ? s->blocks : NULL, false);
+  if (s) attach_layout(e, s->layout);
+}
+
+void save_layout(op_frame *op, const gk_layout *layout) {
+  attach_layout(keep(op, "layout", NULL, false), layout);
+}
+
+void save_inner(op_frame *op, gk_saved **inner) {
+  op->saved->inner = *inner;
+  *inner = NULL;
+}
+
 void saved_seal(gk_saved *saved) {
   for (entry *e = saved->entries; e && e < saved->entries + saved->count; e++) {
     if (e->tensor && e->survives) e->version = e->tensor->storage->version;
@@ -106,7 +138,11 @@ void saved_seal(gk_saved *saved) {
 
 void gk_saved_release(gk_saved *saved) {
   if (!saved) return;
-  for (int i = 0; i < saved->count; i++) gk_tensor_release(saved->entries[i].tensor);
+  for (int i = 0; i < saved->count; i++) {
+    gk_tensor_release(saved->entries[i].tensor);
+    gk_layout_release(saved->entries[i].layout);
+  }
+  gk_saved_release(saved->inner);
   gk_context_release(saved->device->cx);
   free(saved->entries);
   free(saved);
@@ -122,6 +158,14 @@ gk_device gk_saved_device(const gk_saved *saved) {
 
 int gk_saved_grad_count(const gk_saved *saved) {
   return saved->of_kind[ENTRY_GRADIENT];
+}
+
+bool gk_saved_grad_is_sparse(const gk_saved *saved, int position) {
+  for (int i = 0; i < saved->count; i++) {
+    const entry *e = &saved->entries[i];
+    if (e->kind == ENTRY_GRADIENT && position-- == 0) return e->layout != NULL;
+  }
+  return false;
 }
 
 const gk_tensor *gk_saved_tensor(const gk_saved *saved, const char *name) {
@@ -141,17 +185,26 @@ static const gk_tensor *kept_tensor(op_frame *op, const entry *e) {
   return sound ? e->tensor : NULL;
 }
 
-static const gk_tensor *incoming_gradient(op_frame *op, const entry *e, const gk_tensor *dy) {
-  if (!op_input(op, "dy", dy, FLOAT_TYPES | TYPE(GK_F64)) || !op_shape(op, "dy", dy, e->shape)) {
+static const gk_tensor *incoming_gradient(op_frame *op, const entry *e, const gk_tensor *dy,
+                                          const gk_layout *layout) {
+  if (!OP_REQUIRE(op, !e->layout == !layout, "dy must be %s, as the result is",
+                  e->layout ? "sparse" : "dense") ||
+      (layout && !op_same_layout(op, "dy", layout, "the result", e->layout)) ||
+      !op_input(op, "dy", dy, FLOAT_TYPES | TYPE(GK_F64)) || !op_shape(op, "dy", dy, e->shape)) {
     return NULL;
   }
   return dy->dtype == e->dtype ? dy : op_as(op, dy, e->dtype);
+}
+
+static bool wants_sparse(const gk_layout *layout, const gk_grad *grad) {
+  return layout && grad->mode == GK_GRAD_WRITE && !grad->tensor;
 }
 
 // The tensor that the backward function fills in. If `*add` stays false for GK_GRAD_ADD, it is a
 // temporary that is added afterwards.
 static gk_tensor *outgoing_gradient(op_frame *op, const entry *e, gk_grad *grad, bool *add) {
   if (!e->present || grad->mode == GK_GRAD_SKIP) return NULL;
+  if (wants_sparse(e->layout, grad)) return op_temporary(op, e->dtype, e->shape);
   if (grad->mode == GK_GRAD_WRITE) {
     return op_result(op, "a gradient", &grad->tensor, e->dtype, e->shape);
   }
@@ -167,46 +220,101 @@ static gk_tensor *outgoing_gradient(op_frame *op, const entry *e, gk_grad *grad,
   return *add ? buffer : op_temporary(op, e->dtype, e->shape);
 }
 
-static void run_backward(op_frame *op, const gk_saved *saved, const gk_tensor *const *dy,
-                         gk_grad *grads, int grad_count) {
-  const int *total = saved->of_kind;
-  const gk_tensor **tensor = op_host_memory(op, (size_t)total[ENTRY_TENSOR], sizeof(gk_tensor *));
-  const gk_tensor **incoming = op_host_memory(op, (size_t)total[ENTRY_RESULT], sizeof(gk_tensor *));
-  gk_tensor **grad = op_host_memory(op, (size_t)total[ENTRY_GRADIENT], sizeof(gk_tensor *));
-  bool *add = op_host_memory(op, (size_t)total[ENTRY_GRADIENT], sizeof(bool));
+// The caller's side of one backward pass.
+typedef struct {
+  const gk_tensor *const *dy;
+  int dy_count;
+  const gk_layout *dy_layout;
+  gk_grad *grads;
+  int grad_count;
+} request;
 
-  int tensors = 0, results = 0, wanted = 0;
+static void *pointers(op_frame *op, const gk_saved *saved, entry_kind kind) {
+  return op_host_memory(op, (size_t)saved->of_kind[kind], sizeof(void *));
+}
+
+static void gather_inputs(op_frame *op, const gk_saved *saved, const request *r,
+                          backward_call *call) {
+  const gk_tensor **tensor = pointers(op, saved, ENTRY_TENSOR);
+  const gk_layout **layout = pointers(op, saved, ENTRY_TENSOR);
+  const gk_tensor **dy = pointers(op, saved, ENTRY_RESULT);
+  for (int i = 0, kept = 0; i < saved->count && op_ok(op); i++) {
+    const entry *e = &saved->entries[i];
+    if (e->kind == ENTRY_TENSOR) {
+      layout[kept] = e->layout;
+      tensor[kept++] = kept_tensor(op, e);
+    } else if (e->kind == ENTRY_RESULT) {
+      dy[call->results] = incoming_gradient(op, e, r->dy[call->results], r->dy_layout);
+      call->dy_layout = e->layout;  // dy's own is equal, but may have an empty cache
+      call->results++;
+    }
+  }
+  call->tensor = tensor;
+  call->layout = layout;
+  call->dy = dy;
+}
+
+static void gather_outputs(op_frame *op, const gk_saved *saved, const request *r,
+                           backward_call *call) {
+  gk_tensor **grad = pointers(op, saved, ENTRY_GRADIENT);
+  const gk_layout **layout = pointers(op, saved, ENTRY_GRADIENT);
+  bool *add = op_host_memory(op, (size_t)saved->of_kind[ENTRY_GRADIENT], sizeof *add);
   for (int i = 0; i < saved->count && op_ok(op); i++) {
     const entry *e = &saved->entries[i];
-    if (e->kind == ENTRY_TENSOR) tensor[tensors++] = kept_tensor(op, e);
-    if (e->kind != ENTRY_RESULT) continue;
-    incoming[results] = incoming_gradient(op, e, dy[results]);
-    results++;
+    if (e->kind != ENTRY_GRADIENT) continue;
+    int n = call->grads++;
+    layout[n] = e->layout;
+    if (n < r->grad_count) grad[n] = outgoing_gradient(op, e, &r->grads[n], &add[n]);
   }
-  for (int i = 0; i < saved->count && wanted < grad_count && op_ok(op); i++) {
-    if (saved->entries[i].kind != ENTRY_GRADIENT) continue;
-    grad[wanted] = outgoing_gradient(op, &saved->entries[i], &grads[wanted], &add[wanted]);
-    wanted++;
-  }
-  if (!op_ok(op)) return;
+  call->grad = grad;
+  call->grad_layout = layout;
+  call->add = add;
+}
 
-  saved->backward(op, &(backward_call){saved->params, tensor, incoming, grad, add, results,
-                                       total[ENTRY_GRADIENT]});
-  for (int i = 0; i < wanted; i++) {
-    if (grad[i] && grads[i].mode == GK_GRAD_ADD && !add[i]) op_add(op, grads[i].tensor, grad[i]);
+static void run_backward(op_frame *op, const gk_saved *saved, const request *r) {
+  backward_call call = {.params = saved->params, .inner = saved->inner};
+  gather_inputs(op, saved, r, &call);
+  gather_outputs(op, saved, r, &call);
+  if (!op_ok(op)) return;
+  saved->backward(op, &call);
+  for (int i = 0; i < call.grads && i < r->grad_count; i++) {
+    gk_grad *grad = &r->grads[i];
+    if (!call.grad[i]) continue;
+    if (grad->mode == GK_GRAD_ADD && !call.add[i]) op_add(op, grad->tensor, call.grad[i]);
+    if (wants_sparse(call.grad_layout[i], grad)) {
+      grad->sparse = op_sparse(op, call.grad_layout[i], call.grad[i]);
+    }
   }
+}
+
+static gk_status backward(gk_context *cx, const gk_saved *saved, request r) {
+  op_frame op = op_begin(cx, saved ? saved->op : "backward");
+  if (!r.grads) r.grad_count = 0;
+  for (int i = 0; i < r.grad_count; i++) r.grads[i].sparse = NULL;
+  if (OP_REQUIRE(&op, saved, "the saved state is missing") &&
+      OP_REQUIRE(&op, saved->device->cx == cx, "the saved state belongs to another context") &&
+      OP_REQUIRE(&op, r.dy && r.dy_count == saved->of_kind[ENTRY_RESULT],
+                 "backward needs a dy for each of %d results, got %d", saved->of_kind[ENTRY_RESULT],
+                 r.dy ? r.dy_count : 0) &&
+      op_device(&op, saved->device->id)) {
+    run_backward(&op, saved, &r);
+  }
+  gk_status status = op_end(&op);
+  for (int i = 0; status != GK_OK && i < r.grad_count; i++) {
+    gk_sparse_release(r.grads[i].sparse);
+    r.grads[i].sparse = NULL;
+  }
+  return status;
 }
 
 gk_status gk_backward(gk_context *cx, const gk_saved *saved, const gk_tensor *const *dy,
                       int dy_count, gk_grad *grads, int grad_count) {
-  op_frame op = op_begin(cx, saved ? saved->op : "backward");
-  if (OP_REQUIRE(&op, saved, "the saved state is missing") &&
-      OP_REQUIRE(&op, saved->device->cx == cx, "the saved state belongs to another context") &&
-      OP_REQUIRE(&op, dy && dy_count == saved->of_kind[ENTRY_RESULT],
-                 "backward needs a dy for each of %d results, got %d", saved->of_kind[ENTRY_RESULT],
-                 dy ? dy_count : 0) &&
-      op_device(&op, saved->device->id)) {
-    run_backward(&op, saved, dy, grads, grads ? grad_count : 0);
-  }
-  return op_end(&op);
+  return backward(cx, saved, (request){dy, dy_count, NULL, grads, grad_count});
+}
+
+gk_status gk_sparse_backward(gk_context *cx, const gk_saved *saved, const gk_sparse *dy,
+                             gk_grad *grads, int grad_count) {
+  if (!dy) return gk_backward(cx, saved, NULL, 0, grads, grad_count);
+  const gk_tensor *blocks = dy->blocks;
+  return backward(cx, saved, (request){&blocks, 1, dy->layout, grads, grad_count});
 }

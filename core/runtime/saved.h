@@ -20,6 +20,13 @@ typedef struct {
   gk_tensor *const *grad;      // contiguous and like the argument; NULL where it is not wanted
   const bool *add;             // the gradient is an f32 buffer to add to: see save_weight_gradient
   int results, grads;
+
+  // Where the result or an argument is sparse, its `dy` or `grad` is packed blocks. Those of dy are
+  // contiguous and 0 where absent, and the function must make those of a gradient so.
+  const gk_layout *dy_layout;           // NULL if the result is dense
+  const gk_layout *const *grad_layout;  // per gradient; NULL if the argument is dense
+  const gk_layout *const *layout;  // per tensor; NULL unless save_sparse or save_layout kept it
+  const gk_saved *inner;           // from save_inner
 } backward_call;
 
 typedef void backward_function(op_frame *op, const backward_call *call);
@@ -42,6 +49,18 @@ void save_tensor(op_frame *op, const char *name, const gk_tensor *t);
 
 // The same, and callers can read it by name: gk_saved_tensor in C, ctx.name in Lua.
 void save_by_product(op_frame *op, const char *name, const gk_tensor *t);
+
+// The same three for sparse tensors. An op with a sparse result has no other. `argument` and `s`
+// may be NULL, and `s` takes one place among the kept tensors.
+void save_sparse_result(op_frame *op, const gk_layout *layout, const gk_tensor *blocks);
+void save_sparse_gradient(op_frame *op, const char *name, const gk_sparse *argument);
+void save_sparse(op_frame *op, const char *name, const gk_sparse *s);
+
+// Keeps a layout, or NULL. It takes one place among the kept tensors, where the tensor is NULL.
+void save_layout(op_frame *op, const gk_layout *layout);
+
+// Takes over the saved state of another op that this one is built on, and sets `*inner` to NULL.
+void save_inner(op_frame *op, gk_saved **inner);
 
 // Notes the kept tensors' versions, once the op has written its destinations.
 void saved_seal(gk_saved *saved);

@@ -1,7 +1,9 @@
 // Turns bindings into Lua functions, and ops into tables that follow the forward/backward protocol.
+#include "bind/protocol.h"
+
 #include <string.h>
 
-#include "bind/protocol.h"
+#include "bind/sparse.h"
 
 typedef enum { AS_FUNCTION, AS_CALL, AS_FORWARD } entry_point;
 
@@ -41,8 +43,14 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b) {
   lua_setfield(L, table, key);
 }
 
+// "sparse.exp" goes under "exp".
+static const char *key_of(const binding *b) {
+  const char *dot = strrchr(b->name, '.');
+  return dot ? dot + 1 : b->name;
+}
+
 void add_functions(lua_State *L, int table, const binding *list) {
-  for (const binding *b = list; b->name; b++) set_binding(L, table, b->name, b);
+  for (const binding *b = list; b->name; b++) set_binding(L, table, key_of(b), b);
 }
 
 const gk_saved *arg_saved(call *c, int index) {
@@ -74,30 +82,46 @@ gk_grad *push_gradient_list(call *c, int count) {
   return grads;
 }
 
+// Pushes an empty handle for each gradient, and returns the stack index of the first.
+static int push_gradient_handles(call *c, const gk_saved *saved) {
+  int first = lua_gettop(c->L) + 1;
+  for (int i = 0; i < gk_saved_grad_count(saved); i++) {
+    push_handle(c, gk_saved_grad_is_sparse(saved, i) ? &SPARSE_HANDLE : &TENSOR_HANDLE);
+  }
+  return first;
+}
+
+// Gives the handles from `first` on their gradients, and replaces those that get none by nil.
+static void fill_gradient_handles(lua_State *L, int first, const gk_grad *grads) {
+  for (int index = first; index <= lua_gettop(L); index++, grads++) {
+    handle *h = lua_touserdata(L, index);
+    if (grads->mode == GK_GRAD_WRITE)
+      h->object = grads->sparse ? (void *)grads->sparse : grads->tensor;
+    if (h->object) continue;
+    lua_pushnil(L);
+    lua_replace(L, index);
+  }
+}
+
 void push_gradients(call *c, const gk_saved *saved, const gk_tensor *const *dy, int dy_count,
                     gk_grad *grads) {
-  lua_State *L = c->L;
-  int count = gk_saved_grad_count(saved), first = lua_gettop(L) + 1;
-  for (int i = 0; i < count; i++) push_tensor(c);
-  CORE(c, gk_backward(c->cx, saved, dy, dy_count, grads, count));
-  for (int i = 0; i < count; i++) {
-    if (grads[i].mode == GK_GRAD_WRITE && grads[i].tensor) {
-      ((handle *)lua_touserdata(L, first + i))->tensor = grads[i].tensor;
-    } else {
-      lua_pushnil(L);
-      lua_replace(L, first + i);
-    }
-  }
+  int first = push_gradient_handles(c, saved);
+  CORE(c, gk_backward(c->cx, saved, dy, dy_count, grads, gk_saved_grad_count(saved)));
+  fill_gradient_handles(c->L, first, grads);
 }
 
 // backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), with a request per gradient.
 static int backward(call *c) {
   const gk_saved *saved = arg_saved(c, 1);
-  const gk_tensor *dy = arg_gradient(c, 2, saved);
+  const gk_sparse *sparse_dy = is_sparse(c, 2) ? arg_sparse(c, 2, "dy") : NULL;
+  const gk_tensor *dy = sparse_dy ? NULL : arg_gradient(c, 2, saved);
   int count = gk_saved_grad_count(saved), buffers = c->variant ? lua_gettop(c->L) - 2 : 0;
   gk_grad *grads = push_gradient_list(c, count);
   for (int i = 0; i < count && i < buffers; i++) grads[i] = arg_gradient_request(c, 3 + i);
-  push_gradients(c, saved, &dy, 1, grads);
+  int first = push_gradient_handles(c, saved);
+  CORE(c, sparse_dy ? gk_sparse_backward(c->cx, saved, sparse_dy, grads, count)
+                    : gk_backward(c->cx, saved, &dy, 1, grads, count));
+  fill_gradient_handles(c->L, first, grads);
   return count;
 }
 
@@ -114,7 +138,7 @@ static void set_backward(lua_State *L, const char *name, const binding pair[2]) 
 }
 
 void replace_backward(lua_State *L, int table, const binding pair[2]) {
-  lua_getfield(L, table, pair->name);
+  lua_getfield(L, table, key_of(pair));
   set_backward(L, pair->name, pair);
   lua_pop(L, 1);
 }
@@ -135,7 +159,7 @@ void add_ops(lua_State *L, int table, const binding *list) {
     lua_pushcclosure(L, op_text, 1);
     lua_setfield(L, -2, "__tostring");
     lua_setmetatable(L, -2);
-    lua_setfield(L, table, b->name);
+    lua_setfield(L, table, key_of(b));
   }
 }
 

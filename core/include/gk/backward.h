@@ -5,6 +5,7 @@
 #include "gk/context.h"
 
 typedef struct gk_tensor gk_tensor;
+typedef struct gk_sparse gk_sparse;
 
 // What one forward call keeps for its backward. It can be used any number of times.
 typedef struct gk_saved gk_saved;
@@ -15,9 +16,12 @@ typedef enum {
   GK_GRAD_SKIP,   // the gradient is not computed
 } gk_grad_mode;
 
+// For a sparse argument, `tensor` stands for the packed blocks of the gradient. With GK_GRAD_WRITE
+// and no destination it stays NULL, and `sparse` receives the gradient on the argument's layout.
 typedef struct {
   gk_tensor *tensor;
   gk_grad_mode mode;
+  gk_sparse *sparse;
 } gk_grad;
 
 // Computes the gradients that the op's comment lists, in that order. `dy` holds the gradient of
@@ -26,10 +30,17 @@ typedef struct {
 GK_API gk_status gk_backward(gk_context *cx, const gk_saved *saved, const gk_tensor *const *dy,
                              int dy_count, gk_grad *grads, int grad_count);
 
+// The same for an op whose result is sparse. `dy` must have that result's layout.
+GK_API gk_status gk_sparse_backward(gk_context *cx, const gk_saved *saved, const gk_sparse *dy,
+                                    gk_grad *grads, int grad_count);
+
 // The name of the op that made `saved`, its device, and the number of gradients that it has.
 GK_API const char *gk_saved_op(const gk_saved *saved);
 GK_API gk_device gk_saved_device(const gk_saved *saved);
 GK_API int gk_saved_grad_count(const gk_saved *saved);
+
+// Whether the gradient at this position is a sparse tensor.
+GK_API bool gk_saved_grad_is_sparse(const gk_saved *saved, int position);
 
 // A by-product that the op's comment names, or NULL. It lives as long as `saved`.
 GK_API const gk_tensor *gk_saved_tensor(const gk_saved *saved, const char *name);
