@@ -63,7 +63,7 @@ gk_status gk_layout_of_indices(gk_context *cx, const gk_layout *layout,
   }
   for (int32_t number = 0; number < v->count && op_ok(&op); number++) search_block(&op, &s, number);
   int64_t *places = s.places.items;
-  size_t count = sort_places(places, s.places.count);
+  size_t count = places ? sort_places(places, s.places.count) : 0;
   for (size_t i = 0; i < count; i++) builder_add_place(&op, &b, places[i]);
   free(places);
   return op_end_layout(&op, builder_end(&op, &b), out);

@@ -274,9 +274,7 @@ void open_layout(const tables *t) {
   static const binding helpers[] = {{"coverage", coverage}, {"terminal_size", terminal_size}, {0}};
   open_object(t);
   add_functions(t->L, t->internal, helpers);
-  lua_newtable(t->L);
-  open_layout_builders(t->L);
-  lua_setfield(t->L, t->internal, "layout");
+  open_layout_builders(t);
 
   lua_newtable(t->L);  // the families that open next fill it in
   lua_setfield(t->L, t->module, "sparse");

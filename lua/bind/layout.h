@@ -17,7 +17,7 @@ gk_layout **push_layout(call *c);
 // Adds functions whose names are "layout.NAME" to the table on top of the stack, as NAME.
 void add_layout_functions(lua_State *L, const binding *list);
 
-// Adds the builders to the table on top of the stack (layout_build.c).
-void open_layout_builders(lua_State *L);
+// Makes internal.layout, which lua/gk/layout/init.lua completes (layout_build.c).
+void open_layout_builders(const tables *t);
 
 #endif

@@ -51,7 +51,7 @@ static int import_tensors(call *c) {
   return 1;
 }
 
-// of_indices(layout, batch, row, col, options), with packed blocks: init.lua takes sparse tensors.
+// (layout, batch, row, col, options), with the packed blocks of gk.layout.of_indices' arguments.
 static int of_indices(call *c) {
   const gk_layout *layout = arg_layout(c, 1, "layout");
   const gk_tensor *index[3];
@@ -329,7 +329,7 @@ static int stack(call *c) {
   return 1;
 }
 
-void open_layout_builders(lua_State *L) {
+void open_layout_builders(const tables *t) {
   static const binding builders[] = {
       {"layout.from_blocks", from_tensor, FROM_BLOCKS},
       {"layout.from_mask", from_tensor, FROM_MASK},
@@ -337,7 +337,6 @@ void open_layout_builders(lua_State *L) {
       {"layout.from_ranges", from_ranges},
       {"layout.from_function", from_function},
       {"layout.import", import_tensors},
-      {"layout.of_indices", of_indices},
       {"layout.full", full},
       {"layout.causal", causal},
       {"layout.window", window},
@@ -347,5 +346,9 @@ void open_layout_builders(lua_State *L) {
       {"layout.stack", stack},
       {0},
   };
-  add_layout_functions(L, builders);
+  static const binding packed = {"layout.of_indices", of_indices};
+  lua_newtable(t->L);
+  add_layout_functions(t->L, builders);
+  lua_setfield(t->L, t->internal, "layout");
+  set_binding(t->L, t->internal, "of_packed_indices", &packed);
 }

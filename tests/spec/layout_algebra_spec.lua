@@ -143,3 +143,59 @@ describe("layouts", function()
     refuses("row must be from 1 to 4, got 0", a.has, a, 0, 1)
   end)
 end)
+
+support.on_each_device("layout.of_indices", function()
+  local NAMES = { "batch", "row", "col" }
+
+  it("gives the blocks that the present indices name", function()
+    math.randomseed(7)
+    gk.seed(7)
+    local shape, target = { 2, 9, 6 }, { 3, 40, 50 }
+    local options = { batch = 3, rows = 40, cols = 50 }
+    for _, axes in ipairs({ { 1 }, { 2 }, { 3 }, { 1, 3 }, { 1, 2, 3 } }) do
+      local layout, rule = rules.random(shape, 4)
+      local index, values, touched = {}, {}, {}
+      for _, axis in ipairs(axes) do
+        local dense = gk.randint(target[axis], shape):to(axis == 2 and "i32" or "i64")
+        index[NAMES[axis]], values[axis] = gk.sparse.from_dense(dense, layout), dense:totable()
+      end
+      local function block_of(i, j, b)
+        return ("%d %d %d"):format(b, math.ceil(i / 4), math.ceil(j / 4))
+      end
+      rules.mask(shape, function(i, j, b)
+        local to = { b, i, j }
+        for _, axis in ipairs(axes) do
+          to[axis] = values[axis][b][i][j] + 1
+        end
+        local place = block_of(to[2], to[3], to[1])
+        touched[place] = touched[place] or rule(i, j, b)
+      end)
+      local got = L.of_indices(index, options)
+      rules.check(got, target, 4, function(i, j, b)
+        return touched[block_of(i, j, b)]
+      end)
+      if #axes == 1 then
+        assert.equal(got, L.of_indices(index[NAMES[axes[1]]], axes[1], options))
+        assert.equal(got, L.of_indices(index[NAMES[axes[1]]], axes[1] - 4, options))
+      end
+    end
+  end)
+
+  it("refuses wrong indices", function()
+    local fives = gk.full({ 1, 4, 4 }, 5, { dtype = "i64" })
+    local index = gk.sparse.from_dense(fives, L.full({ rows = 4, block = 2 }))
+    local other = gk.sparse.from_dense(fives, L.causal({ rows = 4, block = 2 }))
+    local function refuses(text, ...)
+      local arguments = { ... }
+      fails(function()
+        L.of_indices(table.unpack(arguments))
+      end, "layout.of_indices: " .. text)
+    end
+    refuses("column 5 is outside 0 .. 3, as given by index", index, 3)
+    refuses("row 2 is outside 0 .. 1, as the position", index, 3, { rows = 2, cols = 6 })
+    refuses("axis must be 1, 2 or 3", index, 0)
+    refuses("index must be a sparse tensor, got a tensor", fives, 3)
+    refuses("the indices lie on different layouts", { row = index, col = other })
+    refuses("index must have at least one of", {})
+  end)
+end)

@@ -16,8 +16,6 @@ local layout_axis = check.number_reader("1, 2 or 3, or -1, -2 or -3", function(v
   return AXES[math.abs(value)] ~= nil
 end)
 
-local of_packed_indices = layout.of_indices
-
 ---@param indices table<string, any> sparse tensors by the names in AXES
 ---@param options table?
 ---@return gk.Layout
@@ -37,7 +35,7 @@ local function of_named_indices(indices, options)
   if not shared then
     check.fail(WHO, "index must have at least one of batch, row and col")
   end
-  return of_packed_indices(shared, blocks[1], blocks[2], blocks[3], options)
+  return internal.of_packed_indices(shared, blocks[1], blocks[2], blocks[3], options)
 end
 
 ---The whole blocks that a gather or scatter touches. Takes (index, axis, options), or a table of

@@ -117,10 +117,11 @@ function picture.picture(layout, options)
   local shown, lines = math.min(entries, fitting), { summary(layout) }
   for entry = 1, shown do
     for y, row in ipairs(shades(layout, entry, cells)) do
+      local drawn = {}
       for x, shade in ipairs(row) do
-        row[x] = glyphs[shade]
+        drawn[x] = glyphs[shade]
       end
-      lines[y + 1] = (entry > 1 and lines[y + 1] .. GAP or "") .. table.concat(row)
+      lines[y + 1] = (entry > 1 and lines[y + 1] .. GAP or "") .. table.concat(drawn)
     end
   end
   lines[#lines + 1] = scale_note(cells, shown, entries)
