@@ -31,4 +31,10 @@ static inline void store_row(void *matrix, row_layout rows, int64_t row, const f
   store_span(element_at(matrix, rows.dtype, row * rows.length), rows.dtype, 1, from, rows.length);
 }
 
+// Writes each term of the sum to `terms`, which may be `x`.
+exp_sum sum_exponentials(float *terms, const float *x, int64_t length);
+
+// Turns dy into the gradient of the row whose softmax, or log_softmax, is y.
+void differentiate_softmax(float *dy, const float *y, int64_t length, bool logarithm);
+
 #endif

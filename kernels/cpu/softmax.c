@@ -2,8 +2,7 @@
 #include "cpu/rows.h"
 #include "rowwise.h"
 
-// Writes each term of the sum to `terms`, which may be `x`.
-VECTORISED static exp_sum sum_exponentials(float *terms, const float *x, int64_t length) {
+VECTORISED exp_sum sum_exponentials(float *terms, const float *x, int64_t length) {
   float shift = -FLT_MAX;
 #pragma omp simd reduction(max : shift)
   for (int64_t i = 0; i < length; i++) shift = x[i] > shift ? x[i] : shift;
@@ -37,17 +36,19 @@ gk_status cpu_softmax(queue *q, const softmax_args *args) {
   return for_each_row(q, rows.count, rows.length, float_rows(rows, 2), softmax_row, args);
 }
 
-VECTORISED static void softmax_backward_row(const row_worker *worker, int64_t row) {
-  const softmax_backward_args *args = worker->args;
-  int64_t length = args->rows.length;
-  bool logarithm = args->logarithm;
-  float *y = load_row(worker->workspace, args->y, args->rows, row);
-  float *dy = load_row(y + length, args->dy, args->rows, row);
+VECTORISED void differentiate_softmax(float *dy, const float *y, int64_t length, bool logarithm) {
   double total = 0;
 #pragma omp simd reduction(+ : total)
   for (int64_t i = 0; i < length; i++) total += softmax_term(logarithm, y[i], dy[i]);
   for (int64_t i = 0; i < length; i++)
     dy[i] = softmax_gradient(logarithm, y[i], dy[i], (float)total);
+}
+
+static void softmax_backward_row(const row_worker *worker, int64_t row) {
+  const softmax_backward_args *args = worker->args;
+  float *y = load_row(worker->workspace, args->y, args->rows, row);
+  float *dy = load_row(y + args->rows.length, args->dy, args->rows, row);
+  differentiate_softmax(dy, y, args->rows.length, args->logarithm);
   store_row(args->dx, args->rows, row, dy);
 }
 

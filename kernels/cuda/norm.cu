@@ -10,73 +10,92 @@ namespace {
 constexpr int64_t SLAB_THREADS = 1 << 17;  // enough to fill a large GPU
 constexpr int64_t MOST_SLABS = 4096, LEAST_SLAB_ROWS = 8;
 
-__device__ float8 load_columns(const team &t, const column_vector &v, int64_t column,
-                               float fallback) {
-  if (v.data) return load_some(v.data, v.dtype, column, t.length - column);
-  float8 same;
-  EACH_ELEMENT(i) same.at[i] = fallback;
-  return same;
+// A kernel of teams with room for a weight and a bias beside its handful.
+#define NORM_KERNEL __global__ __maxnreg__(96)
+
+template <typename Form>
+__device__ float8 load_columns(const team &t, const column_vector &v, int step, float fallback) {
+  if (!v.data) {
+    float8 same;
+    EACH_ELEMENT(i) same.at[i] = fallback;
+    return same;
+  }
+  if (Form::WHOLE) return load_vector(v.data, v.dtype, t.column(step));
+  return load_some(v.data, v.dtype, t.column(step), t.width(step));
 }
 
 // The mean over the row of term(x).
-template <typename Term>
-__device__ float row_mean(const team &t, const void *matrix, Term term) {
+template <typename Share, typename Term>
+__device__ __forceinline__ float row_mean(Share &share, Term term) {
   float sum = 0;
-  TEAM_LOOP(column, t) {
-    float8 x = t.load(matrix, column);
-    int valid = int(min64(t.length - column, VECTOR));
-    EACH_ELEMENT(i) sum += i < valid ? term(x.at[i]) : 0;
-  }
-  return t.mean(sum);
+  share.read([&](piece<1> &p) {
+    EACH_ELEMENT(i) sum += p.present >> i & 1 ? term(p.of[0].at[i]) : 0;
+  });
+  return share.team.mean(sum);
 }
 
-__device__ row_moments moments_of(const team &t, const row_norm_args &args) {
+template <typename Share>
+__device__ __forceinline__ row_moments moments_of(Share &share, const row_norm_args &args) {
+  const team &t = share.team;
   row_moments m = {};
   if (args.centred) {
     if (t.has_row) m.pivot = load_float(args.x, t.rows.dtype, t.row * t.length);
-    m.offset = row_mean(t, args.x, [=](float x) { return x - m.pivot; });
+    m.offset = row_mean(share, [=](float x) { return x - m.pivot; });
   }
-  float variance = row_mean(t, args.x, [=](float x) { return centre(m, x) * centre(m, x); });
+  float variance = row_mean(share, [=](float x) { return centre(m, x) * centre(m, x); });
   m.scale = rsqrtf(variance + args.eps);
   return m;
 }
 
-TEAM_KERNEL void normalise_rows(const __grid_constant__ row_norm_args args, int team_size) {
+template <typename Form>
+NORM_KERNEL void normalise_rows(const __grid_constant__ row_norm_args args, int team_size) {
   team t(args.rows, team_size);
-  row_moments m = moments_of(t, args);
+  held_share<Form, team> share(t, args.rows.dtype, args.x);
+  row_moments m = moments_of(share, args);
   if (args.moments && t.leads()) args.moments[t.row] = m;
-  TEAM_LOOP(column, t) {
-    float8 x = t.load(args.x, column), weight = load_columns(t, args.weight, column, 1);
-    float8 bias = load_columns(t, args.bias, column, 0);
-    EACH_ELEMENT(i) x.at[i] = normalise(m, x.at[i]) * weight.at[i] + bias.at[i];
-    t.store(args.y, column, x);
-  }
+  share.write(args.y, [&](piece<1> &p) {
+    float8 &x = p.of[0], weight = load_columns<Form>(t, args.weight, p.step, 1);
+    EACH_ELEMENT(i) x.at[i] = normalise(m, x.at[i]) * weight.at[i];
+    if (!args.bias.data) return x;
+    float8 bias = load_columns<Form>(t, args.bias, p.step, 0);
+    EACH_ELEMENT(i) x.at[i] += bias.at[i];
+    return x;
+  });
 }
 
-__device__ float8 weighted_dy(const team &t, const row_norm_backward_args &args, int64_t column) {
-  float8 g = t.load(args.dy, column), weight = load_columns(t, args.weight, column, 1);
-  EACH_ELEMENT(i) g.at[i] *= weight.at[i];
-  return g;
-}
-
-TEAM_KERNEL void input_gradient(const __grid_constant__ row_norm_backward_args args,
+template <typename Form>
+NORM_KERNEL void input_gradient(const __grid_constant__ row_norm_backward_args args,
                                 int team_size) {
   team t(args.rows, team_size);
+  held_share<Form, team, 2> share(t, args.rows.dtype, args.x, args.dy);
   row_moments m = t.has_row ? args.moments[t.row] : row_moments{};
+  auto weighted_dy = [&](const piece<2> &p) {
+    float8 g = load_columns<Form>(t, args.weight, p.step, 1);
+    EACH_ELEMENT(i) g.at[i] *= p.of[1].at[i];
+    return g;
+  };
   float sum_g = 0, sum_gx = 0;
-  TEAM_LOOP(column, t) {
-    float8 x = t.load(args.x, column), g = weighted_dy(t, args, column);
+  share.read([&](piece<2> &p) {
+    float8 g = weighted_dy(p);
     EACH_ELEMENT(i) {
       sum_g += g.at[i];
-      sum_gx += g.at[i] * centre(m, x.at[i]);
+      sum_gx += g.at[i] * centre(m, p.of[0].at[i]);
     }
-  }
+  });
   float mean_g = args.centred ? t.mean(sum_g) : 0, mean_gx = t.mean(sum_gx) * m.scale;
-  TEAM_LOOP(column, t) {
-    float8 x = t.load(args.x, column), g = weighted_dy(t, args, column);
-    EACH_ELEMENT(i) g.at[i] = norm_gradient(m, x.at[i], g.at[i], mean_g, mean_gx);
-    t.store(args.dx, column, g);
-  }
+  share.write(args.dx, [&](piece<2> &p) {
+    float8 g = weighted_dy(p);
+    EACH_ELEMENT(i) g.at[i] = norm_gradient(m, p.of[0].at[i], g.at[i], mean_g, mean_gx);
+    return g;
+  });
+}
+
+gk_status row_gradients(queue *q, const row_norm_backward_args &args) {
+  bool whole = has_whole_vectors(args.rows, args.x, args.dy, args.dx, args.weight.data);
+  return with_form(args.rows.dtype, whole, [&](auto form) {
+    using Form = decltype(form);
+    return launch_teams<HELD_SHARE<Form, 2>>(q, input_gradient<Form>, args);
+  });
 }
 
 // Slab s is rows s, s + slabs, and so on. Both arrays are [slabs, pitch].
@@ -139,11 +158,16 @@ gk_status column_gradients(queue *q, const row_norm_backward_args &args) {
 }  // namespace
 
 gk_status cuda_row_norm(queue *q, const row_norm_args *args) {
-  return args->rows.length == 0 ? GK_OK : launch_teams(q, normalise_rows, *args);
+  if (args->rows.length == 0) return GK_OK;
+  bool whole = has_whole_vectors(args->rows, args->x, args->y, args->weight.data, args->bias.data);
+  return with_form(args->rows.dtype, whole, [&](auto form) {
+    using Form = decltype(form);
+    return launch_teams<HELD_SHARE<Form>>(q, normalise_rows<Form>, *args);
+  });
 }
 
 gk_status cuda_row_norm_backward(queue *q, const row_norm_backward_args *args) {
   if (args->rows.length == 0) return GK_OK;
-  if (args->dx) TRY(launch_teams(q, input_gradient, *args));
+  if (args->dx) TRY(row_gradients(q, *args));
   return args->dweight.data || args->dbias.data ? column_gradients(q, *args) : GK_OK;
 }

@@ -1,65 +1,30 @@
-// Softmax, logsumexp and cross-entropy, with a team for each row. The maximum and the sum come from
-// one pass: each thread rescales its sum when its maximum grows.
+// Softmax, logsumexp and cross-entropy, with a team for each row.
+#include "cuda/softmax.cuh"
 #include "cuda/team.cuh"
-#include "rowwise.h"
 
 namespace {
 
-__device__ exp_sum shifted_to(exp_sum s, float shift) {
-  return {shift, s.sum * exp_float(s.shift - shift)};
-}
-
-__device__ exp_sum sum_exponentials(const team &t, const void *matrix) {
-  exp_sum s = {-FLT_MAX, 0};
-  TEAM_LOOP(column, t) {
-    float8 x = t.load(matrix, column);
-    int valid = int(min64(t.length - column, VECTOR));
-    float largest = s.shift;
-    EACH_ELEMENT(i) {
-      if (i >= valid) x.at[i] = -INFINITY;
-      largest = fmaxf(largest, x.at[i]);
-    }
-    s = shifted_to(s, fminf(largest, FLT_MAX));
-    EACH_ELEMENT(i) s.sum += exp_float(x.at[i] - s.shift);
-  }
-  s = shifted_to(s, t.fold(s.shift, fold_max()));
-  return {s.shift, t.fold(s.sum, fold_sum())};
-}
-
+template <typename Form>
 TEAM_KERNEL void softmax(const __grid_constant__ softmax_args args, int team_size) {
   team t(args.rows, team_size);
-  exp_sum s = sum_exponentials(t, args.x);
-  float inverse = inverse_sum(s), logarithm = log_sum(s);
-  TEAM_LOOP(column, t) {
-    float8 x = t.load(args.x, column);
-    EACH_ELEMENT(i) {
-      float shifted = x.at[i] - s.shift;
-      x.at[i] = args.logarithm ? shifted - logarithm : exp_float(shifted) * inverse;
-    }
-    t.store(args.y, column, x);
-  }
+  held_share<Form, team> share(t, args.rows.dtype, args.x);
+  softmax_row(share, {}, args.logarithm, args.y);
 }
 
+template <typename Form>
 TEAM_KERNEL void softmax_backward(const __grid_constant__ softmax_backward_args args,
                                   int team_size) {
   team t(args.rows, team_size);
-  float total = 0;
-  TEAM_LOOP(column, t) {
-    float8 y = t.load(args.y, column), dy = t.load(args.dy, column);
-    EACH_ELEMENT(i) total += softmax_term(args.logarithm, y.at[i], dy.at[i]);
-  }
-  total = t.fold(total, fold_sum());
-  TEAM_LOOP(column, t) {
-    float8 y = t.load(args.y, column), dy = t.load(args.dy, column);
-    EACH_ELEMENT(i) dy.at[i] = softmax_gradient(args.logarithm, y.at[i], dy.at[i], total);
-    t.store(args.dx, column, dy);
-  }
+  held_share<Form, team, 2> share(t, args.rows.dtype, args.y, args.dy);
+  softmax_gradient_row(share, 1, args.logarithm, args.dx);
 }
 
+template <typename Form>
 TEAM_KERNEL void logsumexp(const __grid_constant__ logsumexp_args args, int team_size,
                            fault_sink faults) {
   team t(args.rows, team_size);
-  exp_sum s = sum_exponentials(t, args.x);
+  held_share<Form, team> share(t, args.rows.dtype, args.x);
+  exp_sum s = sum_exponentials(share, {});
   if (t.leads()) finish_logsumexp(&args, t.row, s, faults);
 }
 
@@ -99,15 +64,26 @@ __global__ __launch_bounds__(LARGEST_TEAM) void total_loss(
 }  // namespace
 
 gk_status cuda_softmax(queue *q, const softmax_args *args) {
-  return launch_teams(q, softmax, *args);
+  return with_form(args->rows.dtype, has_whole_vectors(args->rows, args->x, args->y),
+                   [&](auto form) {
+                     using Form = decltype(form);
+                     return launch_teams<HELD_SHARE<Form>>(q, softmax<Form>, *args);
+                   });
 }
 
 gk_status cuda_softmax_backward(queue *q, const softmax_backward_args *args) {
-  return launch_teams(q, softmax_backward, *args);
+  bool whole = has_whole_vectors(args->rows, args->y, args->dy, args->dx);
+  return with_form(args->rows.dtype, whole, [&](auto form) {
+    using Form = decltype(form);
+    return launch_teams<HELD_SHARE<Form, 2>>(q, softmax_backward<Form>, *args);
+  });
 }
 
 gk_status cuda_logsumexp(queue *q, const logsumexp_args *args) {
-  return launch_teams(q, logsumexp, *args, queue_faults(q, "labels"));
+  return with_form(args->rows.dtype, has_whole_vectors(args->rows, args->x), [&](auto form) {
+    using Form = decltype(form);
+    return launch_teams<HELD_SHARE<Form>>(q, logsumexp<Form>, *args, queue_faults(q, "labels"));
+  });
 }
 
 gk_status cuda_logsumexp_backward(queue *q, const logsumexp_backward_args *args) {

@@ -4,8 +4,19 @@ local support = require("support")
 local close, fails, noise, numbers = support.close, support.fails, support.noise, support.numbers
 local INF, NAN = math.huge, 0 / 0
 
--- Rows for one thread, part of a warp, a warp and a block; aligned and not; and many rows.
-local SHAPES = { { 3, 1 }, { 131, 7 }, { 9, 40 }, { 5, 300 }, { 3, 1024 }, { 2, 8203 }, { 600, 3 } }
+-- Rows for one thread, part of a warp, a warp and a block; aligned and not; too long for the
+-- registers; and many rows.
+local SHAPES = {
+  { 3, 1 },
+  { 131, 7 },
+  { 9, 40 },
+  { 5, 300 },
+  { 3, 1024 },
+  { 2, 2056 },
+  { 2, 8203 },
+  { 1, 33000 },
+  { 600, 3 },
+}
 
 local function each_case(check)
   for _, dtype in ipairs(support.FLOAT_TYPES) do
