@@ -24,6 +24,7 @@ typedef struct {
   int32_t row, col, rows, cols;  // in the output
   int32_t depth;                 // the length of the reduction
   window a, b;
+  int32_t first_term, first_piece;  // a block-sparse tile has these in place of windows
 } tile;
 
 typedef struct {

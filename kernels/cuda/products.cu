@@ -19,3 +19,7 @@ gk_status cuda_product_list(queue *q, const product_list_args *args) {
   if (fast < args->count) TRY(portable_list(q, {args->kind, list + fast, args->count - fast}));
   return fast > 0 ? hopper_list(q, {args->kind, list, fast}) : GK_OK;
 }
+
+gk_status cuda_sparse_product(queue *q, const sparse_product_args *args) {
+  return hopper_takes(q, *args) ? hopper_sparse(q, *args) : portable_sparse(q, *args);
+}

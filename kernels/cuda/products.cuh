@@ -4,12 +4,16 @@
 #include <stdlib.h>
 
 #include "cuda/cuda.cuh"
-#include "schedule.h"
+#include "strips.h"
 
 bool hopper_takes(queue *q, product_kind kind, const product &p);
 gk_status hopper_grouped(queue *q, const grouped_product_args &args);
 gk_status hopper_list(queue *q, const product_list_args &args);
 
+bool hopper_takes(queue *q, const sparse_product_args &args);
+gk_status hopper_sparse(queue *q, const sparse_product_args &args);
+
+gk_status portable_sparse(queue *q, const sparse_product_args &args);
 gk_status portable_grouped(queue *q, const grouped_product_args &args);
 gk_status portable_list(queue *q, const product_list_args &args);
 

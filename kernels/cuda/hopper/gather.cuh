@@ -1,7 +1,9 @@
 // The tile pipeline's row gather, by cp.async. TMA has none.
 #pragma once
 
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/dense_loader.cuh"
+
+constexpr int GATHER_THREADS = 2 * WARP;
 
 // Eight threads copy a line, so the two warps copy eight lines at a time, and a thread has one
 // chunk of every eighth line. Each lane looks up one of its warp's 32 lines of a panel for all the
@@ -71,7 +73,7 @@ __device__ inline void gather_output_rows(pipeline &shared, ring<STAGES> &place,
                               : rows.w,
                  step * PANEL);
 #pragma unroll
-      for (int i = 0; i < chunks.COUNT; i++) chunks.copy(to.a[panel], i, 0, chunks.col < x.cols);
+      for (int i = 0; i < chunks.COUNT; i++) chunks.copy(to.wide[panel], i, 0, chunks.col < x.cols);
       chunks.keep_addresses(x);
     }
     shared.loaded[place.index()].arrive_after_copies();
@@ -97,7 +99,7 @@ __device__ void gather_reduction(pipeline &shared, ring<STAGES> &place, const ma
     for (int i = 0; i < chunks.COUNT; i++) {
 #pragma unroll
       for (int panel = 0; panel < PANELS; panel++) {
-        chunks.copy(GATHER == GATHER_A ? to.a[0] : to.b[0], i, panel,
+        chunks.copy(GATHER == GATHER_A ? to.wide[0] : to.narrow[0], i, panel,
                     first + own_line + i * GATHER_PASS >= 0 && chunks.col + panel * PANEL < end);
       }
     }
@@ -106,19 +108,19 @@ __device__ void gather_reduction(pipeline &shared, ring<STAGES> &place, const ma
   }
 }
 
-template <typename V>
-__device__ void run_gather(pipeline &shared, const plan &p) {
+template <typename Op>
+__device__ void run_gather(pipeline &shared, const dense_plan &p) {
   ring<JOBS> jobs;
   ring<STAGES> place;
   for (;;) {
     const int index = next_job(shared, jobs);
     const job &j = shared.jobs[index];
-    window w = V::GATHER == GATHER_A ? j.at.a : j.at.b;
+    window w = Op::GATHER == GATHER_A ? j.at.a : j.at.b;
     if (j.steps == 0) return;
-    if (V::GATHER == GATHER_B) {
+    if (Op::GATHER == GATHER_B) {
       w.col += cluster_rank() * BLOCK_WIDTH;
       gather_reduction<GATHER_B>(shared, place, p.single.b, w, p.single.b.cols, j.steps);
-    } else if (V::A_TRANSPOSED) {
+    } else if (Op::A_TRANSPOSED) {
       gather_reduction<GATHER_A>(shared, place, p.single.a, w, w.col + j.at.rows, j.steps);
     } else {
       gather_output_rows(shared, place, p.single.a, w, j.steps);

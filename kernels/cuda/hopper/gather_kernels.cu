@@ -1,14 +1,13 @@
-// The pipeline's kernels that gather the rows of one operand: those of the expert layer.
-#include "cuda/hopper/kernels.cuh"
-#include "cuda/hopper/product_kernel.cuh"
+// The kernels that gather the rows of one operand: those of the expert layer.
+#include "cuda/hopper/dense.cuh"
 
-gk_status launch_gathering(queue *q, const plan &p) {
-  if (p.order.kind.epilogue == EPILOGUE_SWIGLU) {
-    return launch_pipeline<variant<FORM_NT, GATHER_A, EPILOGUE_SWIGLU>>(q, p);
+gk_status launch_gathering(queue *q, const dense_plan &p) {
+  switch (p.order.kind.form) {
+    case FORM_NT: return launch_pipeline<dense_op<FORM_NT, GATHER_A, drain<swiglu_finisher>>>(q, p);
+    case FORM_NN:
+      return launch_pipeline<dense_op<FORM_NN, GATHER_A, drain<swiglu_backward_finisher>>>(q, p);
+    default:
+      return p.single.a.gather ? launch_weight_gradient<GATHER_A>(q, p)
+                               : launch_weight_gradient<GATHER_B>(q, p);
   }
-  if (p.order.kind.epilogue == EPILOGUE_SWIGLU_BACKWARD) {
-    return launch_pipeline<variant<FORM_NN, GATHER_A, EPILOGUE_SWIGLU_BACKWARD>>(q, p);
-  }
-  if (p.single.a.gather) return launch_weight_gradient<GATHER_A>(q, p);
-  return launch_weight_gradient<GATHER_B>(q, p);
 }

@@ -1,7 +1,7 @@
 // The host's side of the Hopper pipeline: which products it takes, their tiles and their maps.
 #include <cudaTypedefs.h>
 
-#include "cuda/hopper/kernels.cuh"
+#include "cuda/hopper/plans.cuh"
 #include "cuda/products.cuh"
 
 namespace {
@@ -10,41 +10,61 @@ int knob(const char *name, int fallback) {
   return v ? atoi(v) : fallback;
 }
 
-// Both loaders move 16-byte chunks. The gather has no partial chunks, and a 32-bit pitch in bytes.
-bool is_loadable(const matrix &x) {
-  return x.rows > 0 && x.cols > 0 && is_aligned(x.data, 16) && x.pitch % 8 == 0 &&
-         x.pitch <= INT32_MAX && (!x.gather || x.cols % 8 == 0);
+// TMA moves whole 16-byte chunks.
+bool is_loadable(const matrix_stack &x) {
+  return x.count > 0 && x.rows > 0 && x.cols > 0 && is_aligned(x.data, 16) && x.pitch % 8 == 0 &&
+         x.pitch > 0 && x.pitch <= INT32_MAX &&
+         (x.count == 1 || (x.spacing % 8 == 0 && x.spacing > 0));
 }
 
-// Maps a matrix as columns, y and z, where a step of y is one row and a step of z is `z_rows` rows.
-// operand_box says what each form uses them for. The origin must be the matrix's own: the copy
-// engine touches memory there on behalf of elements that are out of bounds.
-gk_status encode_matrix(queue *q, const matrix &x, int y_size, int z_rows, int lines,
-                        CUtensorMap *map) {
-  if (x.gather) return GK_OK;
-  const cuuint64_t pitch = x.pitch * 2;
-  const cuuint64_t sizes[] = {cuuint64_t(x.cols), cuuint64_t(y_size), cuuint64_t(x.rows / z_rows)};
-  const cuuint64_t strides[] = {pitch, pitch * z_rows};
-  const cuuint32_t box[] = {PANEL, cuuint32_t(lines), 1}, steps[] = {1, 1, 1};
+// `count` matrices of `rows` rows, that start `rows_apart` rows from each other.
+matrix_stack stacked(const matrix &x, int count, int rows, int rows_apart) {
+  return {x.data, x.pitch, x.pitch * rows_apart, count, rows, x.cols};
+}
+
+// The gather has no partial chunks.
+bool is_loadable(const matrix &x) {
+  return is_loadable(stacked(x, 1, x.rows, 0)) && (!x.gather || x.cols % 8 == 0);
+}
+
+// Maps a stack for boxes of `lines` by `length` elements. The origin must be the stack's own: the
+// copy engine touches memory there on behalf of elements that are out of bounds.
+gk_status encode_stack(queue *q, const matrix_stack &x, int lines, int length, CUtensorMap *map) {
+  const cuuint64_t sizes[] = {cuuint64_t(x.cols), cuuint64_t(x.rows), cuuint64_t(x.count)};
+  const cuuint64_t strides[] = {2 * cuuint64_t(x.pitch),
+                                2 * cuuint64_t(x.count > 1 ? x.spacing : x.pitch)};
+  const cuuint32_t box[] = {cuuint32_t(length), cuuint32_t(lines), 1}, steps[] = {1, 1, 1};
+  const CUtensorMapSwizzle swizzle = length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
   auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
   CUresult result =
       encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(x.data), sizes, strides,
-             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CUtensorMapL2promotion(knob("GK_X_PROMO", 3)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return GK_OK;
   return queue_fail(q, GK_ERROR_DEVICE, "the driver refuses to map a %d by %d matrix (error %d)",
                     x.rows, x.cols, int(result));
 }
 
+// operand_box reads these stacks. In FORM_TN a matrix starts at every row.
+matrix_stack stack_for(product_form form, const product &p, bool is_b) {
+  const matrix &x = is_b ? p.b : p.a;
+  if (form == FORM_TN) return stacked(x, x.rows, PANEL, 1);
+  const int rows = form == FORM_NN && is_b ? p.a.cols : x.rows;
+  return stacked(x, x.rows / rows, rows, rows);
+}
+
 gk_status encode_operands(queue *q, product_kind kind, const product &p, operand_maps *maps) {
-  if (kind.form == FORM_TN) {
-    TRY(encode_matrix(q, p.a, PANEL, 1, PANEL, &maps->a));
-    return encode_matrix(q, p.b, PANEL, 1, PANEL, &maps->b);
-  }
-  const int b_rows = kind.form == FORM_NN ? p.a.cols : p.b.rows;
   const int b_lines = kind.epilogue == EPILOGUE_SWIGLU ? PAIR_RUN : PANEL;
-  TRY(encode_matrix(q, p.a, p.a.rows, p.a.rows, PANEL, &maps->a));
-  return encode_matrix(q, p.b, b_rows, b_rows, b_lines, &maps->b);
+  if (!p.a.gather) TRY(encode_stack(q, stack_for(kind.form, p, false), PANEL, PANEL, &maps->a));
+  if (!p.b.gather) TRY(encode_stack(q, stack_for(kind.form, p, true), b_lines, PANEL, &maps->b));
+  return GK_OK;
+}
+
+gk_status encode_boxes(queue *q, const matrix_stack &x, operand_format format, CUtensorMap *map) {
+  return encode_stack(q, x, format.transposed ? format.along : format.across, format.line_length(),
+                      map);
 }
 
 // The rule for tiles. `count(tiling)` estimates how many the launch would have.
@@ -65,9 +85,8 @@ tiling choose_tiling(const queue *q, product_form form, bool worth_sharing, Coun
   return shape;
 }
 
-gk_status run(queue *q, plan &p) {
-  q->path = "hopper";
-  p.counter = cuda_of(q)->tile_counter;
+gk_status run(queue *q, dense_plan &p) {
+  p.cluster = p.order.tiling.width / BLOCK_WIDTH;
   p.experiment = knob("GK_X_FLAGS", 0);
   return p.single.a.gather || p.single.b.gather ? launch_gathering(q, p) : launch_plain(q, p);
 }
@@ -97,10 +116,9 @@ gk_status hopper_grouped(queue *q, const grouped_product_args &args) {
   tiling shape = choose_tiling(q, form, !whole.a.gather && height > PANEL, [&](tiling t) {
     return groups * tile_count(t, height, whole.out.n);
   });
-  plan p = {};
+  dense_plan p = {};
   p.single = whole;
   p.order = grouped_schedule(&args, shape);
-  TRY(check_slots(q, &p.order));
   TRY(encode_operands(q, args.kind, whole, &p.maps));
   return run(q, p);
 }
@@ -124,9 +142,29 @@ gk_status hopper_list(queue *q, const product_list_args &args) {
   };
   uploaded_list list;
   TRY(upload_list(q, args, shape, args.count * sizeof(operand_maps), encode_all, &list));
-  plan p = {};
+  dense_plan p = {};
   p.listed_maps = static_cast<operand_maps *>(list.extra);
   p.listed = list.products;
   p.order = list.order;
   return run(q, p);
+}
+
+bool hopper_takes(queue *q, const sparse_product_args &args) {
+  return cuda_of(q)->hopper && args.dtype != GK_F32 && is_loadable(args.a) && is_loadable(args.b) &&
+         strip_pitch(&args) % 8 == 0 && is_aligned(args.out, 16);
+}
+
+gk_status hopper_sparse(queue *q, const sparse_product_args &args) {
+  const int in_block = min32(args.block, PANEL), along = args.terms ? in_block : PANEL;
+  sparse_plan p = {};
+  p.order = strip_schedule(&args, STRIP_WIDTH);
+  p.cluster = 1;
+  p.product = args;
+  p.a_format = {args.a.transposed, in_block, along, args.block};
+  p.b_format = {args.b.transposed, args.pieces ? in_block : PANEL, along, PANEL};
+  p.a_slices = slice_descriptors(p.a_format);
+  p.b_slices = slice_descriptors(p.b_format);
+  TRY(encode_boxes(q, args.a, p.a_format, &p.maps.a));
+  TRY(encode_boxes(q, args.b, p.b_format, &p.maps.b));
+  return launch_sparse(q, p);
 }

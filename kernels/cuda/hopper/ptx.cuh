@@ -195,11 +195,18 @@ __device__ void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Stores four 8x8 matrices of 16-bit elements, transposed. Lane 8 i + r gives the address that
-// receives column r of matrix i.
-__device__ inline void store_matrices_transposed(uint32_t address, uint4 v) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
-      : "memory");
+// Stores four 8x8 matrices of 16-bit elements. Lane 8 i + r gives the address that receives row r
+// of matrix i or, with TRANSPOSE, column r.
+template <bool TRANSPOSE>
+__device__ void store_matrices(uint32_t address, uint4 v) {
+  if (TRANSPOSE) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+        "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+        : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
+  }
 }

@@ -20,14 +20,46 @@ struct accumulator {
   float at[SIZE];
 };
 
-// Describes the `slice`th 16 steps of the reduction in the panels from `address` on. The fields, in
-// units of 16 bytes: the start, from panel to panel, from 8 lines to the next 8; then the swizzle.
-template <bool TRANSPOSED>
-__device__ uint64_t describe_panels(uint32_t address, int slice) {
-  constexpr uint64_t HIGH = uint64_t(8 * LINE_BYTES / 16) << 32 | uint64_t(1) << 62;
-  uint32_t start = (address & 0x3FFFF) / 16 + slice * (TRANSPOSED ? LINE_BYTES : 2);
-  return HIGH | (start + (PANEL_BYTES / 16 << 16));
-}
+// How PANEL steps of an operand's reduction lie in shared memory: as boxes of `across` by `along`
+// elements, each swizzled by the length of its lines. With both at PANEL, the boxes are panels.
+struct operand_format {
+  static constexpr int SLICES = PANEL / 16;  // one wgmma takes 16 steps
+
+  bool transposed;
+  int across, along;
+  int extent;  // of the whole operand across the reduction
+
+  __host__ __device__ constexpr int line_length() const { return transposed ? across : along; }
+
+  // In bytes, to the box or slice that starts at `i` across and `k` along the reduction.
+  __host__ __device__ constexpr int offset(int i, int k) const {
+    return 2 * (transposed ? i * PANEL + k * across
+                           : k / along * along * extent + i * along + k % along);
+  }
+
+  // The descriptor's fields but the start, in units of 16 bytes: from box to box across the
+  // reduction, and from 8 lines to the next 8; then the swizzle.
+  __host__ __device__ constexpr uint64_t fields() const {
+    uint64_t swizzle = line_length() == 64 ? 1 : line_length() == 32 ? 2 : 3;
+    return uint64_t(PANEL * across / 8) << 16 | uint64_t(line_length()) << 32 | swizzle << 62;
+  }
+};
+
+// The descriptors of an operand's slices, but for its address.
+struct slice_descriptors {
+  uint32_t low[operand_format::SLICES] = {}, high = 0;
+
+  slice_descriptors() = default;
+  __host__ __device__ constexpr explicit slice_descriptors(operand_format format)
+      : high(uint32_t(format.fields() >> 32)) {
+    for (int i = 0; i < format.SLICES; i++)
+      low[i] = uint32_t(format.fields()) + format.offset(0, 16 * i) / 16;
+  }
+
+  __device__ uint64_t at(uint32_t address, int slice) const {
+    return uint64_t(high) << 32 | ((address & 0x3FFFF) / 16 + low[slice]);
+  }
+};
 
 // clang-format off
 #define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -55,7 +87,7 @@ __device__ uint64_t describe_panels(uint32_t address, int slice) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %130, 0;\n"                       \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type     \
                " {" SUMS_##n "}, %128, %129, p, 1, 1, %131, %132;\n}"              \
-               : BIND_64(0), BIND_64(64)                                           \
+               : BIND_64(FIRST), BIND_64(64 - FIRST)                               \
                : "l"(left), "l"(right), "r"(int(adds)), "n"(int(LEFT_TRANSPOSED)), \
                  "n"(int(RIGHT_TRANSPOSED)))
 
@@ -63,8 +95,9 @@ __device__ uint64_t describe_panels(uint32_t address, int slice) {
   if constexpr (N == n && DTYPE == GK_F16) WGMMA(n, "f16"); \
   if constexpr (N == n && DTYPE == GK_BF16) WGMMA(n, "bf16")
 
-// Starts sum = (sum if `adds`) + left right, for 16 steps of the reduction and N columns.
-template <int N, gk_dtype DTYPE, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED>
+// Starts sum = (sum if `adds`) + left right, for 16 steps of the reduction and N columns. They are
+// the sums from FIRST on: 0, or 64 for a second product of up to 128 columns.
+template <int N, gk_dtype DTYPE, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED, int FIRST = 0>
 __device__ __forceinline__ void wgmma(accumulator &sum, uint64_t left, uint64_t right, bool adds) {
   WGMMA_IF(16);  WGMMA_IF(32);  WGMMA_IF(48);  WGMMA_IF(64);
   WGMMA_IF(80);  WGMMA_IF(96);  WGMMA_IF(112); WGMMA_IF(128);
@@ -73,17 +106,12 @@ __device__ __forceinline__ void wgmma(accumulator &sum, uint64_t left, uint64_t 
 }
 // clang-format on
 
-// Starts the product of one panel by N columns, as one group that wait_products counts.
-template <int N, gk_dtype DTYPE, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED>
-__device__ __forceinline__ void multiply_panels(accumulator &sum, uint32_t left, uint32_t right,
-                                                bool adds) {
+// Bracket the wgmma calls of one group.
+__device__ inline void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-  for (int slice = 0; slice < PANEL / 16; slice++) {
-    wgmma<N, DTYPE, LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(
-        sum, describe_panels<LEFT_TRANSPOSED>(left, slice),
-        describe_panels<RIGHT_TRANSPOSED>(right, slice), adds || slice > 0);
-  }
+}
+
+__device__ inline void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

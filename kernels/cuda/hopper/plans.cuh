@@ -1,0 +1,41 @@
+// The parameters of the Hopper pipeline's kernels, and the launchers of their compiled forms.
+#pragma once
+
+#include "cuda/hopper/wgmma.cuh"
+#include "strips.h"
+
+constexpr int TILE_HEIGHT = 256, CONSUMERS = 2, BLOCK_WIDTH = CONSUMERS * PANEL;
+
+// Tile heights are multiples of this. A transposed a comes in whole panels.
+__host__ __device__ constexpr int height_unit(product_form form) {
+  return form == FORM_TN ? PANEL : 16;
+}
+
+struct operand_maps {
+  CUtensorMap a, b;
+};
+
+struct pipeline_plan {
+  operand_maps maps;  // unless each product has its own
+  schedule order;
+  unsigned *counter;
+  int cluster;  // its blocks
+  int experiment;
+};
+
+struct dense_plan : pipeline_plan {
+  product single;         // a grouped product
+  const product *listed;  // or a list, in global memory
+  const operand_maps *listed_maps;
+};
+
+struct sparse_plan : pipeline_plan {
+  sparse_product_args product;
+  operand_format a_format, b_format;
+  slice_descriptors a_slices, b_slices;
+};
+
+// Each is in a file of its own, so that they build side by side.
+gk_status launch_plain(queue *q, const dense_plan &p);
+gk_status launch_gathering(queue *q, const dense_plan &p);
+gk_status launch_sparse(queue *q, const sparse_plan &p);

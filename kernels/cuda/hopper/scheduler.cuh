@@ -1,0 +1,51 @@
+// The tile pipeline's scheduler: one thread of a cluster, which claims tiles and posts them as
+// jobs.
+#pragma once
+
+#include "cuda/hopper/pipeline.cuh"
+
+// Each cluster starts with the slot of its own number. Every slot leads to one claim, so the last
+// claim of the launch wraps the counter back to 0.
+__device__ inline int claim_slot(const pipeline_plan &p) {
+  return int(gridDim.x / cluster_size() + atomicInc(p.counter, unsigned(p.order.slots) - 1));
+}
+
+// Fills in the job of the first slot, from `slot` on, that holds a tile.
+template <typename Op>
+__device__ void find_job(const typename Op::plan &p, int slot, job &j) {
+  j.steps = 0;
+  for (; slot < p.order.slots; slot = claim_slot(p)) {
+    if (!Op::find(p, slot, j)) continue;
+    j.steps = max(parts_of(j.at.depth, PANEL), 1);  // an empty reduction is one step of zeros
+    return;
+  }
+}
+
+__device__ inline void post_job(pipeline &shared, int index) {
+  shared.job_posted[index].arrive();
+  if (cluster_size() == 1) return;
+  char *bytes = reinterpret_cast<char *>(&shared.jobs[index]);
+#pragma unroll
+  for (size_t at = 0; at < sizeof(job); at += sizeof(uint4)) {
+    uint4 word;
+    memcpy(&word, __builtin_assume_aligned(bytes + at, sizeof word), sizeof word);
+    store_in_block(bytes + at, 1, word);
+  }
+  shared.job_posted[index].publish_in(1);
+}
+
+template <typename Op>
+__device__ void run_scheduler(pipeline &shared, const typename Op::plan &p) {
+  ring<JOBS> place;
+  int slot = blockIdx.x / cluster_size();
+  for (int parity = 0;; parity ^= 1) {
+    job &j = shared.jobs[place.index()];
+    shared.job_done[place.index()].wait(place.parity() ^ 1);
+    find_job<Op>(p, slot, j);
+    post_job(shared, place.index());
+    if (j.steps == 0) return;
+    place.advance();
+    shared.job_wanted.wait(parity);
+    slot = claim_slot(p);
+  }
+}
