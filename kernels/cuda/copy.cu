@@ -1,6 +1,7 @@
 // Strided copies, casts and fills. Within one dtype, elements move bit for bit: 16 bytes a thread
-// or, when the two sides run along different axes, through tiles in shared memory. Casts and sums
-// into f32, f16 and bf16 are maps. Every other cast takes an element a thread.
+// or, when the two sides run along different axes, in squares that a thread turns in its registers;
+// unaligned ones go through tiles in shared memory. Casts and sums into f32, f16 and bf16 are maps.
+// Every other cast takes an element a thread.
 #include "cuda/chunk.cuh"
 
 namespace {
@@ -66,6 +67,49 @@ __global__ void transpose(const __grid_constant__ matrices m) {
   }
 }
 
+// A thread moves a square whose sides are 16 bytes long. A warp's squares are ABREAST side by side
+// and 4 deep, so that it writes runs of 128 bytes and reads runs of 64.
+constexpr int ABREAST = 8;
+
+template <typename Word>
+__global__ void transpose_squares(const __grid_constant__ matrices m, int64_t down, int64_t bands) {
+  constexpr int SIDE = WORDS<Word>;
+  GRID_LOOP(i, m.batch.count * bands * down * ABREAST) {
+    int64_t band = i / ABREAST / down, matrix = band / bands, at[2];
+    int64_t top = (i / ABREAST - band * down) * SIDE;
+    int64_t left = ((band - matrix * bands) * ABREAST + i % ABREAST) * SIDE;
+    if (left >= m.columns) continue;
+    walk_offsets(&m.batch, matrix, 2, at);
+    const Word *from = static_cast<const Word *>(m.batch.operand[1].data) + at[1] + top;
+    Word *to = static_cast<Word *>(m.batch.operand[0].data) + at[0] + left;
+    Word columns[SIDE][SIDE], row[SIDE];
+#pragma unroll
+    for (int c = 0; c < SIDE; c++) {
+      uint4 packed = *reinterpret_cast<const uint4 *>(from + (left + c) * m.source_column_stride);
+      memcpy(columns[c], &packed, sizeof packed);
+    }
+#pragma unroll
+    for (int r = 0; r < SIDE; r++) {
+#pragma unroll
+      for (int c = 0; c < SIDE; c++) row[c] = columns[c][r];
+      uint4 packed;
+      memcpy(&packed, row, sizeof packed);
+      // The compiler would cut a plain store into four.
+      __stwb(reinterpret_cast<uint4 *>(to + (top + r) * m.target_row_stride), packed);
+    }
+  }
+}
+
+// Whether the matrices consist of squares of this side that lie on 16 bytes.
+bool has_squares(const matrices &m, int side) {
+  const strided &to = m.batch.operand[0], &from = m.batch.operand[1];
+  int64_t bits = m.rows | m.columns | m.target_row_stride | m.source_column_stride;
+  for (int axis = 0; axis < m.batch.rank; axis++) {
+    if (m.batch.size[axis] > 1) bits |= to.stride[axis] | from.stride[axis];
+  }
+  return bits % side == 0 && is_aligned(to.data, 16) && is_aligned(from.data, 16);
+}
+
 // The axis that serves as the rows of a transposition, or -1 if tiles would not pay.
 int transposed_axis(const walk &w) {
   int last = w.rank - 1;
@@ -88,6 +132,11 @@ gk_status move_words(queue *q, const walk &w) {
                 w.operand[1].stride[last]};
   m.batch.size[axis] = m.batch.size[last] = 1;
   m.batch.count /= m.rows * m.columns;
+  if (has_squares(m, WORDS<Word>)) {
+    int64_t down = m.rows / WORDS<Word>, bands = ceil_div(m.columns, ABREAST * WORDS<Word>);
+    launch_shape shape = grid_for(q, m.batch.count * bands * down * ABREAST);
+    return launch(q, transpose_squares<Word>, shape, m, down, bands);
+  }
   int64_t tiles = m.batch.count * ceil_div(m.rows, TILE) * ceil_div(m.columns, TILE);
   return launch(q, transpose<Word>, {tiles, TILE_THREADS}, m);
 }

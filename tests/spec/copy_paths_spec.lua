@@ -53,6 +53,16 @@ support.on_each_device("copy kernels", function()
     end)
   end
 
+  it("transpose aligned matrices", function()
+    for _, dtype in ipairs(DTYPES) do
+      local t = (gk.arange(2 * 160 * 48) % 251):reshape({ 2, 160, 48 })
+      local function view(whole)
+        return whole:narrow(2, 17, 144):transpose(2, 3)
+      end
+      expect(view(t:to(dtype)):clone(), view(t) + 0)
+    end
+  end)
+
   it("add a gradient into a buffer", function()
     for _, dtype in ipairs(support.FLOAT_TYPES) do
       local dy, buffer = support.noise({ 1001 }, dtype), gk.ones({ 1001 })
