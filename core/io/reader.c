@@ -2,20 +2,28 @@
 #include <dirent.h>
 #include <stdlib.h>
 
-#include "io/formats.h"
+#include "io/sparse.h"
 
 typedef struct {
   const char *name;
   const char *shard;  // its file's name, if there is an index
   tensor_file *file;
+  bool is_part;  // of a sparse tensor or a layout
 } entry;
+
+// What callers see: the entries, with each sparse tensor and layout in the place of its parts.
+typedef struct {
+  const char *name;
+  const char *form;  // NULL for a tensor
+} listed;
 
 struct gk_reader {
   char *path;
   bool is_npy;
   json_t *index, *metadata;
-  size_t count, file_count;
+  size_t count, file_count, listed_count;
   entry *entries;
+  listed *list;
   tensor_file *files;
   tensor_file *current;  // the only one that holds a descriptor, however many shards there are
 };
@@ -34,6 +42,7 @@ void gk_reader_close(gk_reader *r) {
   json_decref(r->metadata);
   free(r->files);
   free(r->entries);
+  free(r->list);
   free(r->path);
   free(r);
 }
@@ -135,12 +144,45 @@ static const char *resolve_folder(op_frame *op, const char *path) {
   return op_ok(op) ? path : NULL;
 }
 
+static entry *find_entry(const gk_reader *r, const char *name) {
+  return name ? bsearch(&name, r->entries, r->count, sizeof *r->entries, compare_names) : NULL;
+}
+
+// A part that is missing is no error until someone asks for the whole.
+static void list_whole(op_frame *op, gk_reader *r, const char *name, const char *form) {
+  if (!FILE_REQUIRE(op, r->path, !find_entry(r, name),
+                    "\"%.200s\" is a tensor, but its metadata says %.40s", name, form)) {
+    return;
+  }
+  r->list[r->listed_count++] = (listed){name, form};
+  const char *part;
+  for (int i = 0; (part = part_name(op, name, form_kind(form), i)); i++) {
+    entry *e = find_entry(r, part);
+    if (e) e->is_part = true;
+  }
+}
+
+static bool list_names(op_frame *op, gk_reader *r) {
+  r->list = calloc(r->count + json_object_size(r->metadata) + 1, sizeof *r->list);
+  if (!have_memory(op, r->list)) return false;
+  const char *key;
+  json_t *form;
+  json_object_foreach(r->metadata, key, form) {
+    if (form_owner(key)) list_whole(op, r, form_owner(key), json_string_value(form));
+  }
+  for (const entry *e = r->entries; e < r->entries + r->count; e++) {
+    if (!e->is_part) r->list[r->listed_count++] = (listed){e->name};
+  }
+  qsort(r->list, r->listed_count, sizeof *r->list, compare_names);
+  return op_ok(op);
+}
+
 static bool open_path(op_frame *op, gk_reader *r, const char *path) {
   if (!path) return false;
   r->path = strdup(path);
   r->metadata = json_object();
   if (!have_memory(op, r->path && r->metadata)) return false;
-  return ends_with(path, ".json") ? open_index(op, r) : open_single(op, r);
+  return (ends_with(path, ".json") ? open_index(op, r) : open_single(op, r)) && list_names(op, r);
 }
 
 gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out) {
@@ -159,19 +201,28 @@ bool gk_reader_is_npy(const gk_reader *r) {
 }
 
 size_t gk_reader_count(const gk_reader *r) {
-  return r->count;
+  return r->listed_count;
 }
 
 const char *gk_reader_name(const gk_reader *r, size_t position) {
-  return position < r->count ? r->entries[position].name : NULL;
+  return position < r->listed_count ? r->list[position].name : NULL;
 }
 
-static const entry *find_entry(const gk_reader *r, const char *name) {
-  return name ? bsearch(&name, r->entries, r->count, sizeof *r->entries, compare_names) : NULL;
+static const listed *find_listed(const gk_reader *r, const char *name) {
+  return name ? bsearch(&name, r->list, r->listed_count, sizeof *r->list, compare_names) : NULL;
 }
 
 bool gk_reader_has(const gk_reader *r, const char *name) {
-  return find_entry(r, name) != NULL;
+  return find_listed(r, name) != NULL;
+}
+
+gk_stored_kind gk_reader_kind(const gk_reader *r, const char *name) {
+  const listed *item = find_listed(r, name);
+  return item && item->form ? form_kind(item->form) : GK_STORED_TENSOR;
+}
+
+const char *reader_path(const gk_reader *r) {
+  return r->path;
 }
 
 const char *gk_reader_metadata(const gk_reader *r, const char *key) {
@@ -180,15 +231,24 @@ const char *gk_reader_metadata(const gk_reader *r, const char *key) {
 
 const char *gk_reader_next_key(const gk_reader *r, const char *previous) {
   json_t *all = r->metadata;
-  return json_object_iter_key(previous
-                                  ? json_object_iter_next(all, json_object_iter_at(all, previous))
-                                  : json_object_iter(all));
+  void *at = previous ? json_object_iter_next(all, json_object_iter_at(all, previous))
+                      : json_object_iter(all);
+  while (at && form_owner(json_object_iter_key(at))) at = json_object_iter_next(all, at);
+  return json_object_iter_key(at);
+}
+
+static bool check_plain(op_frame *op, const gk_reader *r, const char *name) {
+  const listed *item = find_listed(r, name);
+  if (!item || !item->form) return true;
+  bool is_known = form_kind(item->form) != GK_STORED_UNKNOWN;
+  return file_fail(op, r->path, "\"%.200s\" is stored as %.40s, %s", name, item->form,
+                   is_known ? "not as a plain tensor" : "which this version of gk cannot read");
 }
 
 // The tensor, if gk can read it. Its file becomes the current one.
 static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name) {
   const entry *e = find_entry(r, name);
-  if (!OP_REQUIRE(op, name, "the name is missing") ||
+  if (!OP_REQUIRE(op, name, "the name is missing") || !check_plain(op, r, name) ||
       !FILE_REQUIRE(op, r->path, e, "it has no tensor \"%.200s\"", name) ||
       !use_file(op, r, e->file, e->shard ? path_beside(op, r->path, e->shard) : r->path)) {
     return NULL;

@@ -1,7 +1,7 @@
 // The entry points for saving: they check everything that they can before a file is touched.
 #include <stdlib.h>
 
-#include "io/formats.h"
+#include "io/sparse.h"
 
 #define DEFAULT_SHARD_BYTES INT64_C(5000000000)
 
@@ -35,25 +35,38 @@ static bool check_text(op_frame *op, const char *what, const char *text) {
          OP_REQUIRE(op, is_valid, "%s is not valid UTF-8: \"%.200s\"", what, text);
 }
 
+static bool check_entry(op_frame *op, const gk_metadata_entry *entry) {
+  return check_text(op, "a metadata key", entry->key) &&
+         check_text(op, "a metadata value", entry->value) &&
+         OP_REQUIRE(op, !form_owner(entry->key),
+                    "metadata keys that start with " FORM_PREFIX " are reserved, got \"%.200s\"",
+                    entry->key);
+}
+
+// The keys are sorted, for the same reason as the tensors below.
 static json_t *make_metadata(op_frame *op, const gk_save_options *options) {
   json_t *metadata = json_object();
-  if (!have_memory(op, metadata)) return metadata;
-  for (size_t i = 0; i < options->metadata_count; i++) {
-    const gk_metadata_entry *entry = &options->metadata[i];
-    if (!check_text(op, "a metadata key", entry->key) ||
-        !check_text(op, "a metadata value", entry->value) ||
-        !OP_REQUIRE(op, !json_object_get(metadata, entry->key),
-                    "the metadata has the key \"%.200s\" twice", entry->key)) {
-      break;
+  size_t count = options->metadata_count;
+  gk_metadata_entry *entries = op_host_memory(op, count, sizeof *entries);
+  for (size_t i = 0; entries && i < count && check_entry(op, &options->metadata[i]); i++) {
+    entries[i] = options->metadata[i];
+  }
+  if (!have_memory(op, metadata) || !entries) return metadata;
+  qsort(entries, count, sizeof *entries, compare_names);
+  for (const gk_metadata_entry *entry = entries; entry < entries + count; entry++) {
+    if (OP_REQUIRE(op, !json_object_get(metadata, entry->key),
+                   "the metadata has the key \"%.200s\" twice", entry->key)) {
+      set_member(op, metadata, entry->key, json_string(entry->value));
     }
-    set_member(op, metadata, entry->key, json_string(entry->value));
   }
   return metadata;
 }
 
 static bool check_item(op_frame *op, const gk_named_tensor *item) {
+  int values = !!item->tensor + !!item->sparse + !!item->layout;
   return check_text(op, "a tensor's name", item->name) &&
-         OP_REQUIRE(op, item->tensor, "tensor \"%.200s\" is missing", item->name) &&
+         OP_REQUIRE(op, values > 0, "tensor \"%.200s\" is missing", item->name) &&
+         OP_REQUIRE(op, values == 1, "\"%.200s\" has %d values, not one", item->name, values) &&
          OP_REQUIRE(op, strcmp(item->name, METADATA_KEY) != 0,
                     "the format reserves the name " METADATA_KEY);
 }
@@ -69,6 +82,21 @@ static gk_named_tensor *sorted_copy(op_frame *op, const gk_named_tensor *tensors
     op_fail(op, GK_ERROR_ARGUMENT, "two tensors are named \"%.200s\"", copy[i].name);
   }
   return copy;
+}
+
+// Every name must be distinct: those that were given, and those of the parts.
+static file_contents plain_contents(op_frame *op, const gk_named_tensor *tensors, size_t count,
+                                    const gk_save_options *options) {
+  file_contents contents = {sorted_copy(op, tensors, count), count, make_metadata(op, options)};
+  split_into_parts(op, &contents);
+  contents.tensors = sorted_copy(op, contents.tensors, contents.count);
+  for (size_t i = 0; i < count && op_ok(op); i++) {
+    if (tensors[i].tensor) continue;
+    if (bsearch(&tensors[i], contents.tensors, contents.count, sizeof *tensors, compare_names)) {
+      op_fail(op, GK_ERROR_ARGUMENT, "two tensors are named \"%.200s\"", tensors[i].name);
+    }
+  }
+  return contents;
 }
 
 static bool check_destination(op_frame *op, const char *path, int64_t shard_bytes) {
@@ -89,8 +117,7 @@ gk_status gk_save_safetensors(gk_context *cx, const char *path, const gk_named_t
   op_frame op = op_begin(cx, "save");
   gk_save_options given = options ? *options : (gk_save_options){0};
   if (!check_destination(&op, path, given.shard_bytes)) return op_end(&op);
-  file_contents contents = {sorted_copy(&op, tensors, count), count};
-  contents.metadata = make_metadata(&op, &given);
+  file_contents contents = plain_contents(&op, tensors, count, &given);
   if (settle(&op) && ends_with(path, INDEX_SUFFIX)) {
     write_shards(&op, path, contents, given.shard_bytes ? given.shard_bytes : DEFAULT_SHARD_BYTES);
   } else {

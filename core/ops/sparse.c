@@ -182,3 +182,12 @@ gk_status gk_sparse_to_dense(gk_context *cx, const gk_sparse *s, gk_scalar fill,
   }
   return op_end(&op);
 }
+
+gk_status gk_sparse_to(gk_context *cx, const gk_sparse *s, gk_device device, gk_dtype dtype,
+                       gk_sparse **out) {
+  op_frame op = op_begin(cx, "to");
+  if (!OP_REQUIRE(&op, s, "the sparse tensor is missing")) return op_end(&op);
+  gk_tensor *blocks = NULL;
+  op_check(&op, gk_to(cx, s->blocks, device, dtype, &blocks));
+  return op_end_sparse(&op, s->layout, op_adopt(&op, blocks), out);
+}

@@ -36,7 +36,7 @@ typedef enum {
 // become 0.
 typedef struct {
   move_kind kind;
-  int32_t period;        // of the last two kinds: the batch before it was repeated
+  int32_t period;        // of MOVE_UNINTERLEAVE: the batch before it was repeated
   layout_view to, from;  // a dense source has only batch, rows and cols
   void *target;
   const void *source;

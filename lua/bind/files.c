@@ -1,7 +1,7 @@
 // gk.load, gk.save and internal.read_json.
 #include <string.h>
 
-#include "bind/bind.h"
+#include "bind/sparse.h"
 
 static void release_reader(void *object) {
   gk_reader_close(object);
@@ -32,7 +32,14 @@ typedef struct {
 
 // Adds a name to the set on top of the stack, once its shard's header has passed its checks.
 static void select_name(call *c, const load_request *r, const char *name) {
-  CORE(c, gk_reader_describe(c->cx, r->reader, name, NULL, NULL));
+  gk_stored_kind kind = gk_reader_kind(r->reader, name);
+  if (kind != GK_STORED_SPARSE && kind != GK_STORED_LAYOUT) {
+    CORE(c, gk_reader_describe(c->cx, r->reader, name, NULL, NULL));
+  }
+  if (!gk_reader_has(r->reader, name)) {
+    raise_error(c, "%s: \"%s\" is part of a sparse tensor or a layout; ask for the whole", r->path,
+                name);
+  }
   lua_pushboolean(c->L, true);
   lua_setfield(c->L, -2, name);
 }
@@ -73,8 +80,17 @@ static void push_selection(call *c, const load_request *r, int only) {
 }
 
 static void push_stored(call *c, const load_request *r, const char *name) {
-  gk_tensor **t = push_tensor(c);
-  CORE(c, gk_reader_read(c->cx, r->reader, name, r->device, &r->options, t));
+  gk_stored_kind kind = gk_reader_kind(r->reader, name);
+  if (kind == GK_STORED_LAYOUT) {
+    gk_layout **layout = push_layout(c);
+    CORE(c, gk_reader_read_layout(c->cx, r->reader, name, layout));
+  } else if (kind == GK_STORED_SPARSE) {
+    gk_sparse **s = push_sparse(c);
+    CORE(c, gk_reader_read_sparse(c->cx, r->reader, name, r->device, &r->options, s));
+  } else {
+    gk_tensor **t = push_tensor(c);
+    CORE(c, gk_reader_read(c->cx, r->reader, name, r->device, &r->options, t));
+  }
 }
 
 // Turns the set on top of the stack into the tensors. Names in order mostly follow the files.
@@ -125,7 +141,15 @@ static int load(call *c) {
 typedef void entry_reader(call *c, void *item, const char *key, const char *label);
 
 static void read_tensor_entry(call *c, void *item, const char *key, const char *label) {
-  *(gk_named_tensor *)item = (gk_named_tensor){key, arg_tensor(c, -2, label)};
+  gk_named_tensor *named = item;
+  *named = (gk_named_tensor){key};
+  if (is_sparse(c, -2)) {
+    named->sparse = arg_sparse(c, -2, label);
+  } else if (to_handle(c->L, -2, &LAYOUT_HANDLE)) {
+    named->layout = arg_layout(c, -2, label);
+  } else {
+    named->tensor = arg_tensor(c, -2, label);
+  }
 }
 
 static void read_metadata_entry(call *c, void *item, const char *key, const char *label) {
@@ -182,6 +206,8 @@ static int save(call *c) {
     save_table(c, path, options);
   } else if (to_handle(c->L, 2, &TENSOR_HANDLE)) {
     save_tensor(c, path, options);
+  } else if (is_sparse(c, 2) || to_handle(c->L, 2, &LAYOUT_HANDLE)) {
+    raise_error(c, "a sparse tensor or a layout needs a name: save {name = value} as safetensors");
   } else {
     raise_argument(c, 2, "the second argument", "a tensor or a table of named tensors");
   }

@@ -1,6 +1,8 @@
 // The sparse tensor object, and the ops of gk.sparse that convert and rearrange.
 #include "bind/sparse.h"
 
+#include <string.h>
+
 #include "bind/tensor.h"
 
 static void release_sparse(void *object) {
@@ -48,6 +50,76 @@ static int blocks(call *c) {
   return 1;
 }
 
+static int shape(call *c) {
+  gk_layout_shape s = gk_layout_get_shape(gk_sparse_layout(arg_sparse(c, 1, "self")));
+  const int64_t sizes[] = {s.batch, s.rows, s.cols};
+  lua_createtable(c->L, 3, 0);
+  for (int axis = 0; axis < 3; axis++) {
+    lua_pushinteger(c->L, sizes[axis]);
+    lua_rawseti(c->L, -2, axis + 1);
+  }
+  return 1;
+}
+
+static int dtype(call *c) {
+  lua_pushstring(c->L, gk_dtype_name(gk_tensor_dtype(gk_sparse_blocks(arg_sparse(c, 1, "self")))));
+  return 1;
+}
+
+static int device(call *c) {
+  const gk_tensor *packed = gk_sparse_blocks(arg_sparse(c, 1, "self"));
+  lua_pushstring(c->L, gk_device_name(gk_tensor_device(packed)));
+  return 1;
+}
+
+// The arguments are those of a tensor's `to`, which reads them for an empty view of the blocks.
+static int to(call *c) {
+  const gk_sparse *s = arg_sparse(c, 1, "self");
+  lua_settop(c->L, 3);
+  gk_tensor **empty = push_tensor(c);
+  CORE(c, gk_narrow(c->cx, gk_sparse_blocks(s), 0, 0, 0, empty));
+  lua_getfield(c->L, 4, "to");
+  lua_pushvalue(c->L, 4);
+  lua_pushvalue(c->L, 2);
+  lua_pushvalue(c->L, 3);
+  lua_call(c->L, 3, 1);
+  const gk_tensor *placed = arg_tensor(c, 5, "the result");
+  gk_device target = gk_tensor_device(placed);
+  gk_dtype type = gk_tensor_dtype(placed);
+  discard_handle(c, 5);
+  discard_handle(c, 4);
+  gk_sparse **out = push_sparse(c);
+  CORE(c, gk_sparse_to(c->cx, s, target, type, out));
+  return 1;
+}
+
+static int free_sparse(call *c) {
+  handle *h = to_handle(c->L, 1, &SPARSE_HANDLE);
+  if (!h) raise_argument(c, 1, "self", "a sparse tensor");
+  free_handle(c->L, c->module, h);
+  return 0;
+}
+
+// A line about the whole, and below it the blocks as a tensor prints them.
+static int text(call *c) {
+  const handle *h = to_handle(c->L, 1, &SPARSE_HANDLE);
+  if (!h || h->freed || !h->object) {
+    lua_pushliteral(c->L, "sparse (freed)");
+    return 1;
+  }
+  const gk_tensor *packed = gk_sparse_blocks(h->object);
+  gk_layout_shape s = gk_layout_get_shape(gk_sparse_layout(h->object));
+  lua_Integer count = gk_layout_count(gk_sparse_layout(h->object));
+  blocks(c);
+  const char *values = strchr(luaL_tolstring(c->L, -1, NULL), '\n');
+  lua_pushfstring(c->L, "sparse %s [%I, %I, %I] on %s, %I block%s of %I%s",
+                  gk_dtype_name(gk_tensor_dtype(packed)), (lua_Integer)s.batch, (lua_Integer)s.rows,
+                  (lua_Integer)s.cols, gk_device_name(gk_tensor_device(packed)), count,
+                  count == 1 ? "" : "s", (lua_Integer)s.block, values ? values : "");
+  discard_handle(c, -3);
+  return 1;
+}
+
 // ---- Conversions ----
 
 enum { NEW, FROM_DENSE };
@@ -73,17 +145,86 @@ static int to_dense(call *c) {
   return c->results;
 }
 
+// ---- Rearranging ----
+
+static int adapt(call *c) {
+  const gk_sparse *s = arg_sparse(c, 1, "s");
+  const gk_layout *onto = arg_layout(c, 2, "layout");
+  gk_sparse **y = push_sparse(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_sparse_adapt(c->cx, s, onto, y, saved));
+  return c->results;
+}
+
+// A tensor's transpose takes two axes, and ignoring them would give a wrong result.
+static int transpose(call *c) {
+  const gk_sparse *s = arg_sparse(c, 1, "s");
+  if (lua_type(c->L, 2) == LUA_TNUMBER) {
+    raise_error(c, "it always swaps rows and columns, and takes no axis, got %s",
+                describe(c->L, 2));
+  }
+  gk_sparse **y = push_sparse(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_sparse_transpose(c->cx, s, y, saved));
+  return c->results;
+}
+
+enum { SPLIT, MERGE, REPEAT_INTERLEAVE };
+
+static int by_factor(call *c) {
+  static gk_status (*const run[])(gk_context *, const gk_sparse *, int64_t, gk_sparse **,
+                                  gk_saved **) = {gk_sparse_split, gk_sparse_merge,
+                                                  gk_sparse_repeat_interleave};
+  const gk_sparse *s = arg_sparse(c, 1, "s");
+  int64_t factor = arg_integer(c, 2, c->variant == REPEAT_INTERLEAVE ? "times" : "parts");
+  gk_sparse **y = push_sparse(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, run[c->variant](c->cx, s, factor, y, saved));
+  return c->results;
+}
+
+static int tile(call *c) {
+  const gk_sparse *s = arg_sparse(c, 1, "s");
+  gk_shape times = arg_shape(c, 2, "times");
+  if (times.rank != 3) raise_error(c, "times must have 3 counts, got %d", times.rank);
+  gk_sparse **y = push_sparse(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_sparse_tile(c->cx, s, times.size, y, saved));
+  return c->results;
+}
+
+static const binding CONSTRUCTORS[] = {
+    {"sparse.new", from_tensor, NEW}, {"sparse.from_dense", from_tensor, FROM_DENSE}, {0}};
+
+// These are methods too.
+static const binding OPS[] = {
+    {"sparse.to_dense", to_dense},
+    {"sparse.adapt", adapt},
+    {"sparse.transpose", transpose},
+    {"sparse.split", by_factor, SPLIT},
+    {"sparse.merge", by_factor, MERGE},
+    {"sparse.repeat_interleave", by_factor, REPEAT_INTERLEAVE},
+    {"sparse.tile", tile},
+    {0},
+};
+
+static const binding METHODS[] = {
+    {"layout", layout}, {"blocks", blocks}, {"shape", shape},      {"dtype", dtype},
+    {"device", device}, {"to", to},         {"free", free_sparse}, {0},
+};
+
 void open_sparse(const tables *t) {
-  static const binding ops[] = {{"sparse.new", from_tensor, NEW},
-                                {"sparse.from_dense", from_tensor, FROM_DENSE},
-                                {"sparse.to_dense", to_dense},
-                                {0}};
-  static const binding methods[] = {{"layout", layout}, {"blocks", blocks}, {0}};
+  static const binding printer = {"sparse", text};
   lua_State *L = t->L;
-  add_sparse_ops(t, ops);
+  add_sparse_ops(t, CONSTRUCTORS);
+  add_sparse_ops(t, OPS);
   push_handle_metatable(L, &SPARSE_HANDLE);
+  int metatable = lua_gettop(L), methods = metatable + 1;
+  set_binding(L, metatable, "__tostring", &printer);
   lua_newtable(L);
-  add_functions(L, lua_gettop(L), methods);
-  lua_setfield(L, -2, "__index");
+  add_functions(L, methods, METHODS);
+  add_functions(L, methods, OPS);
+  open_sparse_elementwise(t, metatable, methods);
+  lua_setfield(L, metatable, "__index");
   lua_pop(L, 1);
 }

@@ -17,4 +17,7 @@ gk_sparse **push_sparse(call *c);
 // add_ops, for the table gk.sparse.
 void add_sparse_ops(const tables *t, const binding *list);
 
+// For open_sparse: the stack indices are those of the object's metatable and methods.
+void open_sparse_elementwise(const tables *t, int metatable, int methods);
+
 #endif

@@ -20,7 +20,18 @@ local PRECISION = {
 PRECISION.f64 = PRECISION.f32
 
 local function is_float(value)
-  return gk.type(value) == "tensor" and PRECISION[value:dtype()] ~= nil
+  local kind = gk.type(value)
+  return (kind == "tensor" or kind == "sparse") and PRECISION[value:dtype()] ~= nil
+end
+
+---The tensor that holds a value's elements: for a sparse tensor, its blocks.
+local function stored(value)
+  return gk.type(value) == "sparse" and value:blocks() or value
+end
+
+---A value of the kind of `like`, whose elements are held by `t`.
+local function in_kind_of(like, t)
+  return gk.type(like) == "sparse" and gk.sparse.new(t, like:layout()) or t
 end
 
 local function is_plain_table(value)
@@ -74,15 +85,16 @@ end
 ---A dy of the form of y, and for each of its tensors the elements, each ±0.5 .. 1.5 in 64ths.
 local function make_dy(y)
   local weights, count = {}, 0
-  local dy = map_floats(y, "", function(t)
-    local values = {}
+  local dy = map_floats(y, "", function(result)
+    local t, values = stored(result), {}
     for i = 1, t:numel() do
       count = count + 1
       local spread = math.floor(count * count * GOLDEN % 1 * 128) / 64
       values[i] = spread < 1 and -0.5 - spread or spread - 0.5
     end
     weights[#weights + 1] = values
-    return gk.tensor(values, { dtype = t:dtype(), device = t:device() }):reshape(t:shape())
+    local flat = gk.tensor(values, { dtype = t:dtype(), device = t:device() })
+    return in_kind_of(result, flat:reshape(t:shape()))
   end)
   if #weights == 0 then
     check.fail(
@@ -105,7 +117,7 @@ local function evaluate_moved(problem, t, index, step)
     cell:fill_(cell:item() + step)
     local results = { at = cell:item() }
     for i, y in ipairs(floats_in((problem.forward()))) do
-      results[i] = { unit = PRECISION[y:dtype()].unit, values = elements(y) }
+      results[i] = { unit = PRECISION[y:dtype()].unit, values = elements(stored(y)) }
     end
     return results
   end)
@@ -190,13 +202,16 @@ local function check_values(problem, input)
     if measured then
       local format =
         "the gradient of %s is wrong at %s: backward gives %.6g, finite differences %.6g"
-      check.fail(WHO, format, input.name, check.shape_text(index), claimed[position], measured)
+      local place = check.shape_text(index)
+        .. (gk.type(input.argument) == "sparse" and " of its blocks" or "")
+      check.fail(WHO, format, input.name, place, claimed[position], measured)
     end
   end
 end
 
 local function form_text(t)
-  return ("%s %s on %s"):format(t:dtype(), check.shape_text(t:shape()), t:device())
+  local kind = gk.type(t) == "sparse" and "sparse " or ""
+  return ("%s%s %s on %s"):format(kind, t:dtype(), check.shape_text(t:shape()), t:device())
 end
 
 ---Pairs each float argument with its gradient. Nil results, as for numbers, are passed over.
@@ -211,11 +226,14 @@ local function match_gradients(inputs, returned)
     check.fail(WHO, format, #inputs, table.concat(names, ", "), #grads)
   end
   for i, input in ipairs(inputs) do
-    input.grad = grads[i]
-    local wanted, got = form_text(input.value), form_text(input.grad)
+    local argument, grad = input.argument, grads[i]
+    local wanted, got = form_text(argument), form_text(grad)
     if got ~= wanted then
       check.fail(WHO, "the gradient of %s must be %s, got %s", input.name, wanted, got)
+    elseif gk.type(grad) == "sparse" and grad:layout() ~= argument:layout() then
+      check.fail(WHO, "the gradient of %s must have that argument's layout", input.name)
     end
+    input.grad = stored(grad)
   end
 end
 
@@ -246,16 +264,22 @@ end
 ---@return true
 return function(op, ...)
   protocol.reader(WHO, "op", op)
-  local arguments, inputs = table.pack(...), {}
+  local arguments, inputs, holders = table.pack(...), {}, {}
   for i = 1, arguments.n do
     arguments[i] = map_floats(arguments[i], "argument " .. i, function(t, name)
-      inputs[#inputs + 1] = { name = name, value = t:clone() }
-      return inputs[#inputs].value
+      local value = stored(t):clone()
+      local argument = in_kind_of(t, value)
+      inputs[#inputs + 1] = { name = name, value = value, argument = argument }
+      holders[argument] = value
+      return argument
     end)
   end
   local problem = {}
-  function problem.forward()
-    return protocol.forward(op, table.unpack(arguments, 1, arguments.n))
+  function problem.forward() -- a sparse tensor is immutable, so it is made anew from its holder
+    local current = map_floats(arguments, "", function(argument)
+      return in_kind_of(argument, holders[argument])
+    end)
+    return protocol.forward(op, table.unpack(current, 1, arguments.n))
   end
   local y, ctx = problem.forward()
   local dy

@@ -20,8 +20,8 @@ local gk = {}
 ---@return table<string, string> metadata
 function gk.load(path, options) end
 
----Writes one tensor as npy, or a table of them as safetensors.
+---Writes one tensor as npy, or a table of tensors, sparse tensors and layouts as safetensors.
 ---@param path string
----@param tensors gk.Tensor|table<string, gk.Tensor>
+---@param tensors gk.Tensor|table<string, gk.Tensor|gk.Sparse|gk.Layout>
 ---@param options? gk.SaveOptions
 function gk.save(path, tensors, options) end

@@ -2,7 +2,7 @@
 #ifndef GK_FILES_H
 #define GK_FILES_H
 
-#include "gk/tensor.h"
+#include "gk/sparse.h"
 
 // ---- Reading ----
 
@@ -20,6 +20,16 @@ GK_API bool gk_reader_is_npy(const gk_reader *reader);
 GK_API size_t gk_reader_count(const gk_reader *reader);
 GK_API const char *gk_reader_name(const gk_reader *reader, size_t position);
 GK_API bool gk_reader_has(const gk_reader *reader, const char *name);
+
+// A sparse tensor or a layout is stored as several tensors, but has one name in the list above.
+typedef enum {
+  GK_STORED_TENSOR,  // also for a name that the file lacks
+  GK_STORED_LAYOUT,
+  GK_STORED_SPARSE,
+  GK_STORED_UNKNOWN,  // of a later version of the format
+} gk_stored_kind;
+
+GK_API gk_stored_kind gk_reader_kind(const gk_reader *reader, const char *name);
 
 // The metadata's value for a key, and its key after `previous` (NULL: the first); NULL if there is
 // none. For shards, it holds the index's strings and the metadata of the shards opened so far.
@@ -41,19 +51,29 @@ typedef struct {
 GK_API gk_status gk_reader_read(gk_context *cx, gk_reader *reader, const char *name,
                                 gk_device device, const gk_read_options *options, gk_tensor **out);
 
+// Both check every value of the layout. Absent elements become 0, whatever the file holds.
+GK_API gk_status gk_reader_read_layout(gk_context *cx, gk_reader *reader, const char *name,
+                                       gk_layout **out);
+GK_API gk_status gk_reader_read_sparse(gk_context *cx, gk_reader *reader, const char *name,
+                                       gk_device device, const gk_read_options *options,
+                                       gk_sparse **out);
+
 // ---- Saving. Both first report a pending GPU fault, and replace the old file only once the new
 // one is whole and on disk. ----
 
 // NumPy has no bf16, so that is written as f32.
 GK_API gk_status gk_save_npy(gk_context *cx, const char *path, const gk_tensor *t);
 
+// A name and one of the three.
 typedef struct {
   const char *name;
   const gk_tensor *tensor;
+  const gk_sparse *sparse;
+  const gk_layout *layout;
 } gk_named_tensor;
 
 typedef struct {
-  const char *key, *value;
+  const char *key, *value;  // keys that start with "gk:" are reserved
 } gk_metadata_entry;
 
 typedef struct {

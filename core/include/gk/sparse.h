@@ -31,4 +31,47 @@ GK_API gk_status gk_sparse_from_dense(gk_context *cx, const gk_tensor *x, const 
 GK_API gk_status gk_sparse_to_dense(gk_context *cx, const gk_sparse *s, gk_scalar fill,
                                     gk_tensor **y, gk_saved **saved);
 
+// `s` on this device and in this dtype. The two share their blocks if nothing changes.
+GK_API gk_status gk_sparse_to(gk_context *cx, const gk_sparse *s, gk_device device, gk_dtype dtype,
+                              gk_sparse **out);
+
+// ---- Rearranging, of every dtype. Gradients: s. ----
+
+// The values of `s` on another layout of the same rows and columns. Absent ones read as 0.
+GK_API gk_status gk_sparse_adapt(gk_context *cx, const gk_sparse *s, const gk_layout *layout,
+                                 gk_sparse **y, gk_saved **saved);
+
+GK_API gk_status gk_sparse_transpose(gk_context *cx, const gk_sparse *s, gk_sparse **y,
+                                     gk_saved **saved);
+
+// [B, M, N] to [B parts, M, N / parts], where entry b parts + h is part h of entry b; and back.
+GK_API gk_status gk_sparse_split(gk_context *cx, const gk_sparse *s, int64_t parts, gk_sparse **y,
+                                 gk_saved **saved);
+GK_API gk_status gk_sparse_merge(gk_context *cx, const gk_sparse *s, int64_t parts, gk_sparse **y,
+                                 gk_saved **saved);
+
+// The whole repeated along each axis; and each batch entry `times` times in a row.
+GK_API gk_status gk_sparse_tile(gk_context *cx, const gk_sparse *s, const int64_t times[3],
+                                gk_sparse **y, gk_saved **saved);
+GK_API gk_status gk_sparse_repeat_interleave(gk_context *cx, const gk_sparse *s, int64_t times,
+                                             gk_sparse **y, gk_saved **saved);
+
+// ---- The ops of gk/elementwise.h and gk_cast, with their dtypes and gradients, on the present
+// elements. The sparse operands have equal layouts, once a batch of 1 is repeated. ----
+
+// A sparse tensor or, where that is NULL, a number.
+typedef struct {
+  const gk_sparse *sparse;
+  gk_scalar number;
+} gk_sparse_operand;
+
+GK_API gk_status gk_sparse_unary(gk_context *cx, gk_unary_op which, const gk_sparse *s,
+                                 gk_sparse **y, gk_saved **saved);
+GK_API gk_status gk_sparse_binary(gk_context *cx, gk_binary_op which, gk_sparse_operand a,
+                                  gk_sparse_operand b, gk_sparse **y, gk_saved **saved);
+GK_API gk_status gk_sparse_where(gk_context *cx, const gk_sparse *mask, gk_sparse_operand a,
+                                 gk_sparse_operand b, gk_sparse **y, gk_saved **saved);
+GK_API gk_status gk_sparse_cast(gk_context *cx, const gk_sparse *s, gk_dtype dtype, gk_sparse **y,
+                                gk_saved **saved);
+
 #endif

@@ -1,0 +1,167 @@
+---@meta _
+-- Sparse tensors, and the ops of gk.sparse that convert, rearrange and work element by element.
+
+---@alias gk.SparseOperand gk.Sparse|number|boolean
+---@alias gk.SparseUnary fun(s: gk.Sparse): gk.Sparse
+---@alias gk.SparseBinary fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
+
+---A layout, and the values of its elements.
+---@class gk.Sparse
+---@operator add(gk.SparseOperand): gk.Sparse
+---@operator sub(gk.SparseOperand): gk.Sparse
+---@operator mul(gk.SparseOperand): gk.Sparse
+---@operator div(gk.SparseOperand): gk.Sparse
+---@operator pow(gk.SparseOperand): gk.Sparse
+---@operator idiv(gk.SparseOperand): gk.Sparse
+---@operator mod(gk.SparseOperand): gk.Sparse
+---@operator band(gk.SparseOperand): gk.Sparse
+---@operator bor(gk.SparseOperand): gk.Sparse
+---@operator bxor(gk.SparseOperand): gk.Sparse
+---@operator shl(gk.SparseOperand): gk.Sparse
+---@operator shr(gk.SparseOperand): gk.Sparse
+---@operator unm: gk.Sparse
+---@operator bnot: gk.Sparse
+---@field layout fun(self: gk.Sparse): gk.Layout
+---@field blocks fun(self: gk.Sparse): gk.Tensor [count, block, block], read-only
+---@field shape fun(self: gk.Sparse): integer[] batch, rows, cols
+---@field dtype fun(self: gk.Sparse): gk.Dtype
+---@field device fun(self: gk.Sparse): string
+---@field to fun(self: gk.Sparse, destination: string|table, other?: string): gk.Sparse
+---@field free fun(self: gk.Sparse)
+---@field to_dense fun(s: gk.Sparse, options?: { fill?: number|boolean }): gk.Tensor
+---@field adapt fun(s: gk.Sparse, layout: gk.Layout): gk.Sparse
+---@field split fun(s: gk.Sparse, parts: integer): gk.Sparse
+---@field merge fun(s: gk.Sparse, parts: integer): gk.Sparse
+---@field tile fun(s: gk.Sparse, times: integer[]): gk.Sparse
+---@field repeat_interleave fun(s: gk.Sparse, times: integer): gk.Sparse
+---@field cast fun(s: gk.Sparse, dtype: gk.Dtype): gk.Sparse
+---@field where fun(mask: gk.Sparse, a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
+---@field transpose gk.SparseUnary
+---@field bnot gk.SparseUnary
+---@field neg gk.SparseUnary
+---@field abs gk.SparseUnary
+---@field exp gk.SparseUnary
+---@field log gk.SparseUnary
+---@field sqrt gk.SparseUnary
+---@field rsqrt gk.SparseUnary
+---@field tanh gk.SparseUnary
+---@field sin gk.SparseUnary
+---@field cos gk.SparseUnary
+---@field relu gk.SparseUnary
+---@field sigmoid gk.SparseUnary
+---@field silu gk.SparseUnary
+---@field gelu gk.SparseUnary
+---@field add gk.SparseBinary
+---@field sub gk.SparseBinary
+---@field mul gk.SparseBinary
+---@field div gk.SparseBinary
+---@field pow gk.SparseBinary
+---@field idiv gk.SparseBinary
+---@field mod gk.SparseBinary
+---@field maximum gk.SparseBinary
+---@field minimum gk.SparseBinary
+---@field band gk.SparseBinary
+---@field bor gk.SparseBinary
+---@field bxor gk.SparseBinary
+---@field shl gk.SparseBinary
+---@field shr gk.SparseBinary
+---@field lt gk.SparseBinary
+---@field le gk.SparseBinary
+---@field gt gk.SparseBinary
+---@field ge gk.SparseBinary
+---@field eq gk.SparseBinary
+---@field ne gk.SparseBinary
+
+---@class gk.SparseNewOp: gk.BuiltinOp
+---@overload fun(blocks: gk.Tensor, layout: gk.Layout): gk.Sparse
+---@field forward fun(blocks: gk.Tensor, layout: gk.Layout): gk.Sparse, gk.Ctx
+
+---@class gk.SparseFromDenseOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, layout: gk.Layout): gk.Sparse
+---@field forward fun(x: gk.Tensor, layout: gk.Layout): gk.Sparse, gk.Ctx
+
+---@class gk.SparseToDenseOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse, options?: { fill?: number|boolean }): gk.Tensor
+---@field forward fun(s: gk.Sparse, options?: { fill?: number|boolean }): gk.Tensor, gk.Ctx
+
+---@class gk.SparseAdaptOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse, layout: gk.Layout): gk.Sparse
+---@field forward fun(s: gk.Sparse, layout: gk.Layout): gk.Sparse, gk.Ctx
+
+---@class gk.SparsePartitionOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse, parts: integer): gk.Sparse
+---@field forward fun(s: gk.Sparse, parts: integer): gk.Sparse, gk.Ctx
+
+---@class gk.SparseTileOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse, times: integer[]): gk.Sparse
+---@field forward fun(s: gk.Sparse, times: integer[]): gk.Sparse, gk.Ctx
+
+---@class gk.SparseInterleaveOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse, times: integer): gk.Sparse
+---@field forward fun(s: gk.Sparse, times: integer): gk.Sparse, gk.Ctx
+
+---@class gk.SparseCastOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse, dtype: gk.Dtype): gk.Sparse
+---@field forward fun(s: gk.Sparse, dtype: gk.Dtype): gk.Sparse, gk.Ctx
+
+---@class gk.SparseWhereOp: gk.BuiltinOp
+---@overload fun(mask: gk.Sparse, a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
+---@field forward fun(mask: gk.Sparse, a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse, gk.Ctx
+
+---@class gk.SparseUnaryOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse): gk.Sparse
+---@field forward fun(s: gk.Sparse): gk.Sparse, gk.Ctx
+
+---@class gk.SparseBinaryOp: gk.BuiltinOp
+---@overload fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
+---@field forward fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse, gk.Ctx
+
+---@class gk.sparse
+---@field new gk.SparseNewOp a copy of packed blocks
+---@field from_dense gk.SparseFromDenseOp x on the layout
+---@field to_dense gk.SparseToDenseOp [batch, rows, cols]
+---@field adapt gk.SparseAdaptOp the values on another layout
+---@field split gk.SparsePartitionOp parts of the columns become batch entries
+---@field merge gk.SparsePartitionOp the inverse of split
+---@field tile gk.SparseTileOp s repeated along each axis
+---@field repeat_interleave gk.SparseInterleaveOp each batch entry several times in a row
+---@field cast gk.SparseCastOp
+---@field where gk.SparseWhereOp
+---@field transpose gk.SparseUnaryOp
+---@field neg gk.SparseUnaryOp
+---@field abs gk.SparseUnaryOp
+---@field exp gk.SparseUnaryOp
+---@field log gk.SparseUnaryOp
+---@field sqrt gk.SparseUnaryOp
+---@field rsqrt gk.SparseUnaryOp
+---@field tanh gk.SparseUnaryOp
+---@field sin gk.SparseUnaryOp
+---@field cos gk.SparseUnaryOp
+---@field relu gk.SparseUnaryOp
+---@field sigmoid gk.SparseUnaryOp
+---@field silu gk.SparseUnaryOp
+---@field gelu gk.SparseUnaryOp
+---@field add gk.SparseBinaryOp
+---@field sub gk.SparseBinaryOp
+---@field mul gk.SparseBinaryOp
+---@field div gk.SparseBinaryOp
+---@field pow gk.SparseBinaryOp
+---@field idiv gk.SparseBinaryOp
+---@field mod gk.SparseBinaryOp
+---@field maximum gk.SparseBinaryOp
+---@field minimum gk.SparseBinaryOp
+---@field bnot gk.SparseUnary
+---@field band gk.SparseBinary
+---@field bor gk.SparseBinary
+---@field bxor gk.SparseBinary
+---@field shl gk.SparseBinary
+---@field shr gk.SparseBinary
+---@field lt gk.SparseBinary
+---@field le gk.SparseBinary
+---@field gt gk.SparseBinary
+---@field ge gk.SparseBinary
+---@field eq gk.SparseBinary
+---@field ne gk.SparseBinary
+
+---@class gk
+---@field sparse gk.sparse
