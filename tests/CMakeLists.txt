@@ -11,6 +11,10 @@ foreach(source IN LISTS sources)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+# The library does not export its planner.
+target_sources(strips_test PRIVATE ../core/layout/strip_plan.c)
+target_include_directories(strips_test PRIVATE ../core)
+
 find_program(CXX_PROGRAM NAMES c++ clang++)
 if(CXX_PROGRAM)
   add_test(NAME header_is_cxx WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}

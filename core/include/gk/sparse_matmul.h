@@ -1,6 +1,26 @@
+// Products in which the operands, the result, or both are block-sparse.
 #ifndef GK_SPARSE_MATMUL_H
 #define GK_SPARSE_MATMUL_H
 
-#include "gk/layout.h"
+#include "gk/sparse.h"
+
+// Exactly one of the two is set.
+typedef struct {
+  const gk_tensor *dense;  // [..., rows, cols], with any strides
+  const gk_sparse *sparse;
+} gk_sparse_factor;
+
+typedef struct {
+  const gk_layout *layout;  // the elements of the product to compute; may be NULL
+  bool trans_a, trans_b;    // swap the operand's rows and columns first
+} gk_sparse_matmul_options;
+
+// a [B, M, K] times b [B, K, N], summed in f32. The two have one float dtype, and absent elements
+// count as 0. The result goes to `sparse_y` if a layout is given or both operands are sparse (it
+// then lies on their exact product), and else to `dense_y` as [B, M, N]. The other of the two is
+// not used, and may be NULL. Gradients: a, b.
+GK_API gk_status gk_sparse_matmul(gk_context *cx, gk_sparse_factor a, gk_sparse_factor b,
+                                  const gk_sparse_matmul_options *options, gk_tensor **dense_y,
+                                  gk_sparse **sparse_y, gk_saved **saved);
 
 #endif

@@ -1,0 +1,161 @@
+// Turns the block lists of a product's layouts into strips and terms.
+#include "layout/strip_plan.h"
+
+#include "numeric.h"
+
+bool strip_plan_fits(const strip_plan *p) {
+  return p->strip_count <= MAX_PRODUCT_SIZE && p->term_count <= MAX_PRODUCT_SIZE;
+}
+
+static void add_strip(strip_plan *p, strip s) {
+  if (p->strips) p->strips[p->strip_count] = s;
+  p->strip_count++;
+}
+
+static void add_term(strip_plan *p, strip_term term) {
+  if (p->terms) p->terms[p->term_count] = term;
+  p->term_count++;
+}
+
+// ---- An operand's blocks along k, for one block row or column of the output ----
+
+typedef struct {
+  const int32_t *k;       // rising
+  const int32_t *number;  // NULL where a block's number is its position
+  int32_t at, end;
+} block_list;
+
+static int32_t lists_per_entry(strip_side x) {
+  return x.transposed ? x.layout->block_cols : x.layout->block_rows;
+}
+
+static int32_t list_number(strip_side x, int32_t entry, int32_t line) {
+  return x.layout->batch == 1 ? line : entry * lists_per_entry(x) + line;
+}
+
+static block_list list_of(strip_side x, int32_t entry, int32_t line) {
+  const layout_view *v = x.layout;
+  int32_t n = list_number(x, entry, line);
+  return x.transposed ? (block_list){v->col_row, v->col_block, v->col_start[n], v->col_start[n + 1]}
+                      : (block_list){v->col, NULL, v->row_start[n], v->row_start[n + 1]};
+}
+
+static int32_t current_block(const block_list *list) {
+  return list->number ? list->number[list->at] : list->at;
+}
+
+// Moves on to the first block at or past `k`. The steps double, so that a short list meets a long
+// one in time that follows the short one.
+static void skip_to(block_list *list, int32_t k) {
+  int64_t step = 1;
+  while (list->at < list->end && list->k[list->at] < k) {
+    if (list->at + step >= list->end || list->k[list->at + step] >= k) step = 1;
+    list->at += (int32_t)step;
+    step *= 2;
+  }
+}
+
+// ---- Two dense operands ----
+
+// Strips of equal cost stay in step and share what they load, so the short ones come last.
+static void plan_dense_operands(strip_plan *p) {
+  const layout_view *out = p->problem.out;
+  int32_t widest = STRIP_WIDTH / out->block, lines = out->batch * out->block_rows;
+  for (int32_t pieces = widest; pieces > 0; pieces--) {
+    for (int32_t line = 0; line < lines; line++) {
+      int32_t first = out->row_start[line], end = out->row_start[line + 1];
+      if (pieces < widest && (end - first) % widest != pieces) continue;
+      for (int32_t at = pieces < widest ? end - pieces : first; end - at >= pieces; at += pieces) {
+        add_strip(p, (strip){line / out->block_rows, line % out->block_rows, .first_piece = at,
+                             .pieces = pieces});
+      }
+    }
+  }
+}
+
+// ---- One sparse operand. Strips that read the same list of it share their terms. ----
+
+static strip_side sparse_operand(const strip_problem *r) {
+  return r->a.layout ? r->a : r->b;
+}
+
+int32_t strip_list_count(const strip_problem *r) {
+  if (!r->a.layout == !r->b.layout) return 0;
+  strip_side x = sparse_operand(r);
+  return lists_per_entry(x) * (r->summed > 1 ? 1 : x.layout->batch);
+}
+
+static void add_list_terms(strip_plan *p, int32_t entry, int32_t line) {
+  for (int32_t i = 0; i < p->problem.summed; i++) {
+    block_list list = list_of(sparse_operand(&p->problem), entry + i, line);
+    for (; list.at < list.end; list.at++) {
+      int32_t block = current_block(&list);
+      add_term(p, (strip_term){i * p->problem.entry_depth + list.k[list.at], block, block});
+    }
+  }
+}
+
+static void add_list_strip(strip_plan *p, strip s, int32_t line) {
+  int32_t n = list_number(sparse_operand(&p->problem), s.batch, line);
+  s.first_term = p->first_term[n];
+  s.terms = p->first_term[n + 1] - s.first_term;
+  add_strip(p, s);
+}
+
+static void plan_one_sparse(strip_plan *p) {
+  int32_t lines = lists_per_entry(sparse_operand(&p->problem));
+  for (int32_t n = 0; n < strip_list_count(&p->problem) && strip_plan_fits(p); n++) {
+    add_list_terms(p, n / lines, n % lines);
+    p->first_term[n + 1] = (int32_t)min64(p->term_count, INT32_MAX);
+  }
+  for (int32_t n = 0; p->problem.out && n < p->problem.out->count; n++) {
+    block_place at = layout_place(p->problem.out, n);
+    add_list_strip(p, (strip){at.batch, at.row, .first_piece = n, .pieces = 1},
+                   p->problem.a.layout ? at.row : at.col);
+  }
+  for (int32_t entry = 0; !p->problem.out && entry < p->problem.batch && strip_plan_fits(p);
+       entry++) {
+    for (int32_t row = 0; row < lines; row++) add_list_strip(p, (strip){entry, row}, row);
+  }
+}
+
+// ---- Two sparse operands ----
+
+static void add_common_terms(strip_plan *p, block_list a, block_list b) {
+  while (a.at < a.end && b.at < b.end) {
+    int32_t k = a.k[a.at];
+    if (k < b.k[b.at]) {
+      skip_to(&a, b.k[b.at]);
+    } else if (k > b.k[b.at]) {
+      skip_to(&b, k);
+    } else {
+      add_term(p, (strip_term){k, current_block(&a), current_block(&b)});
+      a.at++;
+      b.at++;
+    }
+  }
+}
+
+static void plan_sparse_operands(strip_plan *p) {
+  const layout_view *out = p->problem.out;
+  for (int32_t n = 0; n < out->count && strip_plan_fits(p); n++) {
+    block_place at = layout_place(out, n);
+    int64_t first = p->term_count;
+    for (int32_t entry = at.batch; entry < at.batch + p->problem.summed; entry++) {
+      add_common_terms(p, list_of(p->problem.a, entry, at.row),
+                       list_of(p->problem.b, entry, at.col));
+    }
+    add_strip(p, (strip){at.batch, at.row, (int32_t)first, (int32_t)(p->term_count - first), n, 1});
+  }
+}
+
+void plan_strips(strip_plan *p) {
+  p->strip_count = p->term_count = 0;
+  if (p->problem.a.layout && p->problem.b.layout) {
+    plan_sparse_operands(p);
+  } else if (p->problem.a.layout || p->problem.b.layout) {
+    plan_one_sparse(p);
+  } else {
+    plan_dense_operands(p);
+  }
+}

@@ -1,0 +1,196 @@
+// The strips of a block-sparse product cover each output block once, with exactly its terms.
+#include "layout/strip_plan.h"
+#include "support.h"
+
+enum { MOST_BATCH = 3, MOST_SIDE = 40, MOST_LINES = MOST_BATCH * MOST_SIDE };
+enum { MOST_BLOCKS = MOST_LINES * MOST_SIDE, ROUNDS = 150 };
+
+typedef struct {
+  int32_t number[MOST_BATCH][MOST_SIDE][MOST_SIDE];  // NO_BLOCK where absent
+  int32_t row_start[MOST_LINES + 1], col_start[MOST_LINES + 1];
+  int32_t line[MOST_BLOCKS], col[MOST_BLOCKS], col_row[MOST_BLOCKS], col_block[MOST_BLOCKS];
+  layout_view view;
+} grid;
+
+typedef struct {
+  uint64_t seed;
+  int32_t block, m, n, k;  // the sizes in blocks
+  grid a, b, out;
+  strip_plan plan;
+} product_case;
+
+static int32_t below(product_case *c, int32_t limit) {
+  c->seed = c->seed * 6364136223846793005U + 1442695040888963407U;
+  return (int32_t)(c->seed >> 33) % limit;
+}
+
+static void list_columns(grid *g) {
+  const layout_view *v = &g->view;
+  for (int32_t list = 0, count = 0; list < v->batch * v->block_cols; list++) {
+    for (int32_t row = 0; row < v->block_rows; row++) {
+      int32_t number = g->number[list / v->block_cols][row][list % v->block_cols];
+      if (number == NO_BLOCK) continue;
+      g->col_row[count] = row;
+      g->col_block[count++] = number;
+    }
+    g->col_start[list + 1] = count;
+  }
+}
+
+static const layout_view *draw(product_case *c, grid *g, int32_t batch, int32_t rows,
+                               int32_t cols) {
+  int32_t percent = (const int32_t[]){0, 5, 30, 90, 100}[below(c, 5)], count = 0;
+  for (int32_t line = 0; line < batch * rows; line++) {
+    for (int32_t col = 0; col < cols; col++) {
+      bool present = below(c, 100) < percent;
+      g->number[line / rows][line % rows][col] = present ? count : NO_BLOCK;
+      if (!present) continue;
+      g->line[count] = line;
+      g->col[count++] = col;
+    }
+    g->row_start[line + 1] = count;
+  }
+  g->view = (layout_view){.batch = batch,
+                          .block = c->block,
+                          .block_rows = rows,
+                          .block_cols = cols,
+                          .count = count,
+                          .row_start = g->row_start,
+                          .line = g->line,
+                          .col = g->col,
+                          .col_start = g->col_start,
+                          .col_row = g->col_row,
+                          .col_block = g->col_block};
+  list_columns(g);
+  return &g->view;
+}
+
+static strip_side draw_side(product_case *c, grid *g, int32_t batch, int32_t lines) {
+  bool transposed = below(c, 2);
+  batch = below(c, 2) ? batch : 1;
+  return (strip_side){draw(c, g, batch, transposed ? c->k : lines, transposed ? lines : c->k),
+                      transposed};
+}
+
+static void draw_problem(product_case *c, bool sparse_a, bool sparse_b, bool sampled) {
+  c->block = LEAST_PRODUCT_BLOCK << below(c, 4);
+  c->m = 1 + below(c, MOST_SIDE);
+  c->n = sampled ? 1 + below(c, MOST_SIDE) : 1;
+  c->k = 1 + below(c, MOST_SIDE);
+  int32_t batch = 1 + below(c, MOST_BATCH);
+  bool sums = (sparse_a || sparse_b) && below(c, 2);
+  strip_problem p = {.batch = sums ? 1 : batch, .summed = sums ? batch : 1};
+  if (sums && sparse_a != sparse_b) p.entry_depth = below(c, 2) * c->k;
+  if (sparse_a) p.a = draw_side(c, &c->a, batch, c->m);
+  if (sparse_b) p.b = draw_side(c, &c->b, batch, c->n);
+  if (sampled) p.out = draw(c, &c->out, p.batch, c->m, c->n);
+  c->plan = (strip_plan){p};
+}
+
+static void make_plan(strip_plan *p) {
+  p->first_term = test_calloc((size_t)strip_list_count(&p->problem) + 1, sizeof(int32_t));
+  plan_strips(p);
+  strip_plan counted = *p;
+  p->strips = test_malloc((size_t)p->strip_count * sizeof *p->strips);
+  p->terms = test_malloc((size_t)p->term_count * sizeof *p->terms);
+  plan_strips(p);
+  assert_true(strip_plan_fits(p));
+  assert_int_equal(p->strip_count, counted.strip_count);
+  assert_int_equal(p->term_count, counted.term_count);
+}
+
+// A dense operand has every block.
+static int32_t block_at(const grid *g, strip_side x, int32_t entry, int32_t line, int32_t k) {
+  if (!x.layout) return 0;
+  entry = x.layout->batch == 1 ? 0 : entry;
+  return x.transposed ? g->number[entry][k][line] : g->number[entry][line][k];
+}
+
+static void check_terms(const product_case *c, strip s, int32_t col) {
+  const strip_problem *p = &c->plan.problem;
+  int32_t count = 0;
+  for (int32_t i = 0; i < p->summed; i++) {
+    for (int32_t k = 0; k < c->k; k++) {
+      int32_t a = block_at(&c->a, p->a, s.batch + i, s.row, k);
+      int32_t b = block_at(&c->b, p->b, s.batch + i, col, k);
+      if (a == NO_BLOCK || b == NO_BLOCK) continue;
+      assert_true(count < s.terms);
+      strip_term term = c->plan.terms[s.first_term + count++];
+      assert_int_equal(term.k, i * p->entry_depth + k);
+      assert_true((!p->a.layout || term.a == a) && (!p->b.layout || term.b == b));
+    }
+  }
+  assert_int_equal(count, s.terms);
+}
+
+// Full strips in row order, then at most one short strip a row, the longest first.
+static void check_order(const product_case *c) {
+  bool has_short[MOST_BATCH][MOST_SIDE] = {{false}};
+  strip last = {.pieces = STRIP_WIDTH / c->block, .first_piece = -1};
+  for (int64_t i = 0; i < c->plan.strip_count; last = c->plan.strips[i++]) {
+    strip s = c->plan.strips[i];
+    assert_in_range(s.pieces, 1, last.pieces);
+    assert_true(s.pieces < last.pieces || s.first_piece > last.first_piece);
+    assert_false(has_short[s.batch][s.row]);
+    has_short[s.batch][s.row] = s.pieces < STRIP_WIDTH / c->block;
+  }
+}
+
+static void check_plan(const product_case *c) {
+  const strip_problem *p = &c->plan.problem;
+  bool has_terms = p->a.layout || p->b.layout;
+  int covered[MOST_BLOCKS] = {0};
+  for (int64_t i = 0; i < c->plan.strip_count; i++) {
+    strip s = c->plan.strips[i];
+    if (has_terms) assert_int_equal(s.pieces, p->out ? 1 : 0);
+    if (has_terms) check_terms(c, s, p->out ? c->out.col[s.first_piece] : 0);
+    if (!p->out) covered[s.batch * c->m + s.row]++;
+    for (int32_t n = s.first_piece; n < s.first_piece + s.pieces; n++) {
+      assert_int_equal(c->out.number[s.batch][s.row][c->out.col[n]], n);
+      covered[n]++;
+    }
+  }
+  int32_t wanted = p->out ? p->out->count : p->batch * c->m;
+  for (int32_t n = 0; n < MOST_BLOCKS; n++) assert_int_equal(covered[n], n < wanted);
+  if (!has_terms) check_order(c);
+}
+
+static void check_mix(bool sparse_a, bool sparse_b, bool sampled) {
+  product_case *c = test_calloc(1, sizeof *c);
+  for (int round = 0; round < ROUNDS; round++) {
+    draw_problem(c, sparse_a, sparse_b, sampled);
+    make_plan(&c->plan);
+    check_plan(c);
+    test_free(c->plan.first_term);
+    test_free(c->plan.strips);
+    test_free(c->plan.terms);
+  }
+  test_free(c);
+}
+
+static void a_dense_output_has_a_strip_per_block_row(void **state) {
+  check_mix(true, false, false);
+}
+
+static void dense_operands_fill_their_strips(void **state) {
+  check_mix(false, false, true);
+}
+
+static void one_sparse_operand_gives_its_lists(void **state) {
+  check_mix(true, false, true);
+  check_mix(false, true, true);
+}
+
+static void two_sparse_operands_give_their_common_blocks(void **state) {
+  check_mix(true, true, true);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_dense_output_has_a_strip_per_block_row),
+      cmocka_unit_test(dense_operands_fill_their_strips),
+      cmocka_unit_test(one_sparse_operand_gives_its_lists),
+      cmocka_unit_test(two_sparse_operands_give_their_common_blocks),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
