@@ -108,8 +108,8 @@ static void save_mapping(op_frame *op, mapping *m, const gk_tensor *blocks, gk_s
 static gk_status finish(op_frame *op, mapping *m, gk_sparse **y, gk_saved **saved) {
   SCOPED_LAYOUT layout = m->layout;
   gk_tensor *blocks = NULL;
-  if (op_adopt(op, m->result)) blocks = op_view(op, m->result, 0, blocks_shape(layout), NULL);
-  if (op_clear_absent(op, layout, blocks)) save_mapping(op, m, blocks, saved);
+  if (m->result) blocks = op_view(op, op_adopt(op, m->result), 0, blocks_shape(layout), NULL);
+  if (blocks && op_clear_absent(op, layout, blocks)) save_mapping(op, m, blocks, saved);
   gk_saved_release(m->inner);
   return op_end_sparse(op, layout, blocks, y);
 }

@@ -210,7 +210,7 @@ static gk_tensor *outgoing_gradient(op_frame *op, const entry *e, gk_grad *grad,
   }
   gk_tensor *buffer = grad->tensor;
   bool alone = buffer && !op_overlaps(op, buffer);
-  if (!op_target(op, "a gradient buffer", buffer, TYPE(GK_F32) | TYPE(e->dtype)) ||
+  if (!op_target(op, "a gradient buffer", buffer, TYPE(GK_F32) | TYPE(e->dtype)) || !buffer ||
       !OP_REQUIRE(op, shape_equal(buffer->shape, e->shape),
                   "the gradient buffer of %s must have shape %s, got %s", e->name,
                   SHAPE_TEXT(e->shape), SHAPE_TEXT(buffer->shape))) {
