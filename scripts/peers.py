@@ -1,0 +1,343 @@
+"""Times the cases of scripts/bench.lua in PyTorch, on a CUDA GPU, by the same method.
+
+Before each sample a 256 MiB buffer is read, which empties L2, and the GPU then idles while the
+host queues the work, so that launch overhead is hidden. The median is reported.
+
+OUT.json gets {case: {peer: microseconds}}, and keeps the times that are not measured again. A peer
+whose name starts with "limit" is a yardstick that does not do the case's work. blksprs is timed if
+it is installed.
+"""
+
+import argparse
+import ctypes
+import importlib
+import importlib.util
+import itertools
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+Work = Callable[[], object]
+
+WARM_UPS = 3
+LEAD_CYCLES = 3_000_000  # about 1.7 ms, as in bench.lua
+LONG_LEAD_CYCLES = 10_000_000  # for peers that launch many kernels
+
+
+class Bench:
+    """Times peers, and prints and collects the results."""
+
+    def __init__(self, times: dict[str, dict[str, float]], samples: int) -> None:
+        self.times = times
+        self.samples = samples
+        self.cache_filler = torch.ones(64 << 20, device="cuda")
+
+    def sample(self, work: Work, lead: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.cache_filler.sum()
+        torch.cuda._sleep(lead)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3
+
+    def time(self, case: str, peer: str, work: Work, lead: int = LEAD_CYCLES) -> bool:
+        """Returns False if the peer cannot run the case, which does not stop the others."""
+        try:
+            for _ in range(WARM_UPS):
+                work()
+            micros = statistics.median(self.sample(work, lead) for _ in range(self.samples))
+        except Exception as error:
+            print(f"{case:44}{peer:22}failed: {error!r:.120}", flush=True)
+            return False
+        self.times.setdefault(case, {})[peer] = round(micros, 1)
+        print(f"{case:44}{peer:22}{micros:10.1f} us", flush=True)
+        return True
+
+    def time_both(
+        self,
+        name: str,
+        peer: str,
+        forward: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        lead: int = LEAD_CYCLES,
+    ) -> None:
+        """Times name/fwd as in training, and name/bwd with a gradient for every input."""
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        if not self.time(f"{name}/fwd", peer, partial(forward, *leaves), lead):
+            return
+        y = forward(*leaves)
+        backward = partial(torch.autograd.grad, y, leaves, torch.randn_like(y), retain_graph=True)
+        self.time(f"{name}/bwd", peer, backward, lead)
+
+    def time_copy(self, case: str, moved_bytes: int) -> None:
+        """The limit of a case that memory bounds: a kernel that reads and writes as many bytes."""
+        source = torch.randn(moved_bytes // 8, device="cuda")
+        self.time(case, "limit: copy", partial(torch.neg, source, out=torch.empty_like(source)))
+
+
+def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+# ---- gmm ----
+
+
+def uneven_sizes(rows: int, groups: int) -> list[int]:
+    """Group g weighs 5 + (7 g + 3) mod 11, and the last takes the rest."""
+    weights = [5 + (7 * g + 3) % 11 for g in range(groups)]
+    sizes = [rows * weight // sum(weights) for weight in weights[:-1]]
+    return [*sizes, rows - sum(sizes)]
+
+
+def mm_loop(a: Sequence[Tensor], b: Sequence[Tensor], out: Sequence[Tensor]) -> None:
+    for a_g, b_g, out_g in zip(a, b, out, strict=True):
+        torch.mm(a_g, b_g, out=out_g)
+
+
+def gmm_case(
+    bench: Bench, name: str, groups: int, rows: int, k: int, n: int, forward_only: bool = False
+) -> None:
+    sizes = uneven_sizes(rows, groups)
+    ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device="cuda")
+    x, w, dy = randn(rows, k), randn(groups, n, k), randn(rows, n)
+    y, dx, dw = torch.empty_like(dy), torch.empty_like(x), torch.empty_like(w)
+    xs, dys = x.split(sizes), dy.split(sizes)
+
+    def time_pass(step: str, a: Tensor, b: Tensor, *pieces: Sequence[Tensor]) -> None:
+        case = f"{name}/{step}"
+        bench.time(case, "torch._grouped_mm", partial(torch._grouped_mm, a, b, offs=ends))
+        bench.time(case, "cuBLAS loop", partial(mm_loop, *pieces), LONG_LEAD_CYCLES)
+
+    time_pass("fwd", x, w.mT, xs, w.mT.unbind(), y.split(sizes))
+    if forward_only:
+        bench.time_copy(f"{name}/fwd", 2 * w.numel())
+        return
+    time_pass("dgrad", dy, w, dys, w.unbind(), dx.split(sizes))
+    time_pass("wgrad", dy.T, x, [part.T for part in dys], xs, dw.unbind())
+    total = torch.zeros_like(w, dtype=torch.float32)
+    bench.time(
+        f"{name}/wgrad-add-f32",
+        "torch._grouped_mm",
+        lambda: total.add_(torch._grouped_mm(dy.T, x, offs=ends)),
+    )
+    dense = {"fwd": (x, w[0].T, y), "dgrad": (dy, w[0], dx), "wgrad": (dy.T, x, dw[0])}
+    for step, (a, b, out) in dense.items():
+        bench.time(f"{name}/{step}", "limit: dense cuBLAS", partial(torch.mm, a, b, out=out))
+
+
+def gmm(bench: Bench) -> None:
+    gmm_case(bench, "gmm/mixtral", groups=8, rows=16384, k=4096, n=14336)
+    gmm_case(bench, "gmm/olmoe", groups=64, rows=65536, k=2048, n=2048)
+    gmm_case(bench, "gmm/qwen3", groups=128, rows=65536, k=2048, n=1536)
+    gmm_case(bench, "gmm/granite", groups=32, rows=32768, k=1024, n=1024)
+    gmm_case(bench, "gmm/decode", groups=128, rows=512, k=2048, n=1536, forward_only=True)
+
+
+# ---- group_gemm ----
+
+
+class CublasGrouped:
+    """Every a b^T in f16, by one cublasGemmGroupedBatchedEx call. It cannot add a bias."""
+
+    CUDA_R_16F, COMPUTE_32F, OP_N, OP_T = 2, 68, 0, 1
+
+    def __init__(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> None:
+        self.out = [a_g.new_empty(len(a_g), len(b_g)) for a_g, b_g in zip(a, b, strict=True)]
+        addresses = [[tensor.data_ptr() for tensor in side] for side in (a, b, self.out)]
+        self.addresses = torch.tensor(addresses, dtype=torch.int64, device="cuda")
+        a_list, b_list, out_list = (ctypes.c_void_p(row.data_ptr()) for row in self.addresses)
+        count = len(a)
+        ints, floats = ctypes.c_int * count, ctypes.c_float * count
+        m, n = ints(*map(len, a)), ints(*map(len, b))
+        k = ints(*(a_g.shape[1] for a_g in a))
+        # cuBLAS is column-major, so it is asked for out^T = b a^T. Each problem is a group of one.
+        self.arguments = (
+            *(ints(*[self.OP_T] * count), ints(*[self.OP_N] * count), n, m, k),
+            *(floats(*[1] * count), b_list, self.CUDA_R_16F, k, a_list, self.CUDA_R_16F, k),
+            *(floats(*[0] * count), out_list, self.CUDA_R_16F, n),
+            *(count, ints(*[1] * count), self.COMPUTE_32F),
+        )
+        major = str(torch.version.cuda).partition(".")[0]
+        self.library = ctypes.CDLL(f"libcublas.so.{major}")
+
+    def __call__(self) -> None:
+        handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
+        if status := self.library.cublasGemmGroupedBatchedEx(handle, *self.arguments):
+            raise RuntimeError(f"cuBLAS status {status}")
+
+
+def group_gemm_case(bench: Bench, case: str, problems: int, m: int, unit: int) -> None:
+    f16 = partial(randn, dtype=torch.float16)
+    b = [f16(unit * (1 + 3 * g % 8), unit * (1 + 5 * g % 7)) for g in range(problems)]
+    a, bias = [f16(m, b_g.shape[1]) for b_g in b], [f16(len(b_g)) for b_g in b]
+    bench.time(case, "cuBLAS loop", lambda: list(map(linear, a, b, bias)), LONG_LEAD_CYCLES)
+    grouped = CublasGrouped(a, b)
+    if bench.time(case, "cuBLAS grouped", grouped):
+        torch.testing.assert_close(grouped.out[-1], a[-1] @ b[-1].T, rtol=1e-2, atol=0.1)
+
+
+def group_gemm(bench: Bench) -> None:
+    group_gemm_case(bench, "group_gemm/small/fwd", problems=32, m=256, unit=64)
+    group_gemm_case(bench, "group_gemm/large/fwd", problems=8, m=4096, unit=512)
+
+
+# ---- moe ----
+
+
+def moe_case(bench: Bench, name: str, tokens: int, width: int, hidden: int, experts: int) -> None:
+    top_k = 8
+
+    def layer(x: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        logits, ids = (x @ router.T).float().topk(top_k)
+        weights = logits.softmax(-1).to(x.dtype)
+        sorted_ids, order = ids.flatten().sort(stable=True)
+        ends = torch.searchsorted(sorted_ids, torch.arange(experts, device="cuda"), right=True)
+        ends = ends.int()
+        gate, value = torch._grouped_mm(x[order // top_k], up.mT, offs=ends).chunk(2, -1)
+        rows = torch._grouped_mm(silu(gate) * value, down.mT, offs=ends)
+        places = torch.arange(tokens * top_k, device="cuda")
+        inverse = torch.empty_like(order).scatter_(0, order, places)
+        return (rows[inverse].view(tokens, top_k, width) * weights[..., None]).sum(1)
+
+    shapes = [(experts, width), (experts, 2 * hidden, width), (experts, width, hidden)]
+    inputs = [randn(tokens, width), *(randn(*shape) * shape[-1] ** -0.5 for shape in shapes)]
+    bench.time_both(name, "torch eager", layer, inputs, LONG_LEAD_CYCLES)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, dynamic=False)
+    bench.time_both(name, "torch.compile", compiled, inputs, LONG_LEAD_CYCLES)
+
+
+def moe(bench: Bench) -> None:
+    # A compiled backward pass that overwrites what was saved for it could run only once.
+    torch._functorch.config.donated_buffer = False
+    moe_case(bench, "moe/qwen3", tokens=8192, width=2048, hidden=768, experts=128)
+    moe_case(bench, "moe/olmoe", tokens=8192, width=2048, hidden=1024, experts=64)
+    moe_case(bench, "moe/granite", tokens=4096, width=1024, hidden=512, experts=32)
+
+
+# ---- The sparse families ----
+
+SIZE = 8192
+
+
+def blksprs_ops() -> Any:
+    """blksprs.ops, with its argument checks off since they wait for the GPU; or None."""
+    if not importlib.util.find_spec("blksprs"):
+        return None
+    blksprs = importlib.import_module("blksprs")
+    blksprs.utils.disable_validation()
+    return blksprs.ops
+
+
+def random_layout(batch: int, block: int, percent: int) -> Tensor:
+    side = SIZE // block
+    count = batch * side * side
+    return (torch.randperm(count, device="cuda") < count * percent // 100).view(batch, side, side)
+
+
+def attention_scores() -> tuple[Tensor, Tensor]:
+    """The packed blocks and the layout of 16 matrices, with a quarter of their blocks of 64."""
+    layout = random_layout(16, 64, 25)
+    return randn(int(layout.sum()), 64, 64), layout
+
+
+def sparse(bench: Bench) -> None:
+    transpose, split = "sparse_transpose/b64-25pct/fwd", "sparse_split/b64-25pct/fwd"
+    blocks, layout = attention_scores()
+    bench.time_copy(transpose, 4 * blocks.numel())
+    bench.time_copy(split, 4 * blocks.numel())
+    if ops := blksprs_ops():  # each {} is where blksprs keeps a layout's tables between calls
+        bench.time(transpose, "blksprs", partial(ops.transpose, blocks, layout, 64, {}))
+        bench.time(split, "blksprs", partial(ops.split, blocks, layout, 4, 2, 64, {}))
+
+
+def sparse_softmax(bench: Bench) -> None:
+    name = "sparse_softmax/b64-25pct"
+    blocks, layout = attention_scores()
+    bench.time_copy(f"{name}/fwd", 4 * blocks.numel())
+    bench.time_copy(f"{name}/bwd", 6 * blocks.numel())
+    if ops := blksprs_ops():
+        softmax = partial(ops.softmax, layout_cache={})
+        bench.time_both(name, "blksprs", lambda s: softmax(s, layout, 64), [blocks])
+
+
+def sparse_matmul_case(bench: Bench, block: int, percent: int) -> None:
+    from torch.sparse._triton_ops import bsr_dense_mm
+
+    size = f"b{block}-{percent}pct"
+    dsd, sdd = f"sparse_matmul/dsd-{size}", f"sparse_matmul/sdd-{size}"
+    a, b, layout = randn(SIZE, SIZE), randn(SIZE, SIZE), random_layout(1, block, percent)
+    masked = a * layout[0].repeat_interleave(block, 0).repeat_interleave(block, 1)
+    bench.time_both(dsd, "dense cuBLAS", torch.mm, [masked, b])
+    bench.time_both(sdd, "dense cuBLAS", torch.mm, [a, b])
+    bsr = masked.to_sparse_bsr((block, block))
+    bench.time(f"{dsd}/fwd", "torch BSR", partial(bsr_dense_mm, bsr, b))
+    if not (ops := blksprs_ops()):
+        return
+
+    def time_blksprs(name: str, of_a: Tensor, of_b: Tensor, of_result: Tensor) -> None:
+        matmul = partial(ops.matmul, layout_cache={})
+        packed = [ops.to_sparse(a[None], of_a, block), ops.to_sparse(b[None], of_b, block)]
+        bench.time_both(
+            name, "blksprs", lambda x, y: matmul(x, of_a, y, of_b, of_result, block), packed
+        )
+
+    full = torch.ones_like(layout)
+    time_blksprs(dsd, layout, full, full)
+    time_blksprs(sdd, full, full, layout)
+    time_blksprs(f"sparse_sparse/{size}", layout, layout, layout)
+
+
+def sparse_matmul(bench: Bench) -> None:
+    for block, percent in ((128, 10), (64, 10), (64, 25), (32, 10)):
+        sparse_matmul_case(bench, block, percent)
+
+
+FAMILIES = {f.__name__: f for f in (gmm, group_gemm, moe, sparse, sparse_matmul, sparse_softmax)}
+
+
+def read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    known = ", ".join(FAMILIES)
+    parser.add_argument("out", metavar="OUT.json", type=Path)
+    parser.add_argument("families", metavar="FAMILY", nargs="*", help=f"{known} (default: all)")
+    parser.add_argument("--samples", metavar="N", type=int, default=21, help="default: 21")
+    arguments = parser.parse_args()
+    for family in arguments.families:
+        if family not in FAMILIES:
+            parser.error(f"unknown family {family!r}; there are {known}")
+    if arguments.samples < 1:
+        parser.error(f"--samples must be positive, got {arguments.samples}")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA GPU")
+    return arguments
+
+
+def main() -> None:
+    arguments = read_arguments()
+    out = arguments.out
+    bench = Bench(json.loads(out.read_text()) if out.exists() else {}, arguments.samples)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    if not blksprs_ops():
+        print("blksprs is not installed, so it is left out")
+    torch.manual_seed(0)
+    for family in arguments.families or FAMILIES:
+        FAMILIES[family](bench)
+        out.write_text(json.dumps(bench.times, indent=1) + "\n")
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
