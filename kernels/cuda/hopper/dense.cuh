@@ -31,12 +31,17 @@ struct dense_op {
       prefetch_to_l2(static_cast<const char *>(table) + threadIdx.x * LINE);
   }
 
-  static __device__ bool find(const plan &p, int slot, job &j) {
-    const product *products = p.listed ? p.listed : &p.single;
-    if (!schedule_tile(&p.order, products, slot, &j.at)) return false;
+  static __device__ bool find_among(const schedule &order, const product *products,
+                                    const operand_maps *maps, int slot, job &j) {
+    if (!schedule_tile(&order, products, slot, &j.at)) return false;
     j.out = products[j.at.product].out;
-    j.maps = p.listed ? &p.listed_maps[j.at.product] : &p.maps;
+    j.maps = &maps[j.at.product];
     return true;
+  }
+
+  static __device__ bool find(const plan &p, int slot, job &j) {
+    return find_among(p.order, p.listed ? p.listed : &p.single, p.listed ? p.listed_maps : &p.maps,
+                      slot, j);
   }
 
   static __device__ void load(pipeline &shared, const plan &p, int warp) {

@@ -106,10 +106,9 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
 
 // Queues the kernel on as many clusters as the card has room for, or the schedule has slots.
 template <typename Op>
-gk_status launch_pipeline(queue *q, typename Op::plan p) {
+gk_status launch_pipeline(queue *q, const typename Op::plan &p) {
   q->path = "hopper";
   TRY(check_slots(q, &p.order));
-  p.counter = cuda_of(q)->tile_counter;
   const int64_t blocks = min64(q->processors / p.cluster, p.order.slots) * p.cluster;
   return launch(q, hopper_pipeline<Op>,
                 {blocks, PIPELINE_THREADS, sizeof(pipeline), p.cluster, !(p.experiment & 1)}, p);

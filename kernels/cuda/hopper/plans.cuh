@@ -29,13 +29,22 @@ struct dense_plan : pipeline_plan {
   const operand_maps *listed_maps;
 };
 
+// A short list in FORM_NT travels with its kernel. An upload would take as long as a small list's
+// products.
+struct carried_plan : dense_plan {
+  static constexpr int CAPACITY = 64;
+  operand_maps carried_maps[CAPACITY];
+  product carried[CAPACITY];
+  int64_t first_slot[CAPACITY];
+};
+
 struct sparse_plan : pipeline_plan {
   sparse_product_args product;
   operand_format a_format, b_format;
   slice_descriptors a_slices, b_slices;
 };
 
-// Each is in a file of its own, so that they build side by side.
 gk_status launch_plain(queue *q, const dense_plan &p);
+gk_status launch_carried(queue *q, const carried_plan &p);
 gk_status launch_gathering(queue *q, const dense_plan &p);
 gk_status launch_sparse(queue *q, const sparse_plan &p);

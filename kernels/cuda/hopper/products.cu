@@ -85,10 +85,36 @@ tiling choose_tiling(const queue *q, product_form form, bool worth_sharing, Coun
   return shape;
 }
 
-gk_status run(queue *q, dense_plan &p) {
-  p.cluster = p.order.tiling.width / BLOCK_WIDTH;
-  p.experiment = knob("GK_X_FLAGS", 0);
-  return p.single.a.gather || p.single.b.gather ? launch_gathering(q, p) : launch_plain(q, p);
+void follow(queue *q, const schedule &order, int cluster, pipeline_plan *p) {
+  p->order = order;
+  p->counter = cuda_of(q)->tile_counter;
+  p->cluster = cluster;
+  p->experiment = knob("GK_X_FLAGS", 0);
+}
+
+gk_status encode_list(queue *q, const product_list_args &args, operand_maps *maps) {
+  for (int32_t i = 0; i < args.count; i++)
+    TRY(encode_operands(q, args.kind, args.products[i], &maps[i]));
+  return GK_OK;
+}
+
+gk_status run_carried_list(queue *q, const product_list_args &args, tiling shape) {
+  carried_plan p = {};
+  follow(q, list_schedule(&args, shape, p.first_slot), shape.width / BLOCK_WIDTH, &p);
+  memcpy(p.carried, args.products, args.count * sizeof(product));
+  TRY(encode_list(q, args, p.carried_maps));
+  return launch_carried(q, p);
+}
+
+gk_status run_uploaded_list(queue *q, const product_list_args &args, tiling shape) {
+  auto encode = [&](void *maps) { return encode_list(q, args, static_cast<operand_maps *>(maps)); };
+  uploaded_list list;
+  TRY(upload_list(q, args, shape, args.count * sizeof(operand_maps), encode, &list));
+  dense_plan p = {};
+  follow(q, list.order, shape.width / BLOCK_WIDTH, &p);
+  p.listed = list.products;
+  p.listed_maps = static_cast<operand_maps *>(list.extra);
+  return launch_plain(q, p);
 }
 
 template <product_form FORM>
@@ -118,9 +144,9 @@ gk_status hopper_grouped(queue *q, const grouped_product_args &args) {
   });
   dense_plan p = {};
   p.single = whole;
-  p.order = grouped_schedule(&args, shape);
+  follow(q, grouped_schedule(&args, shape), shape.width / BLOCK_WIDTH, &p);
   TRY(encode_operands(q, args.kind, whole, &p.maps));
-  return run(q, p);
+  return whole.a.gather || whole.b.gather ? launch_gathering(q, p) : launch_plain(q, p);
 }
 
 gk_status hopper_list(queue *q, const product_list_args &args) {
@@ -134,19 +160,9 @@ gk_status hopper_list(queue *q, const product_list_args &args) {
     }
     return tiles;
   });
-  auto encode_all = [&](void *memory) {
-    for (int32_t i = 0; i < args.count; i++) {
-      TRY(encode_operands(q, args.kind, args.products[i], static_cast<operand_maps *>(memory) + i));
-    }
-    return GK_OK;
-  };
-  uploaded_list list;
-  TRY(upload_list(q, args, shape, args.count * sizeof(operand_maps), encode_all, &list));
-  dense_plan p = {};
-  p.listed_maps = static_cast<operand_maps *>(list.extra);
-  p.listed = list.products;
-  p.order = list.order;
-  return run(q, p);
+  const bool is_short =
+      form == FORM_NT && args.count <= carried_plan::CAPACITY && knob("GK_X_CARRY", 1);
+  return is_short ? run_carried_list(q, args, shape) : run_uploaded_list(q, args, shape);
 }
 
 bool hopper_takes(queue *q, const sparse_product_args &args) {
@@ -157,8 +173,7 @@ bool hopper_takes(queue *q, const sparse_product_args &args) {
 gk_status hopper_sparse(queue *q, const sparse_product_args &args) {
   const int in_block = min32(args.block, PANEL), along = args.terms ? in_block : PANEL;
   sparse_plan p = {};
-  p.order = strip_schedule(&args, STRIP_WIDTH);
-  p.cluster = 1;
+  follow(q, strip_schedule(&args, STRIP_WIDTH), 1, &p);
   p.product = args;
   p.a_format = {args.a.transposed, in_block, along, args.block};
   p.b_format = {args.b.transposed, args.pieces ? in_block : PANEL, along, PANEL};
