@@ -11,6 +11,7 @@ local CLASSES = {
   Module = "nn/module",
   RMSNorm = "nn/rms_norm",
   Sequential = "nn/sequential",
+  SparseLinear = "nn/sparse_linear",
 }
 
 return setmetatable({}, {
