@@ -38,6 +38,12 @@ else()
 endif()
 target_compile_options(gk_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 
+# Like spills, serialised wgmma is an error, except in the watchdog's build, which is not for speed.
+if(GK_WERROR AND NOT GK_WATCHDOG)
+  set_property(TARGET gk_kernels PROPERTY CUDA_COMPILER_LAUNCHER
+    sh ${CMAKE_CURRENT_SOURCE_DIR}/cuda/refuse_notes.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+endif()
+
 # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later cards.
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
