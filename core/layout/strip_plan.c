@@ -79,10 +79,10 @@ static strip_side sparse_operand(const strip_problem *r) {
   return r->a.layout ? r->a : r->b;
 }
 
-int32_t strip_list_count(const strip_problem *r) {
-  if (!r->a.layout == !r->b.layout) return 0;
-  strip_side x = sparse_operand(r);
-  return lists_per_entry(x) * (r->summed > 1 ? 1 : x.layout->batch);
+int32_t strip_list_count(const strip_problem *problem) {
+  if (!problem->a.layout == !problem->b.layout) return 0;
+  strip_side x = sparse_operand(problem);
+  return lists_per_entry(x) * (problem->summed > 1 ? 1 : x.layout->batch);
 }
 
 static void add_list_terms(strip_plan *p, int32_t entry, int32_t line) {

@@ -53,7 +53,7 @@ bool op_route_backward(op_frame *op, const route_gradient *g, gk_tensor *dlogits
   return OP_RUN(op, route_backward, .route = routing_of(g->logits, g->gate, g->ids, g->weights),
                 .dweights = g->dweights->data, .position = data_or_null(g->position),
                 .parts = gk_tensor_numel(g->dweights) / max64(gk_tensor_numel(g->ids), 1),
-                .counts = g->balance != 0 ? g->counts->data : NULL,
+                .counts = g->balance != 0 ? data_or_null(g->counts) : NULL,
                 .scale = g->balance * balance_scale(g->logits, shape_last(g->ids->shape)),
                 .dlogits = dlogits->data, .dtype = dlogits->dtype);
 }

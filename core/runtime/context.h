@@ -33,7 +33,7 @@ void context_retain(gk_context *cx);
 // Keeps a message and returns `status`. The values may include the previous message.
 gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...) PRINTF_LIKE(3);
 
-// Opens the device if need be.
+// Opens the device if need be. `*out` is NULL after a failure.
 gk_status context_device(gk_context *cx, gk_device id, device **out);
 
 void device_close(device *dev);

@@ -146,7 +146,7 @@ gk_status gk_default_device(gk_context *cx, gk_device *out) {
 gk_status gk_describe_device(gk_context *cx, gk_device id, gk_device_info *out) {
   device *dev;
   gk_status status = context_device(cx, id, &dev);
-  if (status != GK_OK) return status;
+  if (!dev) return status;
   const queue *q = dev->queue;
   *out = (gk_device_info){q->model, q->best_path, q->processors, q->capability};
   return GK_OK;

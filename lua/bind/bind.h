@@ -70,14 +70,20 @@ void push_binding(lua_State *L, const binding *b);
 // Stores the function under a key other than the name that its messages use.
 void set_binding(lua_State *L, int table, const char *key, const binding *b);
 
-#define FAMILIES(X)                                                                      \
-  X(protocol)                                                                            \
-  X(runtime)                                                                             \
-  X(scope)                                                                               \
-  X(capture)                                                                             \
-  X(tensor)                                                                              \
-  X(elementwise) X(reduce) X(random) X(indexing) X(rowwise) X(matmul) X(optim) X(groups) \
-      X(routing) X(products) X(layout) X(sparse) X(sparse_matmul) X(sparse_rows) X(files)
+#define FAMILIES(X) \
+  X(protocol)       \
+  X(runtime)        \
+  X(scope)          \
+  X(capture)        \
+  X(tensor)         \
+  X(elementwise)    \
+  X(reduce)         \
+  X(random)         \
+  X(indexing)       \
+  X(rowwise)        \
+  X(matmul)         \
+  X(optim)          \
+  X(groups) X(routing) X(products) X(layout) X(sparse) X(sparse_matmul) X(sparse_rows) X(files)
 #define DECLARE_FAMILY(name) void open_##name(const tables *t);
 FAMILIES(DECLARE_FAMILY)
 #undef DECLARE_FAMILY

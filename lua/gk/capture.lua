@@ -4,7 +4,7 @@ local gk, internal = ...
 ---Returns `step`, each call of which is one run of `fn`. The first is ordinary, so that lasting
 ---state is made outside the graph. The second records, and the rest replay.
 ---@param fn fun(): ...
----@return fun(): ... step
+---@return function step
 return function(fn)
   internal.check_capture(fn)
   local warm, graph, results = false, nil, {}
