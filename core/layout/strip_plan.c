@@ -75,8 +75,8 @@ static void plan_dense_operands(strip_plan *p) {
 
 // ---- One sparse operand. Strips that read the same list of it share their terms. ----
 
-static strip_side sparse_operand(const strip_problem *r) {
-  return r->a.layout ? r->a : r->b;
+static strip_side sparse_operand(const strip_problem *problem) {
+  return problem->a.layout ? problem->a : problem->b;
 }
 
 int32_t strip_list_count(const strip_problem *problem) {
