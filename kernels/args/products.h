@@ -17,7 +17,7 @@ typedef enum {
 
 // With z as the product:
 typedef enum {
-  // data = act(z + bias); raw, unless NULL, = z + bias
+  // data = act(z + bias); raw, which only an activation may ask for, = z + bias
   EPILOGUE_STORE,
   // data, which is f32, grows by z. FORM_TN only.
   EPILOGUE_ADD,
