@@ -70,7 +70,7 @@ static void running_out_anywhere_loses_nothing(void **state) {
   for (gk_status status = GK_ERROR_MEMORY; status != GK_OK; failures++) {
     gk_sparse *s = new_example(cx);
     gk_grad ds = {0};
-    OK(gk_set_memory_limit(cx, CPU, gk_live_bytes(cx) + (size_t)failures * 256));
+    OK(gk_set_memory_limit(cx, CPU, gk_live_bytes(cx) + (size_t)failures * 16));
     status = square_tiles(cx, s, &ds);
     OK(gk_set_memory_limit(cx, CPU, 0));
     if (status == GK_OK) {

@@ -114,9 +114,9 @@ support.on_each_device("elementwise ops", function()
 
   for _, dtype in ipairs(support.FLOAT_TYPES) do
     it("compute each function of one tensor, and its gradient, in " .. dtype, function()
+      local signed, dy = noise({ 37 }, dtype) * 3 + 1 / 256, noise({ 37 }, dtype)
       for name, fn in pairs(UNARY) do
-        local x, dy = noise({ 37 }, dtype) * 3 + 1 / 256, noise({ 37 }, dtype)
-        x = NEEDS_POSITIVE[name] and x:abs() + 0.25 or x
+        local x = NEEDS_POSITIVE[name] and signed:abs() + 0.25 or signed
         local y, ctx = gk[name].forward(x)
         assert.equal(dtype, y:dtype())
         close(y, map(fn, numbers(x)))
@@ -129,10 +129,11 @@ support.on_each_device("elementwise ops", function()
     end)
 
     it("compute each function of two tensors, and its gradients, in " .. dtype, function()
+      -- Drawn once, since pairs has no fixed order, and a draw may fall on a jump of idiv or mod.
+      local signed = noise({ 21 }):mul(3):add(0.003):to(dtype)
+      local b = noise({ 21 }):abs():add(0.37):to(dtype)
       for name, fn in pairs(BINARY) do
-        local a = noise({ 21 }):mul(3):add(0.003):to(dtype)
-        local b = noise({ 21 }):abs():add(0.37):to(dtype)
-        a = NEEDS_POSITIVE[name] and a:abs() + 0.25 or a
+        local a = NEEDS_POSITIVE[name] and signed:abs() + 0.25 or signed
         local y, ctx = gk[name].forward(a, b)
         close(y, map(fn, numbers(a), numbers(b)))
         local da, db = gk[name].backward(ctx, gk.full({ 21 }, 2, { dtype = dtype }))
