@@ -285,17 +285,19 @@ def sparse_matmul_case(bench: Bench, block: int, percent: int) -> None:
     if not (ops := blksprs_ops()):
         return
 
-    def time_blksprs(name: str, of_a: Tensor, of_b: Tensor, of_result: Tensor) -> None:
+    def time_blksprs(name: str, operands: list[Tensor], *layouts: Tensor) -> None:
+        of_x, of_y, of_result = layouts
         matmul = partial(ops.matmul, layout_cache={})
-        packed = [ops.to_sparse(a[None], of_a, block), ops.to_sparse(b[None], of_b, block)]
         bench.time_both(
-            name, "blksprs", lambda x, y: matmul(x, of_a, y, of_b, of_result, block), packed
+            name, "blksprs", lambda x, y: matmul(x, of_x, y, of_y, of_result, block), operands
         )
 
     full = torch.ones_like(layout)
-    time_blksprs(dsd, layout, full, full)
-    time_blksprs(sdd, full, full, layout)
-    time_blksprs(f"sparse_sparse/{size}", layout, layout, layout)
+    s = ops.to_sparse(a[None], layout, block)
+    all_a, all_b = ops.to_sparse(a[None], full, block), ops.to_sparse(b[None], full, block)
+    time_blksprs(dsd, [s, all_b], layout, full, full)
+    time_blksprs(sdd, [all_a, all_b], full, full, layout)
+    time_blksprs(f"sparse_sparse/{size}", [s, s], layout, layout, layout)
 
 
 def sparse_matmul(bench: Bench) -> None:
