@@ -111,5 +111,5 @@ gk_status launch_pipeline(queue *q, const typename Op::plan &p) {
   TRY(check_slots(q, &p.order));
   const int64_t blocks = min64(q->processors / p.cluster, p.order.slots) * p.cluster;
   return launch(q, hopper_pipeline<Op>,
-                {blocks, PIPELINE_THREADS, sizeof(pipeline), p.cluster, !(p.experiment & 1)}, p);
+                {blocks, PIPELINE_THREADS, sizeof(pipeline), p.cluster, true}, p);
 }

@@ -20,7 +20,6 @@ struct pipeline_plan {
   schedule order;
   unsigned *counter;
   int cluster;  // its blocks
-  int experiment;
 };
 
 struct dense_plan : pipeline_plan {

@@ -5,10 +5,6 @@
 #include "cuda/products.cuh"
 
 namespace {
-int knob(const char *name, int fallback) {
-  const char *v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
 
 // TMA moves whole 16-byte chunks.
 bool is_loadable(const matrix_stack &x) {
@@ -38,10 +34,9 @@ gk_status encode_stack(queue *q, const matrix_stack &x, int lines, int length, C
                                      : length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
   auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
-  CUresult result =
-      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(x.data), sizes, strides,
-             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CUtensorMapL2promotion(knob("GK_X_PROMO", 3)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(x.data),
+                           sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return GK_OK;
   return queue_fail(q, GK_ERROR_DEVICE, "the driver refuses to map a %d by %d matrix (error %d)",
                     x.rows, x.cols, int(result));
@@ -70,18 +65,15 @@ gk_status encode_boxes(queue *q, const matrix_stack &x, operand_format format, C
 // The rule for tiles. `count(tiling)` estimates how many the launch would have.
 //
 // Pairs of blocks save a third of the loads, and are used if a is tall enough to be worth sharing
-// and few of them would have a block with nothing to do. Tiles are as tall as they can be while
-// there is one for at least every second block.
+// and few of them would have a block with nothing to do. Otherwise tiles get shorter while they
+// would leave 30% of the card idle.
 template <typename Count>
 tiling choose_tiling(const queue *q, product_form form, bool worth_sharing, Count count) {
   tiling shape = {TILE_HEIGHT, BLOCK_WIDTH, height_unit(form)};
   const tiling pair = {TILE_HEIGHT, 2 * BLOCK_WIDTH, shape.unit};
   const int64_t blocks = count(shape), paired_blocks = 2 * count(pair);
-  if (knob("GK_X_PAIR", 1) && worth_sharing && blocks >= q->processors &&
-      8 * paired_blocks <= 9 * blocks)
-    return pair;
-  while (shape.height > PANEL && 100 * count(shape) <= knob("GK_X_FILL", 70) * q->processors)
-    shape.height /= 2;
+  if (worth_sharing && blocks >= q->processors && 8 * paired_blocks <= 9 * blocks) return pair;
+  while (shape.height > PANEL && 10 * count(shape) <= 7 * q->processors) shape.height /= 2;
   return shape;
 }
 
@@ -89,7 +81,6 @@ void follow(queue *q, const schedule &order, int cluster, pipeline_plan *p) {
   p->order = order;
   p->counter = cuda_of(q)->tile_counter;
   p->cluster = cluster;
-  p->experiment = knob("GK_X_FLAGS", 0);
 }
 
 gk_status encode_list(queue *q, const product_list_args &args, operand_maps *maps) {
@@ -160,8 +151,7 @@ gk_status hopper_list(queue *q, const product_list_args &args) {
     }
     return tiles;
   });
-  const bool is_short =
-      form == FORM_NT && args.count <= carried_plan::CAPACITY && knob("GK_X_CARRY", 1);
+  const bool is_short = form == FORM_NT && args.count <= carried_plan::CAPACITY;
   return is_short ? run_carried_list(q, args, shape) : run_uploaded_list(q, args, shape);
 }
 
