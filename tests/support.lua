@@ -88,6 +88,14 @@ function support.fails(fn, ...)
   end
 end
 
+-- Asserts that fn(...) raises an error that contains `text`.
+function support.refuses(text, fn, ...)
+  local arguments = table.pack(...)
+  support.fails(function()
+    fn(table.unpack(arguments, 1, arguments.n))
+  end, text)
+end
+
 -- The live bytes of the default device, once the garbage is gone.
 function support.live_bytes()
   gk.trim_memory()

@@ -129,6 +129,20 @@ void arg_callable(call *c, int index, const char *name) {
   lua_pop(c->L, 1);
 }
 
+const char *push_stray_key(lua_State *L, int index, lua_Integer length) {
+  index = lua_absindex(L, index);
+  for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
+    lua_Integer key = lua_isinteger(L, -2) ? lua_tointeger(L, -2) : 0;
+    if (key < 1 || key > length) return describe(L, lua_absindex(L, -2));
+  }
+  return NULL;
+}
+
+void check_array_keys(call *c, int index, const char *name, lua_Integer length) {
+  const char *key = push_stray_key(c->L, index, length);
+  if (key) raise_error(c, "%s must be an array without gaps, but has the key %s", name, key);
+}
+
 // -1 if the value at `index` is none of the names.
 static int find_name(lua_State *L, int index, const char *const *names) {
   const char *text = to_text(L, index);
@@ -180,6 +194,7 @@ gk_shape arg_shape(call *c, int index, const char *name) {
   if (!lua_istable(c->L, index)) raise_argument(c, index, name, "an array of sizes");
   lua_Integer rank = (lua_Integer)lua_rawlen(c->L, index);
   if (rank > GK_MAX_AXES) raise_error(c, "%s has %I axes; the most is %d", name, rank, GK_MAX_AXES);
+  check_array_keys(c, index, name, rank);
   gk_shape shape = {.rank = (int)rank};
   for (int axis = 0; axis < shape.rank; axis++) {
     lua_rawgeti(c->L, index, axis + 1);

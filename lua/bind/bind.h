@@ -171,6 +171,12 @@ const char *arg_string(call *c, int index, const char *name);  // with no zero b
 
 void arg_callable(call *c, int index, const char *name);  // a function, or a value with __call
 
+// Refuses a table with a key outside 1 .. length: a gap, or an option in the wrong table, would
+// otherwise be dropped in silence. push_stray_key pushes and returns a description of such a key,
+// or returns NULL.
+void check_array_keys(call *c, int index, const char *name, lua_Integer length);
+const char *push_stray_key(lua_State *L, int index, lua_Integer length);
+
 // The position of a string in a NULL-terminated list.
 int arg_choice(call *c, int index, const char *name, const char *const *choices);
 

@@ -12,6 +12,7 @@ static const gk_tensor **arg_parts(call *c, int index, int *count) {
     raise_error(c, "parts must hold 1 to %d tensors, got %I", INT_MAX, (lua_Integer)length);
   }
   *count = (int)length;
+  check_array_keys(c, index, "parts", *count);
   const gk_tensor **parts = lua_newuserdatauv(L, length * sizeof(gk_tensor *), 0);
   for (int i = 0; i < *count; i++) {
     lua_rawgeti(L, index, i + 1);

@@ -22,6 +22,7 @@ static gk_sizes arg_sizes(call *c, int index) {
     raise_argument(c, index, "sizes", "an array, an integer tensor or groups");
   }
   size_t count = lua_rawlen(L, index);
+  check_array_keys(c, index, "sizes", (lua_Integer)count);
   int64_t *array = push_array(c, count, sizeof *array);
   for (size_t i = 0; i < count; i++) {
     lua_rawgeti(L, index, (lua_Integer)i + 1);
@@ -87,6 +88,10 @@ static gk_problem arg_problem(call *c, int list, int number) {
   if (lua_rawgeti(c->L, list, number) != LUA_TTABLE) {
     raise_error(c, "problem %d must be {a, b} or {a, b, bias}, got %s", number, describe(c->L, -1));
   }
+  const char *key = push_stray_key(c->L, -1, PROBLEM_PARTS);
+  if (key) {
+    raise_error(c, "problem %d must be {a, b} or {a, b, bias}, but has the key %s", number, key);
+  }
   gk_problem p = {list_tensor(c, -1, 1, false, "a", number),
                   list_tensor(c, -1, 2, false, "b", number),
                   list_tensor(c, -1, 3, true, "bias", number)};
@@ -104,6 +109,7 @@ static void pack_list(lua_State *L, int count) {
 static int group_gemm(call *c) {
   lua_State *L = c->L;
   int count = arg_list_length(c, 1, "problems", "a list of {a, b, bias}");
+  check_array_keys(c, 1, "problems", count);
   int at = arg_options(c, 2, NAMES("act", "concat"));
   gk_group_gemm_options options = {OR_DEFAULT(arg_activation, c, at, "act", GK_ACT_NONE),
                                    OR_DEFAULT(arg_boolean, c, at + 1, "concat", false)};

@@ -133,14 +133,8 @@ static void check_array(const reader *r, int index, int depth) {
     raise_error(r->c, "%s is ragged: %s has length %I, not %I", r->name, push_path(r, depth),
                 length, size);
   }
-  // A gap, or an option in the wrong table, would otherwise be dropped in silence.
-  for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
-    lua_Integer key = lua_isinteger(L, -2) ? lua_tointeger(L, -2) : 0;
-    if (key >= 1 && key <= size) continue;
-    const char *text = describe(L, lua_absindex(L, -2));
-    raise_error(r->c, "%s must be an array without gaps, but has the key %s", push_path(r, depth),
-                text);
-  }
+  // Only an error needs the path.
+  if (push_stray_key(L, index, size)) check_array_keys(r->c, index, push_path(r, depth), size);
 }
 
 static void read_value(reader *r, int index, int depth) {

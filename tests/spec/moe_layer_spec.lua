@@ -3,16 +3,10 @@ local gk = require("gk")
 local scratch = require("scratch")
 local support = require("support")
 local close, fails, noise = support.close, support.fails, support.noise
+local refuses = support.refuses
 local MoE = gk.nn.MoE
 
 local WIDTH, HIDDEN, EXPERTS = 6, 5, 9
-
-local function refuses(message, fn, ...)
-  local arguments = table.pack(...)
-  fails(function()
-    fn(table.unpack(arguments, 1, arguments.n))
-  end, message)
-end
 
 support.on_each_device("gk.nn.MoE", function(device)
   before_each(function()

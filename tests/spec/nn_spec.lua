@@ -1,7 +1,7 @@
 local gk = require("gk")
 local support = require("support")
 
-local nn, close, fails, noise = gk.nn, support.close, support.fails, support.noise
+local nn, close, refuses, noise = gk.nn, support.close, support.refuses, support.noise
 
 -- A user's layer: x + scale * linear(norm(x)).
 local Block = nn.Module:extend("Block")
@@ -30,13 +30,6 @@ local function names(layer)
     list[i] = p.name
   end
   return list
-end
-
-local function refuses(message, fn, ...)
-  local arguments = table.pack(...)
-  fails(function()
-    fn(table.unpack(arguments, 1, arguments.n))
-  end, message)
 end
 
 support.on_each_device("layers", function(device)
@@ -201,6 +194,8 @@ Sequential()
     refuses("stage 1 must be an op or a layer", nn.Sequential, nn.Linear)
     refuses("call its methods with a colon", layer.parameters)
     refuses("Bare: the class defines no forward", nn.Module:extend("Bare")(), 1)
-    refuses("nn_spec.lua:", nn.Linear, -1, 1)
+    refuses("nn_spec.lua:", function()
+      nn.Linear(-1, 1)
+    end)
   end)
 end)

@@ -1,0 +1,26 @@
+-- Slips in a call that must not pass in silence, or with a puzzling message.
+local gk = require("gk")
+local refuses = require("support").refuses
+
+describe("a list with a stray key", function()
+  local m = gk.ones({ 2, 2 })
+
+  it("is no shape", function()
+    local message = 'shape must be an array without gaps, but has the key "dtype"'
+    refuses(message, gk.zeros, { 2, dtype = "bf16" })
+    refuses(message, gk.randn, { 2, dtype = "bf16" })
+    refuses("shape", m.reshape, m, { 4, [3] = 1 })
+  end)
+
+  it("is no problem of group_gemm", function()
+    local message = "problem 2 must be {a, b} or {a, b, bias}, but has the key "
+    refuses(message .. '"bias"', gk.group_gemm, { { m, m }, { m, m, bias = m[1] } })
+    refuses(message .. "4", gk.group_gemm, { { m, m }, { m, m, m[1], m[1] } })
+  end)
+
+  it("is no list of problems, sizes or parts", function()
+    refuses('has the key "act"', gk.group_gemm, { { m, m }, act = "relu" })
+    refuses('has the key "trans_b"', gk.gmm, m, gk.ones({ 1, 2, 2 }), { 2, trans_b = true })
+    refuses('has the key "axis"', gk.cat, { m, m, axis = 2 }, 1)
+  end)
+end)
