@@ -24,3 +24,13 @@ describe("a list with a stray key", function()
     refuses('has the key "axis"', gk.cat, { m, m, axis = 2 }, 1)
   end)
 end)
+
+describe("a layer that is called with a dot", function()
+  it("asks for a colon", function()
+    local layer, x = gk.nn.Linear(2, 2), gk.ones({ 1, 2 })
+    local y, ctx = layer:forward(x)
+    local advice = ": self must be a module (call its methods with a colon)"
+    refuses("forward" .. advice, layer.forward, x)
+    refuses("backward" .. advice, layer.backward, ctx, y)
+  end)
+end)

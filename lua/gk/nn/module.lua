@@ -53,12 +53,20 @@ local function instantiate(class, ...)
   return self
 end
 
+-- Ops are called as op.forward and layers as layer:forward, so the slip is an easy one.
+local function define(class, key, value)
+  local is_pass = (key == "forward" or key == "backward") and type(value) == "function"
+  rawset(class, key, is_pass and function(self, ...)
+    return value(module(key, "self", self), ...)
+  end or value)
+end
+
 -- Lua does not inherit metamethods, so each class gets its own.
 local function make_class(class, parent)
   class.__index, class.__newindex, class.__call = class, note_field, call
   class.__tostring = (parent or class).__tostring
   classes[class] = true
-  return setmetatable(class, { __index = parent, __call = instantiate })
+  return setmetatable(class, { __index = parent, __newindex = define, __call = instantiate })
 end
 
 ---Makes a subclass. Calling that makes a layer, and passes the arguments to its `init`.
