@@ -45,7 +45,7 @@ void load_integer_span(int64_t *to, const void *from, gk_dtype dtype, int64_t st
 void store_integer_span(void *to, gk_dtype dtype, int64_t stride, const int64_t *from,
                         int64_t count);
 
-// Up to SPAN positions along a walk's last axis.
+// Up to SPAN positions along one axis of a walk.
 typedef struct {
   int64_t count;
   void *data[WALK_OPERANDS];

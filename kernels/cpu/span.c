@@ -49,16 +49,35 @@ VECTORISED void store_integer_span(void *to, gk_dtype dtype, int64_t stride, con
   }
 }
 
-static span span_at(const walk *w, int64_t number) {
-  int last = w->rank - 1;
-  int64_t length = w->size[last], per_row = ceil_div(length, SPAN);
-  int64_t first = number % per_row * SPAN, offset[WALK_OPERANDS];
-  walk_offsets(w, number / per_row * length + first, w->operands, offset);
+// A span has a fixed cost, so in rows shorter than this it is cheaper to stride down a column.
+#define SHORT_ROW 24
+
+// Spans run along `axis`. The axes after it have `inner` positions, which are taken in turn for
+// each piece of it, while that piece is in the cache.
+typedef struct {
+  int axis;
+  int64_t inner, pieces;
+} span_plan;
+
+static span_plan plan_spans(const walk *w) {
+  span_plan plan = {w->rank - 1, 1};
+  int64_t inner = w->size[plan.axis];
+  for (int axis = plan.axis - 1; axis >= 0 && inner < SHORT_ROW; inner *= w->size[axis--]) {
+    if (w->size[axis] > w->size[plan.axis]) plan = (span_plan){axis, inner};
+  }
+  plan.pieces = ceil_div(w->size[plan.axis], SPAN);
+  return plan;
+}
+
+static span span_at(const walk *w, span_plan plan, int64_t number) {
+  int64_t length = w->size[plan.axis], piece = number / plan.inner, offset[WALK_OPERANDS];
+  int64_t first = piece % plan.pieces * SPAN, row = piece / plan.pieces * length + first;
+  walk_offsets(w, row * plan.inner + number % plan.inner, w->operands, offset);
   span s = {.count = min64(SPAN, length - first)};
   for (int i = 0; i < w->operands; i++) {
     const strided *operand = &w->operand[i];
     s.data[i] = operand->data ? element_at(operand->data, operand->dtype, offset[i]) : NULL;
-    s.stride[i] = operand->stride[last];
+    s.stride[i] = operand->stride[plan.axis];
   }
   return s;
 }
@@ -66,15 +85,16 @@ static span span_at(const walk *w, int64_t number) {
 void for_each_span(const walk *w, void (*visit)(const span *s, const void *args),
                    const void *args) {
   if (w->count == 0) return;
-  int64_t length = w->size[w->rank - 1], spans = w->count / length * ceil_div(length, SPAN);
+  span_plan plan = plan_spans(w);
+  int64_t spans = w->count / w->size[plan.axis] * plan.pieces;
   if (spans == 1) {  // even a region of one thread costs more than a small op
-    span s = span_at(w, 0);
+    span s = span_at(w, plan, 0);
     visit(&s, args);
     return;
   }
 #pragma omp parallel for schedule(static) if (w->count >= PARALLEL_ELEMENTS)
   for (int64_t number = 0; number < spans; number++) {
-    span s = span_at(w, number);
+    span s = span_at(w, plan, number);
     visit(&s, args);
   }
 }

@@ -72,3 +72,25 @@ support.on_each_device("copy kernels", function()
     end
   end)
 end)
+
+support.on_each_device("short rows", function()
+  it("are broadcast, copied and filled at every position", function()
+    for _, shape in ipairs({
+      { 2, 2100, 2, 3 },
+      { 1025, 2, 2, 2 },
+      { 3, 7, 5, 1 },
+      { 2, 3, 40, 23 },
+    }) do
+      local wide = gk.full({ shape[1], shape[2] + 1, shape[3] + 1, shape[4] + 1 }, -1)
+      local view = wide:narrow(2, 2, shape[2]):narrow(3, 2, shape[3]):narrow(4, 2, shape[4])
+      local count = view:numel()
+      view:fill_(1):add_(gk.arange(count):reshape(shape))
+      local got = support.numbers(view + gk.arange(shape[4]))
+      for i = 1, count do
+        got[i] = got[i] - i - (i - 1) % shape[4]
+      end
+      assert.is_true(gk.allclose(gk.tensor(got), 0))
+      assert.equal(wide:numel() - count, wide:eq(-1):sum():item())
+    end
+  end)
+end)
