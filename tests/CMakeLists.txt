@@ -15,6 +15,9 @@ endforeach()
 target_sources(strips_test PRIVATE ../core/layout/strip_plan.c)
 target_include_directories(strips_test PRIVATE ../core)
 
+# It lends the CPU the calls of a device with graphs.
+target_include_directories(graph_test PRIVATE ../core)
+
 find_program(CXX_PROGRAM NAMES c++ clang++)
 if(CXX_PROGRAM)
   add_test(NAME header_is_cxx WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}

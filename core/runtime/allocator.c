@@ -51,6 +51,8 @@ static block *pop(pool *p, int index) {
 static void push(pool *p, block *b) {
   size_t size;
   int index = size_class(b->size, &size);
+  b->pool = p;
+  b->version = NULL;
   b->next = p->free[index];
   p->free[index] = b;
 }
@@ -77,6 +79,16 @@ static block *find_block(allocator *a, int index, size_t size) {
   return new_block(a, size);
 }
 
+static void lend(allocator *a, block *b) {
+  pool *p = a->recording ? a->recording : &a->shared;
+  if (a->recording && b->pool != p) {
+    b->next_member = p->members;
+    p->members = b;
+  }
+  b->pool = p;
+  p->blocks_out++;
+}
+
 void allocator_init(allocator *a, const backend *backend, queue *q, memory_check check) {
   *a = (allocator){.backend = backend, .queue = q, .check = check, .limit = q->capacity};
   pthread_mutex_init(&a->lock, NULL);
@@ -96,8 +108,7 @@ block *allocator_take(allocator *a, size_t bytes) {
   block *b = a->live + size <= a->limit ? find_block(a, index, size) : NULL;
   if (b) {
     b->bytes = bytes;
-    b->pool = a->recording ? a->recording : &a->shared;
-    b->pool->blocks_out++;
+    lend(a, b);
     a->live += size;
     if (a->live > a->peak) a->peak = a->live;
   }
@@ -145,5 +156,13 @@ void allocator_close_pool(allocator *a, pool *p) {
   }
   p->closed = true;
   if (p->blocks_out == 0) free(p);
+  pthread_mutex_unlock(&a->lock);
+}
+
+void allocator_count_replay(allocator *a, pool *p) {
+  pthread_mutex_lock(&a->lock);
+  for (const block *b = p->members; b; b = b->next_member) {
+    if (b->version) ++*b->version;
+  }
   pthread_mutex_unlock(&a->lock);
 }

@@ -26,11 +26,14 @@ typedef struct block {
   void *data;
   size_t bytes, size;  // asked for, and taken from the device
   pool *pool;
-  struct block *next;  // for the holder's use; links the free list otherwise
+  struct block *next;         // for the holder's use; links the free list otherwise
+  struct block *next_member;  // of a private pool
+  uint64_t *version;          // the holder's count of writes, if it keeps one
 } block;
 
 struct pool {
   block *free[SIZE_CLASSES];
+  block *members;  // of a private pool: all its blocks, free or out
   size_t blocks_out;
   bool closed;  // its graph is gone, and the pool goes with its last block
 };
@@ -56,5 +59,8 @@ void allocator_trim(allocator *a);
 pool *allocator_start_recording(allocator *a);
 void allocator_stop_recording(allocator *a);
 void allocator_close_pool(allocator *a, pool *p);
+
+// Counts a write to each block that is out of a private pool, as a replay rewrites them all.
+void allocator_count_replay(allocator *a, pool *p);
 
 #endif

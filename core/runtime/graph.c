@@ -13,6 +13,7 @@ struct gk_graph {
   uint64_t number;
   pool *pool;
   void *runnable;
+  bool has_run;
   held_storage *held;  // what its ops touched outside the pool
   size_t count, capacity;
 };
@@ -101,6 +102,16 @@ gk_status gk_capture_end(gk_context *cx, gk_graph **out) {
   return status;
 }
 
+// The first run gives the graph's own tensors their values, so a ctx that was made with them holds.
+// Each later run overwrites them.
+static void count_writes(gk_graph *graph) {
+  for (size_t i = 0; i < graph->count; i++) {
+    graph->held[i].storage->version += graph->held[i].written;
+  }
+  if (graph->has_run) allocator_count_replay(&graph->device->allocator, graph->pool);
+  graph->has_run = true;
+}
+
 gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
   if (!graph || graph->device->cx != cx) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "capture: graph is not one of this context's");
@@ -108,8 +119,7 @@ gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
   if (cx->recording) {
     return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph cannot run inside a recording");
   }
-  for (size_t i = 0; i < graph->count; i++)
-    graph->held[i].storage->version += graph->held[i].written;
+  count_writes(graph);
   device *dev = graph->device;
   dev->backend->enter(dev->queue);
   gk_status status = dev->backend->graph_launch(dev->queue, graph->runnable);

@@ -66,6 +66,7 @@ gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape sh
   }
   context_retain(dev->cx);
   *s = (storage){.references = 1, .device = dev, .block = b};
+  b->version = &s->version;
   *t = (gk_tensor){.references = 1, .storage = s, .data = b->data, .dtype = dtype, .shape = shape};
   tensor_set_contiguous_strides(t);
   return t;
