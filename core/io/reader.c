@@ -245,8 +245,8 @@ static bool check_plain(op_frame *op, const gk_reader *r, const char *name) {
                    is_known ? "not as a plain tensor" : "which this version of gk cannot read");
 }
 
-// The tensor, if gk can read it. Its file becomes the current one.
-static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name) {
+// The tensor, whose file becomes the current one.
+static const stored_tensor *find_stored(op_frame *op, gk_reader *r, const char *name) {
   const entry *e = find_entry(r, name);
   if (!OP_REQUIRE(op, name, "the name is missing") || !check_plain(op, r, name) ||
       !FILE_REQUIRE(op, r->path, e, "it has no tensor \"%.200s\"", name) ||
@@ -256,8 +256,16 @@ static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name)
   const char *path = e->file->in.path;
   const stored_tensor *t =
       bsearch(&name, e->file->tensors, e->file->count, sizeof *t, compare_names);
+  if (!t) file_fail(op, path, "it has no tensor \"%.200s\", though the index says so", name);
+  return t;
+}
+
+// The same, if gk can read it.
+static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name) {
+  const stored_tensor *t = find_stored(op, r, name);
+  if (!t) return NULL;
+  const char *path = r->current->in.path;
   bool readable =
-      FILE_REQUIRE(op, path, t, "it has no tensor \"%.200s\", though the index says so", name) &&
       FILE_REQUIRE(op, path, t->type, "tensor \"%.200s\" has dtype %.40s, which gk cannot read",
                    name, t->type_name) &&
       FILE_REQUIRE(op, path, t->axes <= GK_MAX_AXES,
@@ -271,6 +279,17 @@ gk_status gk_reader_describe(gk_context *cx, gk_reader *r, const char *name, gk_
   const stored_tensor *t = locate(&op, r, name);
   if (t && dtype) *dtype = t->type->dtype;
   if (t && shape) *shape = t->shape;
+  return op_end(&op);
+}
+
+gk_status gk_reader_stored_dtype(gk_context *cx, gk_reader *r, const char *name,
+                                 const char **stored_dtype, bool *readable) {
+  op_frame op = op_begin(cx, "load");
+  const stored_tensor *t = find_stored(&op, r, name);
+  if (t) {
+    *stored_dtype = t->type ? t->type->safetensors : t->type_name;
+    *readable = t->type && t->axes <= GK_MAX_AXES;
+  }
   return op_end(&op);
 }
 

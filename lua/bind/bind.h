@@ -198,8 +198,16 @@ int arg_options(call *c, int index, const char *const *keys);
 
 gk_device default_device(call *c);
 
+void push_shape(lua_State *L, const gk_shape *shape);  // as an array (table.c)
+
 // Pushes a tensor made from the number, boolean or nested array at `index` (table.c).
 gk_tensor *push_tensor_from_value(call *c, int index, const char *name, gk_device device,
                                   gk_dtype dtype);
+
+// Sets a field of the table on top of the stack.
+static inline void set_string(lua_State *L, const char *key, const char *value) {
+  lua_pushstring(L, value);
+  lua_setfield(L, -2, key);
+}
 
 #endif

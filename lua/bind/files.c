@@ -1,4 +1,4 @@
-// gk.load, gk.save and internal.read_json.
+// gk.load, gk.inspect, gk.save and internal.read_json.
 #include <string.h>
 
 #include "bind/sparse.h"
@@ -21,7 +21,9 @@ static handle *push_local_handle(call *c, const handle_kind *kind) {
   return h;
 }
 
-// ---- Loading ----
+// ---- Loading, and inspecting, which describes what loading would read ----
+
+enum { LOAD, INSPECT };
 
 typedef struct {
   const char *path;
@@ -30,8 +32,8 @@ typedef struct {
   gk_read_options options;
 } load_request;
 
-// Adds a name to the set on top of the stack, once its shard's header has passed its checks.
-static void select_name(call *c, const load_request *r, const char *name) {
+// Checks the header of the name's shard, so that damage is found before any tensor is made.
+static void check_loadable(call *c, const load_request *r, const char *name) {
   gk_stored_kind kind = gk_reader_kind(r->reader, name);
   if (kind != GK_STORED_SPARSE && kind != GK_STORED_LAYOUT) {
     CORE(c, gk_reader_describe(c->cx, r->reader, name, NULL, NULL));
@@ -40,12 +42,18 @@ static void select_name(call *c, const load_request *r, const char *name) {
     raise_error(c, "%s: \"%s\" is part of a sparse tensor or a layout; ask for the whole", r->path,
                 name);
   }
+}
+
+// Adds a name to the set on top of the stack. To inspect one that is absent is no error.
+static void select_name(call *c, const load_request *r, const char *name) {
+  if (c->variant == LOAD) check_loadable(c, r, name);
+  if (!gk_reader_has(r->reader, name)) return;
   lua_pushboolean(c->L, true);
   lua_setfield(c->L, -2, name);
 }
 
 static void select_prefix(call *c, const load_request *r, const char *prefix) {
-  bool found = !*prefix;
+  bool found = !*prefix || c->variant == INSPECT;
   for (size_t i = 0; i < gk_reader_count(r->reader); i++) {
     const char *name = gk_reader_name(r->reader, i);
     if (strncmp(name, prefix, strlen(prefix)) != 0) continue;
@@ -79,9 +87,33 @@ static void push_selection(call *c, const load_request *r, int only) {
   }
 }
 
+static void push_description(call *c, const load_request *r, const char *name,
+                             gk_stored_kind kind) {
+  static const char *const types[] = {[GK_STORED_TENSOR] = "tensor",
+                                      [GK_STORED_LAYOUT] = "layout",
+                                      [GK_STORED_SPARSE] = "sparse",
+                                      [GK_STORED_UNKNOWN] = "unknown"};
+  lua_createtable(c->L, 0, 4);
+  set_string(c->L, "type", types[kind]);
+  if (kind != GK_STORED_TENSOR) return;
+  const char *stored_dtype;
+  bool readable;
+  CORE(c, gk_reader_stored_dtype(c->cx, r->reader, name, &stored_dtype, &readable));
+  set_string(c->L, "stored_dtype", stored_dtype);
+  if (!readable) return;
+  gk_dtype dtype;
+  gk_shape shape;
+  CORE(c, gk_reader_describe(c->cx, r->reader, name, &dtype, &shape));
+  set_string(c->L, "dtype", gk_dtype_name(dtype));
+  push_shape(c->L, &shape);
+  lua_setfield(c->L, -2, "shape");
+}
+
 static void push_stored(call *c, const load_request *r, const char *name) {
   gk_stored_kind kind = gk_reader_kind(r->reader, name);
-  if (kind == GK_STORED_LAYOUT) {
+  if (c->variant == INSPECT) {
+    push_description(c, r, name, kind);
+  } else if (kind == GK_STORED_LAYOUT) {
     gk_layout **layout = push_layout(c);
     CORE(c, gk_reader_read_layout(c->cx, r->reader, name, layout));
   } else if (kind == GK_STORED_SPARSE) {
@@ -108,9 +140,25 @@ static void read_selection(call *c, const load_request *r) {
 static void push_metadata(lua_State *L, const gk_reader *reader) {
   lua_newtable(L);
   for (const char *key = NULL; (key = gk_reader_next_key(reader, key));) {
-    lua_pushstring(L, gk_reader_metadata(reader, key));
-    lua_setfield(L, -2, key);
+    set_string(L, key, gk_reader_metadata(reader, key));
   }
+}
+
+static int read_path(call *c, load_request *r, int only) {
+  handle *owner = push_local_handle(c, &READER_HANDLE);
+  CORE(c, gk_reader_open(c->cx, r->path, &r->reader));
+  owner->object = r->reader;
+  if (gk_reader_is_npy(r->reader)) {
+    if (!lua_isnil(c->L, only)) {
+      raise_error(c, "%s: only selects by name, but an npy file has one unnamed array", r->path);
+    }
+    push_stored(c, r, "");
+    return 1;
+  }
+  push_selection(c, r, only);
+  read_selection(c, r);
+  push_metadata(c->L, r->reader);
+  return 2;
 }
 
 static int load(call *c) {
@@ -120,20 +168,12 @@ static int load(call *c) {
   r.device = OR_DEFAULT(arg_device, c, options + DEVICE, "device", default_device(c));
   r.options.cast_floats = !lua_isnil(c->L, options + DTYPE);
   if (r.options.cast_floats) r.options.float_dtype = arg_dtype(c, options + DTYPE, "dtype");
-  handle *owner = push_local_handle(c, &READER_HANDLE);
-  CORE(c, gk_reader_open(c->cx, r.path, &r.reader));
-  owner->object = r.reader;
-  if (gk_reader_is_npy(r.reader)) {
-    if (!lua_isnil(c->L, options + ONLY)) {
-      raise_error(c, "%s: only selects by name, but an npy file has one unnamed array", r.path);
-    }
-    push_stored(c, &r, "");
-    return 1;
-  }
-  push_selection(c, &r, options + ONLY);
-  read_selection(c, &r);
-  push_metadata(c->L, r.reader);
-  return 2;
+  return read_path(c, &r, options + ONLY);
+}
+
+static int inspect(call *c) {
+  load_request r = {.path = arg_string(c, 1, "path")};
+  return read_path(c, &r, arg_options(c, 2, NAMES("only")));
 }
 
 // ---- Saving. The strings and tensors stay alive in the caller's tables. ----
@@ -247,7 +287,8 @@ static int read_json(call *c) {
 }
 
 void open_files(const tables *t) {
-  static const binding functions[] = {{"load", load}, {"save", save}, {0}};
+  static const binding functions[] = {
+      {"load", load, LOAD}, {"inspect", inspect, INSPECT}, {"save", save}, {0}};
   static const binding internal[] = {{"read_json", read_json}, {0}};
   add_functions(t->L, t->module, functions);
   add_functions(t->L, t->internal, internal);

@@ -7,11 +7,6 @@ static gk_device arg_optional_device(call *c, int index) {
   return OR_DEFAULT(arg_device, c, index, "device", default_device(c));
 }
 
-static void set_string(lua_State *L, const char *key, const char *value) {
-  lua_pushstring(L, value);
-  lua_setfield(L, -2, key);
-}
-
 static void set_integer(lua_State *L, const char *key, lua_Integer value) {
   lua_pushinteger(L, value);
   lua_setfield(L, -2, key);

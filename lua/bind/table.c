@@ -187,6 +187,14 @@ gk_tensor *push_tensor_from_value(call *c, int index, const char *name, gk_devic
 
 // ---- To Lua ----
 
+void push_shape(lua_State *L, const gk_shape *shape) {
+  lua_createtable(L, shape->rank, 0);
+  for (int axis = 0; axis < shape->rank; axis++) {
+    lua_pushinteger(L, shape->size[axis]);
+    lua_rawseti(L, -2, axis + 1);
+  }
+}
+
 static void push_nested(lua_State *L, cursor *from, const gk_shape *shape, int depth) {
   if (depth == shape->rank) {
     push_element(L, from);

@@ -63,12 +63,7 @@ static int type(call *c) {
 }
 
 static int shape(call *c) {
-  const gk_shape *sizes = gk_tensor_shape(arg_tensor(c, 1, "self"));
-  lua_createtable(c->L, sizes->rank, 0);
-  for (int axis = 0; axis < sizes->rank; axis++) {
-    lua_pushinteger(c->L, sizes->size[axis]);
-    lua_rawseti(c->L, -2, axis + 1);
-  }
+  push_shape(c->L, gk_tensor_shape(arg_tensor(c, 1, "self")));
   return 1;
 }
 

@@ -178,6 +178,39 @@ describe("files", function()
     end, ...)
   end
 
+  describe("under gk.inspect", function()
+    local FOUR = { type = "tensor", dtype = "f32", stored_dtype = "F32", shape = { 4 } }
+
+    it("give names, types, shapes and metadata, with no tensor made", function()
+      local odd = { entry("fp8", "F8_E4M3", "2,1", 0, 2), entry("complex", "C64", "1", 2, 10) }
+      write(path("odd"), safetensors(odd, ("\0"):rep(10)))
+      gk.save(
+        path("t"),
+        { w = gk.ones({ 4 }), l = gk.layout.full({ rows = 4, block = 2 }) },
+        { metadata = { a = "b" } }
+      )
+      gk.save(path("t.npy"), gk.ones({ 4 }))
+      gk.reset_peak()
+      local peak = gk.memory().peak
+      assert.same({ { w = FOUR, l = { type = "layout" } }, { a = "b" } }, { gk.inspect(path("t")) })
+      assert.same(FOUR, gk.inspect(path("t.npy")))
+      assert.same({
+        fp8 = { type = "tensor", dtype = "bf16", stored_dtype = "F8_E4M3", shape = { 2, 1 } },
+        complex = { type = "tensor", stored_dtype = "C64" },
+      }, (gk.inspect(path("odd"))))
+      assert.equal(peak, gk.memory().peak)
+    end)
+
+    it("leave out what is absent, and open only the shards that are asked for", function()
+      gk.save(path(INDEX), model(1), { shard_bytes = 32 })
+      write(path("model-00002-of-00002.safetensors"), "")
+      assert.same({ "a.w", "a.x" }, keys(gk.inspect(path(), { only = "a" })))
+      assert.same({ ["a.x"] = FOUR }, (gk.inspect(path(), { only = { "a.x", "c" } })))
+      assert.same({}, (gk.inspect(path(), { only = "c" })))
+      support.refuses("the file is empty", gk.inspect, path())
+    end)
+  end)
+
   describe("in npy format", function()
     it("are written as NumPy writes them", function()
       gk.save(path("t.npy"), gk.tensor({ 1, 2 }))

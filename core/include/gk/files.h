@@ -42,6 +42,11 @@ GK_API const char *gk_reader_next_key(const gk_reader *reader, const char *previ
 GK_API gk_status gk_reader_describe(gk_context *cx, gk_reader *reader, const char *name,
                                     gk_dtype *dtype, gk_shape *shape);
 
+// A tensor's type as safetensors spells it ("BF16", "F8_E4M3"), and whether gk can describe and
+// read the tensor. It fails only for a missing tensor or a damaged file.
+GK_API gk_status gk_reader_stored_dtype(gk_context *cx, gk_reader *reader, const char *name,
+                                        const char **stored_dtype, bool *readable);
+
 typedef struct {
   bool cast_floats;  // to `float_dtype`; other tensors keep their dtype
   gk_dtype float_dtype;

@@ -81,12 +81,8 @@ end
 
 -- ---- Finding the block ----
 
----A damaged file is an error, not a "no".
 local function has_tensor(folder, name)
-  local found, message = pcall(gk.load, folder, { only = { name }, device = "cpu" })
-  local absent = ('it has no tensor "%s"'):format(name)
-  relay(found or tostring(message):sub(-#absent) == absent, message)
-  return found
+  return relay(pcall(gk.inspect, folder, { only = { name } }))[name] ~= nil
 end
 
 ---The naming whose router the layer has, and what its block's names start with.
