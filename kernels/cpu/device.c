@@ -2,9 +2,9 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "cpu/blas.h"
+#include "cpu/capacity.h"
 #include "cpu/cpu.h"
 #include "fault.h"
 
@@ -22,7 +22,7 @@ static queue *open_device(int index, char *why, size_t size) {
       .model = "CPU",
       .best_path = "cpu",
       .processors = omp_get_max_threads(),
-      .capacity = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
+      .capacity = host_capacity(),
       .fault = &cpu->fault,
       .rng = &cpu->rng,
   };
