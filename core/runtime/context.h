@@ -14,6 +14,7 @@ typedef struct {
   const backend *backend;
   queue *queue;
   allocator allocator;
+  bool is_timing;
 } device;
 
 struct gk_context {

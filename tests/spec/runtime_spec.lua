@@ -145,6 +145,13 @@ support.on_each_device("gk.time", function(device)
     assert.is_true(seconds > 0.002 and seconds < 0.2, tostring(seconds))
   end)
 
+  it("refuses to nest, and works again afterwards", function()
+    support.refuses("timings cannot nest", gk.time, function()
+      gk.time(os.clock)
+    end)
+    assert.is_true(gk.time(os.clock) < 1)
+  end)
+
   it("frees what each call makes or returns", function()
     local before = support.live_bytes()
     gk.reset_peak()
