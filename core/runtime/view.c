@@ -93,9 +93,10 @@ gk_status gk_expand(gk_context *cx, const gk_tensor *t, gk_shape shape, gk_tenso
 
 // Replaces a size of -1 by what the others leave.
 static bool complete_shape(op_frame *op, const gk_tensor *t, gk_shape *shape) {
+  if (shape->rank < 0 || shape->rank > GK_MAX_AXES) return op_valid_shape(op, *shape);
   gk_shape asked = *shape;
   int open = -1;
-  for (int axis = 0; axis < shape->rank && axis < GK_MAX_AXES && open < 0; axis++) {
+  for (int axis = 0; axis < shape->rank && open < 0; axis++) {
     if (shape->size[axis] == -1) open = axis;
   }
   if (open >= 0) shape->size[open] = 1;

@@ -18,6 +18,7 @@ static void failure_leaves_a_message_and_no_result(void **state) {
 
   t = new_floats(cx, CPU, SHAPE(2), FLOATS(1, 2));
   FAILS(gk_tensor_write(cx, t, FLOATS(5)), GK_ERROR_ARGUMENT, "has 8 bytes, not 4");
+  FAILS(gk_reshape(cx, t, (gk_shape){.rank = 9}, &t), GK_ERROR_ARGUMENT, "at most 8 axes, not 9");
   assert_floats(cx, t, FLOATS(1, 2));
   RELEASE(t);
 }
