@@ -116,11 +116,6 @@ static int reorder(call *c) {
   return c->results;
 }
 
-static void set_metamethod(lua_State *L, const char *name, const binding *b) {
-  push_binding(L, b);
-  lua_setfield(L, -2, name);
-}
-
 void open_groups(const tables *t) {
   static const binding functions[] = {{"groups", new_groups, 0}, {0}};
   static const binding ops[] = {{"group", reorder, GROUP}, {"ungroup", reorder, UNGROUP}, {0}};
@@ -129,8 +124,8 @@ void open_groups(const tables *t) {
   add_functions(t->L, t->module, functions);
   add_ops(t->L, t->module, ops);
   push_handle_metatable(t->L, &GROUPS_HANDLE);
-  set_metamethod(t->L, "__index", &index);
-  set_metamethod(t->L, "__newindex", &assign);
-  set_metamethod(t->L, "__tostring", &text);
+  set_binding(t->L, -1, "__index", &index);
+  set_binding(t->L, -1, "__newindex", &assign);
+  set_binding(t->L, -1, "__tostring", &text);
   lua_pop(t->L, 1);
 }
