@@ -52,7 +52,7 @@ static bool check_operands(op_frame *op, const gk_tensor *x, const gk_tensor *w,
 
 static bool check_count(op_frame *op, int64_t count, const gk_tensor *w) {
   return OP_REQUIRE(op, count == w->shape.size[0],
-                    "sizes has %" PRId64 " groups, but w has shape %s", count,
+                    "sizes has length %" PRId64 ", but w has shape %s", count,
                     SHAPE_TEXT(w->shape));
 }
 

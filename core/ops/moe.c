@@ -194,7 +194,7 @@ static void save_routing(op_frame *op, const routing *r, const gk_tensor *h, int
   for (size_t i = 0; i < sizeof own / sizeof own[0]; i++) save_tensor(op, "the routing", own[i]);
   save_by_product(op, "ids", r->ids);
   save_by_product(op, "counts", r->sorted.sizes);
-  save_by_product(op, "balance_loss", loss);
+  save_report(op, "balance_loss", loss);
 }
 
 gk_status gk_moe(gk_context *cx, const gk_tensor *x, const gk_tensor *router, const gk_tensor *up,

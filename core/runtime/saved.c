@@ -16,7 +16,7 @@ typedef struct {
   gk_shape shape;
   gk_tensor *tensor;  // of an ENTRY_TENSOR
   gk_layout *layout;  // if it is sparse
-  bool is_public;
+  bool is_public, is_unread;
   uint64_t version;
   bool survives;  // no result of the forward call replaces it
 } entry;
@@ -130,6 +130,11 @@ void save_inner(op_frame *op, gk_saved **inner) {
   *inner = NULL;
 }
 
+void save_report(op_frame *op, const char *name, const gk_tensor *t) {
+  save_by_product(op, name, t);
+  if (op_ok(op)) op->saved->entries[op->saved->count - 1].is_unread = true;
+}
+
 void saved_seal(gk_saved *saved) {
   for (entry *e = saved->entries; e && e < saved->entries + saved->count; e++) {
     if (e->tensor && e->survives) e->version = e->tensor->storage->version;
@@ -179,7 +184,7 @@ const gk_tensor *gk_saved_tensor(const gk_saved *saved, const char *name) {
 static const gk_tensor *kept_tensor(op_frame *op, const entry *e) {
   if (!e->tensor) return NULL;
   bool sound =
-      OP_REQUIRE(op, e->version == e->tensor->storage->version,
+      OP_REQUIRE(op, e->is_unread || e->version == e->tensor->storage->version,
                  "backward needs %s, which has been written to in place since forward", e->name) &&
       op_input(op, e->name, e->tensor, ALL_TYPES);
   return sound ? e->tensor : NULL;

@@ -62,6 +62,9 @@ void save_layout(op_frame *op, const gk_layout *layout);
 // Takes over the saved state of another op that this one is built on, and sets `*inner` to NULL.
 void save_inner(op_frame *op, gk_saved **inner);
 
+// A by-product that the backward function does not read, and that callers may therefore change.
+void save_report(op_frame *op, const char *name, const gk_tensor *t);
+
 // Notes the kept tensors' versions, once the op has written its destinations.
 void saved_seal(gk_saved *saved);
 

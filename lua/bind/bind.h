@@ -144,6 +144,7 @@ gk_saved **push_saved(call *c);  // NULL, with nothing pushed, unless called as 
 handle *to_handle(lua_State *L, int index, const handle_kind *kind);
 
 void free_handle(lua_State *L, module_state *module, handle *h);
+int free_self(call *c);                   // the binding of every handle's `free` method
 void discard_handle(call *c, int index);  // frees a temporary, and takes it off the stack
 void leave_scopes(module_state *module, handle *h);  // no scope will free it
 

@@ -31,15 +31,8 @@ static int new_groups(call *c) {
   return c->results;
 }
 
-static int free_groups(call *c) {
-  handle *h = to_handle(c->L, 1, &GROUPS_HANDLE);
-  if (!h) raise_argument(c, 1, "self", "the result of gk.groups");
-  free_handle(c->L, c->module, h);
-  return 0;
-}
-
 static int index_groups(call *c) {
-  static const binding free_binding = {"free", free_groups, 0};
+  static const binding free_binding = {"free", free_self, 0};
   static const struct {
     const char *name;
     const gk_tensor *(*get)(const gk_groups *groups);

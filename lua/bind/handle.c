@@ -48,6 +48,13 @@ void free_handle(lua_State *L, module_state *module, handle *h) {
   if (!in_finalizer) release_object(h);
 }
 
+int free_self(call *c) {
+  handle *h = to_handle(c->L, 1, NULL);
+  if (!h) raise_argument(c, 1, "self", "a tensor or another of gk's objects");
+  free_handle(c->L, c->module, h);
+  return 0;
+}
+
 void discard_handle(call *c, int index) {
   free_handle(c->L, c->module, lua_touserdata(c->L, index));
   lua_remove(c->L, index);

@@ -163,16 +163,9 @@ void add_ops(lua_State *L, int table, const binding *list) {
   }
 }
 
-static int free_saved(call *c) {
-  handle *h = to_handle(c->L, 1, &SAVED_HANDLE);
-  if (!h) raise_argument(c, 1, "self", "a ctx");
-  free_handle(c->L, c->module, h);
-  return 0;
-}
-
 // ctx:free, and the by-products that an op offers, such as ctx.ids.
 static int index_saved(call *c) {
-  static const binding free_binding = {"free", free_saved, 0};
+  static const binding free_binding = {"free", free_self, 0};
   const char *key = lua_type(c->L, 2) == LUA_TSTRING ? lua_tostring(c->L, 2) : "";
   if (strcmp(key, "free") == 0) {
     push_binding(c->L, &free_binding);

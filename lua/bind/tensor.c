@@ -190,13 +190,6 @@ static int fill_(call *c) {
   return 1;
 }
 
-static int free_tensor(call *c) {
-  handle *h = to_handle(c->L, 1, &TENSOR_HANDLE);
-  if (!h) raise_argument(c, 1, "self", "a tensor");
-  free_handle(c->L, c->module, h);
-  return 0;
-}
-
 // ---- t[key] ----
 
 // ipairs reads one position past the end and expects nil there. It is a C function, so it can be
@@ -252,7 +245,7 @@ void open_tensor(const tables *t) {
       {"clone", clone},
       {"copy_", copy_},
       {"fill_", fill_},
-      {"free", free_tensor},
+      {"free", free_self},
       {0},
   };
   static const binding getter = {"t[i]", get}, setter = {"t[i] = value", set}, len = {"#t", length};

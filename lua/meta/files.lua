@@ -20,6 +20,19 @@ local gk = {}
 ---@return table<string, string> metadata
 function gk.load(path, options) end
 
+---@class gk.StoredEntry
+---@field type "tensor"|"sparse"|"layout"|"unknown"
+---@field dtype? gk.Dtype as it would load
+---@field shape? integer[]
+---@field stored_dtype? string as safetensors spells it
+
+---Describes what gk.load would read, from the headers alone.
+---@param path string
+---@param options? {only: string|string[]}
+---@return any entries a gk.StoredEntry for npy, else a table of them by name
+---@return table<string, string> metadata
+function gk.inspect(path, options) end
+
 ---Writes one tensor as npy, or a table of tensors, sparse tensors and layouts as safetensors.
 ---@param path string
 ---@param tensors gk.Tensor|table<string, gk.Tensor|gk.Sparse|gk.Layout>

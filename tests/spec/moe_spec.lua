@@ -238,6 +238,14 @@ support.on_each_device("moe", function(device)
       close(select(2, forward(p)).balance_loss, { 1 })
     end)
 
+    case("lets the caller scale the balance loss in place: " .. dtype, function()
+      local p = layer(settings(dtype, SMALL, { balance = 1 }))
+      local _, ctx = forward(p)
+      local before = gk.moe.backward(ctx, p.dy)
+      ctx.balance_loss:mul_(0.01)
+      agree({ { "dx", (gk.moe.backward(ctx, p.dy)), before } }, 0)
+    end)
+
     case("gives the same bits on each run: " .. dtype, function()
       local scale = device == "cpu" and 1 or 8
       local p = layer(settings(dtype, { 500 * scale, 64 * scale, 136, 8, 3 }, { balance = 1 }))
