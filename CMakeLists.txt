@@ -1,13 +1,15 @@
 cmake_minimum_required(VERSION 3.22)
-project(gk VERSION 0.1.0 LANGUAGES C)
+project(gk VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Grouped and block-sparse tensor operations on NVIDIA GPUs and on the CPU")
 
 option(GK_CUDA "Build the CUDA back end, if there is an nvcc" ON)
+option(GK_INSTALL "Add gk's files to what `cmake --install` installs" ${PROJECT_IS_TOP_LEVEL})
 option(GK_TESTS "Build the C tests" OFF)
 option(GK_WERROR "Treat compiler warnings as errors" OFF)
 option(GK_WATCHDOG "Make a GPU kernel that waits too long fail instead of hang" OFF)
 set(GK_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
 
-if(NOT CMAKE_BUILD_TYPE)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_C_STANDARD 11)
@@ -45,9 +47,18 @@ else()
   message(STATUS "gk: building for the CPU only (no nvcc, or GK_CUDA is off)")
 endif()
 
+# The build type is for a containing project to choose. If it has chosen none, gk is still optimised.
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  string(PREPEND CMAKE_C_FLAGS "${CMAKE_C_FLAGS_RELEASE} ")
+  string(PREPEND CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS_RELEASE} ")
+endif()
+
 add_subdirectory(kernels)
 add_subdirectory(core)
 add_subdirectory(lua)
+if(GK_INSTALL)
+  add_subdirectory(scripts/package)
+endif()
 if(GK_TESTS)
   enable_testing()
   add_subdirectory(tests)

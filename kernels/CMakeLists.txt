@@ -8,7 +8,6 @@ target_link_libraries(gk_kernels PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 # Neither changes a result; both let loops with comparisons and square roots vectorise.
 target_compile_options(gk_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:C>:-fno-math-errno;-fno-trapping-math>")
-install(DIRECTORY include/ DESTINATION include)
 
 if(NOT GK_CUDA OR NOT CMAKE_CUDA_COMPILER)
   target_sources(gk_kernels PRIVATE cuda/absent.c)

@@ -1,5 +1,7 @@
 # The bindings, three ways: libgk_lua for hosts, gk.so for a stock interpreter, and the gk program.
-pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54)
+
+# The results are cached, so the prefix keeps them apart from those of a host that also finds Lua.
+pkg_search_module(GK_LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54)
 
 file(GLOB bindings CONFIGURE_DEPENDS bind/*.c)
 file(GLOB program CONFIGURE_DEPENDS cli/*.c)
@@ -12,27 +14,25 @@ add_custom_command(
   DEPENDS embed.cmake ${modules})
 
 add_library(gk_bindings OBJECT ${bindings} ${CMAKE_CURRENT_BINARY_DIR}/sources.c)
-target_include_directories(gk_bindings PRIVATE . include ${LUA_INCLUDE_DIRS})
+target_include_directories(gk_bindings PRIVATE . include ${GK_LUA_INCLUDE_DIRS})
 target_link_libraries(gk_bindings PRIVATE gk)
 
 add_library(gk_lua SHARED $<TARGET_OBJECTS:gk_bindings>)
-target_include_directories(gk_lua PUBLIC include)
-target_link_libraries(gk_lua PUBLIC gk PkgConfig::LUA PRIVATE m)
+add_library(gk::lua ALIAS gk_lua)
+target_include_directories(gk_lua PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(gk_lua PUBLIC gk PkgConfig::GK_LUA PRIVATE m)
 set_target_properties(gk_lua PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN)
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} EXPORT_NAME lua)
 
 # It takes Lua from the interpreter that loads it. OpenMP's threads outlive the Lua state, so it
 # must stay loaded when that closes.
 add_library(gk_module MODULE $<TARGET_OBJECTS:gk_bindings>)
+add_library(gk::module ALIAS gk_module)
 target_link_libraries(gk_module PRIVATE gk m)
 target_link_options(gk_module PRIVATE LINKER:-z,nodelete)
-set_target_properties(gk_module PROPERTIES PREFIX "" OUTPUT_NAME gk INSTALL_RPATH $ORIGIN/../..)
+set_target_properties(gk_module PROPERTIES PREFIX "" OUTPUT_NAME gk EXPORT_NAME module)
 
 add_executable(gk_program ${program})
+add_executable(gk::program ALIAS gk_program)
 target_link_libraries(gk_program PRIVATE gk_lua)
-set_target_properties(gk_program PROPERTIES OUTPUT_NAME gk INSTALL_RPATH $ORIGIN/../lib)
-
-install(TARGETS gk_lua LIBRARY DESTINATION lib)
-install(TARGETS gk_module LIBRARY DESTINATION lib/lua/5.4)
-install(TARGETS gk_program RUNTIME DESTINATION bin)
-install(DIRECTORY include/ DESTINATION include)
+set_target_properties(gk_program PROPERTIES OUTPUT_NAME gk EXPORT_NAME program)
