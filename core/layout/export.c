@@ -9,10 +9,27 @@ typedef struct {
 #define SHAPE_FIELDS 4
 #define BLOCK_FIELDS 4
 
+// A layout's tables have an entry for each block row and block column, which its tensors do not
+// hold. With no bound on them, a few bytes of a file could ask for gigabytes.
+#define FREE_LINES (1 << 20)
+#define LINES_PER_BLOCK 64
+
+// Exporting checks this too, so that whatever is saved can be loaded.
+static bool check_storable(op_frame *op, gk_layout_shape s, int64_t count) {
+  int64_t per_entry = ceil_div(s.rows, s.block) + ceil_div(s.cols, s.block);
+  int64_t lines = max64(s.batch, 1) * max64(per_entry, 1);
+  int64_t most = FREE_LINES + LINES_PER_BLOCK * min64(count, INT32_MAX);
+  return OP_REQUIRE(op, lines <= most,
+                    "a layout of %s in blocks of %" PRId64 " is too empty to store: it has %" PRId64
+                    " block rows and columns, and its %" PRId64 " blocks allow %" PRId64,
+                    SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block, lines, count, most);
+}
+
 gk_status gk_layout_export(gk_context *cx, const gk_layout *layout, gk_layout_tensors *out) {
   op_frame op = op_begin(cx, "layout.export");
   if (!op_layout_input(&op, "layout", layout) ||
       !OP_REQUIRE(&op, out, "the tensors have nowhere to go") ||
+      !check_storable(&op, gk_layout_get_shape(layout), layout->host.count) ||
       !op_device(&op, (gk_device){GK_CPU, 0})) {
     return op_end(&op);
   }
@@ -58,7 +75,8 @@ gk_status gk_layout_import(gk_context *cx, const gk_layout_tensors *t, gk_layout
   const uint8_t *masks = op_host_values(&op, "masks", t->masks, TYPE(GK_U8));
   if (!op_shape(&op, "shape", t->shape, SHAPE(SHAPE_FIELDS)) || !op_layout_shape(&op, *shape) ||
       !op_table(&op, "blocks", t->blocks, BLOCK_FIELDS) ||
-      !op_table(&op, "masks", t->masks, layout_mask_bytes((int)shape->block))) {
+      !op_table(&op, "masks", t->masks, layout_mask_bytes((int)shape->block)) ||
+      !check_storable(&op, *shape, t->blocks->shape.size[0])) {
     return op_end(&op);
   }
   layout_builder b = builder_begin(&op, *shape);

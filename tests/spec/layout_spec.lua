@@ -285,6 +285,24 @@ describe("a layout's life", function()
     end
   end)
 
+  it("is stored only if its blocks pay for its shape", function()
+    local function lone_block(cols)
+      return L.window({ rows = 1, cols = cols, block = 1, left = 0, right = 0 })
+    end
+    local widest = lone_block(2 ^ 20 + 63)
+    assert.equal(widest, L.import(widest:export()))
+    fails(function()
+      lone_block(2 ^ 20 + 64):export()
+    end, "it has 1048641 block rows and columns, and its 1 blocks allow 1048640")
+    local t, most = L.full({ rows = 0, block = 1 }):export(), (1 << 31) - 2
+    for _, shape in ipairs({ { 1, most, most, 1 }, { most, 0, 0, 1 }, { 0, most, 1, 1 } }) do
+      t.shape = gk.tensor(shape, { dtype = "i64" })
+      fails(function()
+        L.import(t)
+      end, "is too empty to store")
+    end
+  end)
+
   it("is refused if its tensors are damaged", function()
     local function refuses(text, damage)
       local t = L.causal({ rows = 8, block = 4 }):export()

@@ -95,6 +95,7 @@ support.on_each_device("sparse tensors and layouts in files", function()
     for _, case in ipairs({
       { "got 12", set("w.layout.shape", 4, nil, 12) },
       { "got -8", set("w.layout.shape", 2, nil, -8) },
+      { "is too empty to store", set("w.layout.shape", 2, nil, 1 << 30) },
       { "is damaged", set("w.layout.blocks", 3, 3, 2) },
       { "is damaged", set("w.layout.blocks", 3, 2, 0) },
       { "names mask 9", set("w.layout.blocks", 1, 4, 9) },
@@ -111,6 +112,14 @@ support.on_each_device("sparse tensors and layouts in files", function()
         gk.load(file)
       end, file, case[1])
     end
+  end)
+
+  it("are not saved if they could not be loaded", function()
+    local huge = gk.layout.random({ rows = 2 ^ 20, block = 1, density = 0, seed = 1 })
+    fails(function()
+      gk.save(path("m.safetensors"), { mask = huge })
+    end, "is too empty to store")
+    assert.same({}, scratch.list(path()))
   end)
 
   it("of a later version are an error only when asked for", function()

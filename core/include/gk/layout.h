@@ -163,7 +163,8 @@ GK_API gk_status gk_layout_lookup(gk_context *cx, const gk_layout *layout, gk_de
 GK_API gk_status gk_layout_coverage(gk_context *cx, const gk_layout *layout, int64_t batch,
                                     int64_t cell, int64_t *counts, size_t length);
 
-// ---- As plain tensors, for files ----
+// ---- As plain tensors, for files. Both directions refuse a layout whose block rows and block
+// columns, over all batch entries, number more than 2^20 plus 64 for each present block. ----
 
 typedef struct {
   gk_tensor *shape;   // i64 [4]: batch, rows, cols, block
