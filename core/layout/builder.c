@@ -148,6 +148,13 @@ bool op_layout_shape(op_frame *op, gk_layout_shape s) {
                     SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block);
 }
 
+bool op_layout_room(op_frame *op, gk_layout_shape s, int64_t count) {
+  return OP_REQUIRE(op, count <= INT32_MAX && host_can_hold(op, (size_t)count, BYTES_PER_BLOCK),
+                    "a layout of %s in blocks of %" PRId64 " would have at least %" PRId64
+                    " blocks, too many to hold",
+                    SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block, count);
+}
+
 layout_builder builder_begin(op_frame *op, gk_layout_shape s) {
   layout_builder b = {.last = -1};
   if (op_layout_shape(op, s)) {
@@ -160,14 +167,6 @@ layout_builder builder_begin(op_frame *op, gk_layout_shape s) {
                            .block_cols = (int32_t)ceil_div(s.cols, s.block)};
   }
   return b;
-}
-
-bool builder_expect(op_frame *op, const layout_builder *b, int64_t count) {
-  const layout_view *v = &b->view;
-  return OP_REQUIRE(op, count <= INT32_MAX && host_can_hold(op, (size_t)count, BYTES_PER_BLOCK),
-                    "a layout of %s in blocks of %d would have %" PRId64
-                    " blocks, too many to hold",
-                    SHAPE_TEXT(SHAPE(v->batch, v->rows, v->cols)), v->block, count);
 }
 
 static bool advance(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t col) {

@@ -55,6 +55,10 @@ typedef struct {
 bool op_block_size(op_frame *op, int64_t block_size);
 bool op_layout_shape(op_frame *op, gk_layout_shape shape);
 
+// Fails if this many blocks cannot fit the host's memory. Adding checks that as it goes; a caller
+// that knows the least count spares the user the wait.
+bool op_layout_room(op_frame *op, gk_layout_shape shape, int64_t count);
+
 // Runs a statement for every place in the grid of a view, in order, while the op is sound.
 #define FOR_EACH_PLACE(op, v, p)                                   \
   for (block_place p = {0}; p.batch < (v)->batch; p.batch++)       \
@@ -62,10 +66,6 @@ bool op_layout_shape(op_frame *op, gk_layout_shape shape);
       for (p.col = 0; p.col < (v)->block_cols; p.col++)
 
 layout_builder builder_begin(op_frame *op, gk_layout_shape shape);
-
-// Fails if this many blocks cannot fit the host's memory. Adding checks that as it goes; a caller
-// that knows the count spares the user the wait.
-bool builder_expect(op_frame *op, const layout_builder *b, int64_t count);
 
 // Adds a block after all earlier ones; `bits` is NULL for a full one. Elements past the layout's
 // edges are dropped, then an empty block is too, and one that has every element becomes full.

@@ -74,11 +74,21 @@ static layout_patch nth_patch(const void *data, int64_t n) {
   return p;
 }
 
+// The fewest blocks that the result can have.
+static int64_t least_blocks(const rearranging *r) {
+  const gk_layout *source = r->source;
+  if (source->elements == 0 || r->kind == SPLIT || r->kind == MERGE) return 0;
+  int64_t entries = r->to.batch / r->from.batch;
+  if (r->kind == INTERLEAVE) return entries * source->host.count;
+  __int128 tiles = (r->to.rows / r->from.rows) * (r->to.cols / r->from.cols);
+  return (int64_t)(entries * tiles * source->elements / (r->to.block * r->to.block));
+}
+
 static gk_layout *make_rearranged(op_frame *op, const gk_layout *layout, const layout_key *key) {
   const int64_t *k = key->value;
   rearranging r = {
       layout, gk_layout_get_shape(layout), {k[0], k[1], k[2], k[3]}, (arrangement)k[4]};
-  if (!op_layout_shape(op, r.to)) return NULL;
+  if (!op_layout_shape(op, r.to) || !op_layout_room(op, r.to, least_blocks(&r))) return NULL;
   return op_layout_paste(op, r.to, patch_count(&r), nth_patch, &r);
 }
 

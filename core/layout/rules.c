@@ -43,7 +43,7 @@ static int64_t band_blocks(const layout_view *v, diagonals d) {
 static gk_status end_with_band(op_frame *op, gk_layout_shape shape, diagonals d, gk_layout **out) {
   layout_builder b = builder_begin(op, shape);
   const layout_view *v = &b.view;
-  builder_expect(op, &b, band_blocks(v, d));
+  op_layout_room(op, shape, band_blocks(v, d));
   bit_row bits[MAX_BLOCK];
   for (int64_t line = 0; line < (int64_t)v->batch * v->block_rows && op_ok(op); line++) {
     int64_t batch = line / v->block_rows, row = line % v->block_rows;
@@ -148,7 +148,7 @@ gk_status gk_layout_random(gk_context *cx, gk_layout_shape shape, double density
   layout_builder b = builder_begin(&op, shape);
   int64_t grid = (int64_t)b.view.block_rows * b.view.block_cols;
   int64_t count = b.view.batch > 0 ? llround(density * (double)grid) : 0;
-  builder_expect(&op, &b, count * b.view.batch);
+  op_layout_room(&op, shape, count * b.view.batch);
   int64_t *chosen = op_host_memory(&op, (size_t)count, sizeof *chosen);
   rng_state state = {.seed = seed};
   for (int64_t batch = 0; batch < shape.batch && op_ok(&op); batch++) {

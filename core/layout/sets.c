@@ -88,8 +88,9 @@ gk_status gk_layout_combine(gk_context *cx, const gk_layout *a, const gk_layout 
 
 static gk_layout *make_complement(op_frame *op, const gk_layout *layout, const layout_key *key) {
   const layout_view *v = &layout->host;
-  layout_builder out = builder_begin(op, gk_layout_get_shape(layout));
-  builder_expect(op, &out, (int64_t)v->batch * v->block_rows * v->block_cols - v->count);
+  gk_layout_shape shape = gk_layout_get_shape(layout);
+  layout_builder out = builder_begin(op, shape);
+  op_layout_room(op, shape, (int64_t)v->batch * v->block_rows * v->block_cols - v->count);
   cursor c = {v};
   FOR_EACH_PLACE(op, v, p) {
     if (p.col == 0) c = open_line(v, p.batch, p.row);
