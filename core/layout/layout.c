@@ -78,6 +78,18 @@ bool op_layout_input(op_frame *op, const char *name, const gk_layout *layout) {
                     "%s belongs to another context", name);
 }
 
+int64_t op_batch(op_frame *op, const char *name_a, int64_t a, const char *name_b, int64_t b) {
+  bool fits =
+      OP_REQUIRE(op, a == b || a == 1 || b == 1,
+                 "%s has a batch of %" PRId64 ", but %s has one of %" PRId64, name_a, a, name_b, b);
+  return !fits ? -1 : a == 1 ? b : a;
+}
+
+int64_t op_common_batch(op_frame *op, const gk_layout *a, const gk_layout *b) {
+  if (!op_layout_input(op, "a", a) || !op_layout_input(op, "b", b)) return -1;
+  return op_batch(op, "the left operand", a->host.batch, "the right operand", b->host.batch);
+}
+
 gk_status op_end_layout(op_frame *op, gk_layout *layout, gk_layout **out) {
   bool has_place = OP_REQUIRE(op, out, "the layout has nowhere to go");
   gk_status status = op_end(op);

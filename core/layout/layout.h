@@ -51,6 +51,12 @@ static inline bool layouts_alike(const gk_layout *a, const gk_layout *b) {
 // Checks that a layout is there, and of the op's context.
 bool op_layout_input(op_frame *op, const char *name, const gk_layout *layout);
 
+// The batch that two arguments are repeated to: they have the same, or one has 1. -1 on failure.
+int64_t op_batch(op_frame *op, const char *name_a, int64_t a, const char *name_b, int64_t b);
+
+// The same for two layouts, which it checks.
+int64_t op_common_batch(op_frame *op, const gk_layout *a, const gk_layout *b);
+
 // Ends an op whose result is `layout`, and takes over that reference.
 gk_status op_end_layout(op_frame *op, gk_layout *layout, gk_layout **out);
 
@@ -118,9 +124,6 @@ gk_layout *op_layout_interleave(op_frame *op, const gk_layout *layout, int64_t t
 // The whole blocks (r, c) for which some k has a block (r, k) in a and (k, c) in b. The two have
 // one block size, and one batch unless either has 1.
 gk_layout *op_layout_product(op_frame *op, const gk_layout *a, const gk_layout *b);
-
-// The batch that two layouts are repeated to, or -1 after a failure.
-int64_t op_common_batch(op_frame *op, const gk_layout *a, const gk_layout *b);
 
 // ---- For the files of this folder ----
 

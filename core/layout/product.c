@@ -3,16 +3,6 @@
 
 #include "layout/builder.h"
 
-int64_t op_common_batch(op_frame *op, const gk_layout *a, const gk_layout *b) {
-  if (!op_layout_input(op, "a", a) || !op_layout_input(op, "b", b)) return -1;
-  int32_t m = a->host.batch, n = b->host.batch;
-  if (!OP_REQUIRE(op, m == n || m == 1 || n == 1, "layouts of batch %d and %d do not fit together",
-                  m, n)) {
-    return -1;
-  }
-  return m == 1 ? n : m;
-}
-
 static int compare_cols(const void *a, const void *b) {
   return *(const int32_t *)a - *(const int32_t *)b;
 }

@@ -52,13 +52,6 @@ const gk_tensor *op_matrices(op_frame *op, const char *name, const gk_tensor *x)
   return op_view(op, op_contiguous(op, x), 0, folded, NULL);
 }
 
-int64_t op_batch(op_frame *op, const char *name_a, int64_t a, const char *name_b, int64_t b) {
-  bool fits =
-      OP_REQUIRE(op, a == b || a == 1 || b == 1,
-                 "%s has a batch of %" PRId64 ", but %s has one of %" PRId64, name_a, a, name_b, b);
-  return !fits ? -1 : a == 1 ? b : a;
-}
-
 gk_sparse *op_sparse_repeat(op_frame *op, const gk_sparse *s, int64_t batch) {
   if (!op_ok(op)) return NULL;
   if (s->layout->host.batch == batch) return gk_sparse_retain(s);

@@ -38,9 +38,6 @@ gk_status op_end_sparse(op_frame *op, const gk_layout *layout, const gk_tensor *
 // A declared dense argument as a contiguous [B, rows, cols]; B is 1 if it has two axes.
 const gk_tensor *op_matrices(op_frame *op, const char *name, const gk_tensor *x);
 
-// The batch that two arguments are repeated to: they have the same, or one has 1. -1 on failure.
-int64_t op_batch(op_frame *op, const char *name_a, int64_t a, const char *name_b, int64_t b);
-
 // A reference to `s` if it has this batch, else to a copy with its one entry repeated.
 gk_sparse *op_sparse_repeat(op_frame *op, const gk_sparse *s, int64_t batch);
 
@@ -61,5 +58,10 @@ bool op_pack(op_frame *op, const gk_layout *layout, gk_tensor *blocks, const gk_
 // The reverse, for the layout's whole batch. Absent elements become `fill`.
 bool op_unpack(op_frame *op, gk_tensor *dense, const gk_layout *layout, const gk_tensor *blocks,
                gk_scalar fill);
+
+// `target` becomes the elements of `source`, as in gk_sparse_adapt, where the batch of `from` is
+// that of `to`, or 1.
+void op_adapt(op_frame *op, const gk_layout *to, gk_tensor *target, const gk_layout *from,
+              const gk_tensor *source);
 
 #endif

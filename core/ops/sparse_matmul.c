@@ -221,13 +221,7 @@ static matrices like(op_frame *op, matrices x, const gk_layout *layout) {
 }
 
 static void move_elements(op_frame *op, matrices to, matrices from) {
-  if (to.layout == from.layout) return;
-  layout_view to_view, from_view;
-  op_layout(op, to.layout, &to_view);
-  op_layout(op, from.layout, &from_view);
-  OP_RUN(op, sparse_move, .kind = MOVE_TILE, .to = to_view, .from = from_view,
-         .target = to.tensor->data, .source = from.tensor->data,
-         .size = dtype_size(to.tensor->dtype));
+  if (to.layout != from.layout) op_adapt(op, to.layout, target(to), from.layout, from.tensor);
 }
 
 // The smallest of the three block sizes adds no work on zeros, unless the kernel lacks it.

@@ -49,6 +49,13 @@ static void move(op_frame *op, move_rule rule, const gk_layout *to, gk_tensor *t
   OP_RUN_ARGS(op, sparse_move, &args);
 }
 
+static const move_rule ADAPT = {MOVE_TILE, .masks = true};
+
+void op_adapt(op_frame *op, const gk_layout *to, gk_tensor *target, const gk_layout *from,
+              const gk_tensor *source) {
+  move(op, ADAPT, to, target, from, source);
+}
+
 // The gradient is the sum of the `times` copies that `rule` draws from dy.
 typedef struct {
   move_rule rule;
@@ -96,9 +103,8 @@ gk_status gk_sparse_adapt(gk_context *cx, const gk_sparse *s, const gk_layout *l
   }
   int64_t batch = op_batch(&op, "s", from->batch, "the layout", to->batch);
   SCOPED_LAYOUT repeated = op_layout_repeat(&op, layout, batch);
-  move_rule rule = {MOVE_TILE, .masks = true};
-  move_params back = {rule, from->batch == batch ? 1 : batch};
-  return finish_move(&op, s, repeated, rule, back, y, saved);
+  move_params back = {ADAPT, from->batch == batch ? 1 : batch};
+  return finish_move(&op, s, repeated, ADAPT, back, y, saved);
 }
 
 gk_status gk_sparse_split(gk_context *cx, const gk_sparse *s, int64_t parts, gk_sparse **y,

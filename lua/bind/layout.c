@@ -34,11 +34,21 @@ static int push_integers(call *c, const int64_t *values, size_t count) {
   return 1;
 }
 
+int push_layout_shape(call *c, const gk_layout *layout) {
+  gk_layout_shape s = gk_layout_get_shape(layout);
+  return push_integers(c, (const int64_t[]){s.batch, s.rows, s.cols}, 3);
+}
+
+gk_shape arg_tile_counts(call *c, int index) {
+  gk_shape times = arg_shape(c, index, "times");
+  if (times.rank != 3) raise_error(c, "times must have 3 counts, got %d", times.rank);
+  return times;
+}
+
 // ---- What a layout tells ----
 
 static int shape(call *c) {
-  gk_layout_shape s = gk_layout_get_shape(arg_self(c));
-  return push_integers(c, (const int64_t[]){s.batch, s.rows, s.cols}, 3);
+  return push_layout_shape(c, arg_self(c));
 }
 
 static int block(call *c) {
@@ -155,8 +165,7 @@ static int rearrange(call *c) {
 
 static int tile(call *c) {
   const gk_layout *layout = arg_self(c);
-  gk_shape times = arg_shape(c, 2, "times");
-  if (times.rank != 3) raise_error(c, "times must have 3 counts, got %d", times.rank);
+  gk_shape times = arg_tile_counts(c, 2);
   gk_layout **out = push_layout(c);
   CORE(c, gk_layout_tile(c->cx, layout, times.size, out));
   return 1;

@@ -12,6 +12,12 @@ const gk_layout *arg_layout(call *c, int index, const char *name);
 // build one inside a step and keep it for the next, and only the collector can know that.
 gk_layout **push_layout(call *c);
 
+// Pushes {batch, rows, cols}, and returns 1.
+int push_layout_shape(call *c, const gk_layout *layout);
+
+// How often `tile` repeats along each of the three axes.
+gk_shape arg_tile_counts(call *c, int index);
+
 // ---- For the bindings of layouts ----
 
 // Adds functions whose names are "layout.NAME" to the table on top of the stack, as NAME.

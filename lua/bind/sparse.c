@@ -51,14 +51,7 @@ static int blocks(call *c) {
 }
 
 static int shape(call *c) {
-  gk_layout_shape s = gk_layout_get_shape(gk_sparse_layout(arg_sparse(c, 1, "self")));
-  const int64_t sizes[] = {s.batch, s.rows, s.cols};
-  lua_createtable(c->L, 3, 0);
-  for (int axis = 0; axis < 3; axis++) {
-    lua_pushinteger(c->L, sizes[axis]);
-    lua_rawseti(c->L, -2, axis + 1);
-  }
-  return 1;
+  return push_layout_shape(c, gk_sparse_layout(arg_sparse(c, 1, "self")));
 }
 
 static int dtype(call *c) {
@@ -185,8 +178,7 @@ static int by_factor(call *c) {
 
 static int tile(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
-  gk_shape times = arg_shape(c, 2, "times");
-  if (times.rank != 3) raise_error(c, "times must have 3 counts, got %d", times.rank);
+  gk_shape times = arg_tile_counts(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_tile(c->cx, s, times.size, y, saved));

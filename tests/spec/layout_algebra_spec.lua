@@ -127,7 +127,7 @@ describe("layouts", function()
       return x & y
     end
     refuses("in blocks of 2 with one of [2, 4, 6] in blocks of 4", both, a, a:reblock(4))
-    refuses("layouts of batch 2 and 4 do not fit together", both, a, a:repeat_interleave(2))
+    refuses("batch of 2, but the right operand has one of 4", both, a, a:repeat_interleave(2))
     refuses("the right operand must be a layout, got 1", both, a, 1)
     refuses("cannot be multiplied by one of [2, 4, 6]", L.matmul, a, a)
     refuses('one of exact, fast, tight, got "loose"', L.matmul, a, a, { mode = "loose" })
