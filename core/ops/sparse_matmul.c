@@ -293,23 +293,44 @@ static void sparse_matmul_backward(op_frame *op, const backward_call *call) {
   const transposes *form = call->params;
   matrices dy = read_as(op, call->dy[0], call->dy_layout, false);
   if (call->grad[0]) {
-    multiply(op, read_as(op, call->grad[0], call->grad_layout[0], form->trans_a), dy,
+    multiply(op, read_as(op, call->grad[0], call->layout[0], form->trans_a), dy,
              read_as(op, call->tensor[1], call->layout[1], !form->trans_b));
   }
   if (call->grad[1]) {
-    multiply(op, read_as(op, call->grad[1], call->grad_layout[1], form->trans_b),
+    multiply(op, read_as(op, call->grad[1], call->layout[1], form->trans_b),
              read_as(op, call->tensor[0], call->layout[0], !form->trans_a), dy);
   }
 }
 
+// The kernels load a sparse operand this many bytes at a time.
+#define BLOCKS_ALIGNMENT 16
+
+// A caller's packed blocks as a sparse tensor would hold them: themselves, or else a copy.
+static const gk_tensor *sound_blocks(op_frame *op, const char *name, const gk_tensor *blocks,
+                                     const gk_layout *layout) {
+  if (!op_input(op, name, blocks, FLOAT_TYPES) || !op_layout_input(op, "its layout", layout) ||
+      !op_shape(op, name, blocks, blocks_shape(layout))) {
+    return NULL;
+  }
+  bool aligned = (uintptr_t)blocks->data % BLOCKS_ALIGNMENT == 0;
+  if (layout->host.masks == 0 && aligned && gk_tensor_is_contiguous(blocks)) return blocks;
+  gk_tensor *copy = op_blocks(op, blocks->dtype, layout);
+  return op_copy(op, copy, blocks) && op_clear_absent(op, layout, copy) ? copy : NULL;
+}
+
 static bool read_operand(op_frame *op, const char *name, gk_sparse_factor given, bool transpose,
                          matrices *x) {
-  if (!OP_REQUIRE(op, !given.dense || !given.sparse, "%s is both dense and sparse", name)) {
+  if (!OP_REQUIRE(op, !!given.dense + !!given.sparse + !!given.blocks <= 1,
+                  "%s must have only one of dense, sparse and blocks", name)) {
     return false;
   }
   if (given.sparse) {
     if (!op_sparse_input(op, name, given.sparse, FLOAT_TYPES)) return false;
     *x = read_as(op, given.sparse->blocks, given.sparse->layout, transpose);
+  } else if (given.blocks) {
+    const gk_tensor *blocks = sound_blocks(op, name, given.blocks, given.layout);
+    if (!blocks) return false;
+    *x = read_as(op, blocks, given.layout, transpose);
   } else {
     if (!op_input(op, name, given.dense, FLOAT_TYPES) ||
         !OP_REQUIRE(op, given.dense->shape.rank >= 2, "%s must have at least 2 axes, got shape %s",
@@ -344,13 +365,17 @@ static gk_shape result_shape(op_frame *op, matrices a, matrices b, const gk_layo
   return shape;
 }
 
-static void save_operand(op_frame *op, const char *name, gk_sparse_factor x) {
-  if (x.sparse) {
-    save_sparse_gradient(op, name, x.sparse);
-    save_sparse(op, name, x.sparse);
+static void save_operand(op_frame *op, const char *name, gk_sparse_factor given, matrices x) {
+  if (given.sparse) {
+    save_sparse_gradient(op, name, given.sparse);
   } else {
-    save_gradient(op, name, x.dense);
-    save_tensor(op, name, x.dense);
+    save_gradient(op, name, given.blocks ? given.blocks : given.dense);
+  }
+  if (x.layout) {
+    save_sparse(op, name,
+                &(gk_sparse){.layout = (gk_layout *)x.layout, .blocks = (gk_tensor *)x.tensor});
+  } else {
+    save_tensor(op, name, given.dense);
   }
 }
 
@@ -368,7 +393,7 @@ gk_status gk_sparse_matmul(gk_context *cx, gk_sparse_factor a, gk_sparse_factor 
   SCOPED_LAYOUT layout = NULL;
   if (given.layout) {
     layout = op_layout_repeat(&op, given.layout, shape.size[BATCH]);
-  } else if (a.sparse && b.sparse) {
+  } else if (left.layout && right.layout) {
     layout = product_layout(&op, left, right, least_block(left, right));
   }
   gk_dtype dtype = left.tensor->dtype;
@@ -381,8 +406,8 @@ gk_status gk_sparse_matmul(gk_context *cx, gk_sparse_factor a, gk_sparse_factor 
   if (op_save(&op, saved, sparse_matmul_backward, &form, sizeof form)) {
     if (layout) save_sparse_result(&op, layout, out);
     if (!layout) save_result(&op, out);
-    save_operand(&op, "a", a);
-    save_operand(&op, "b", b);
+    save_operand(&op, "a", a, left);
+    save_operand(&op, "b", b, right);
   }
   return layout ? op_end_sparse(&op, layout, out, sparse_y) : op_end(&op);
 }

@@ -23,7 +23,23 @@ static int matmul(call *c) {
   return c->results;
 }
 
+// For SparseLinear: (x, blocks, layout) gives x times the transpose of those packed blocks.
+static int packed_linear(call *c) {
+  gk_sparse_factor x = {.dense = arg_tensor(c, 1, "x")};
+  gk_sparse_factor weight = {.blocks = arg_tensor(c, 2, "weight")};
+  weight.layout = arg_layout(c, 3, "layout");
+  gk_sparse_matmul_options options = {.trans_b = true};
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_sparse_matmul(c->cx, x, weight, &options, y, NULL, saved));
+  return c->results;
+}
+
 void open_sparse_matmul(const tables *t) {
   static const binding ops[] = {{"sparse.matmul", matmul}, {0}};
+  static const binding packed[] = {{"sparse.matmul", packed_linear}, {0}};
   add_sparse_ops(t, ops);
+  lua_newtable(t->L);
+  add_ops(t->L, -1, packed);
+  lua_setfield(t->L, t->internal, "packed");
 }

@@ -36,6 +36,30 @@ static void a_gradient_is_sparse_or_goes_to_packed_blocks(void **state) {
   RELEASE(packed);
 }
 
+static void packed_blocks_are_a_factor(void **state) {
+  gk_context *cx = *state;
+  gk_sparse *s = new_example(cx);
+  gk_tensor *blocks = new_floats(cx, CPU, SHAPE(2, 2, 2), FLOATS(1, 2, 9, 4, 9, 9, 5, 9));
+  gk_tensor *x = new_floats(cx, CPU, SHAPE(3, 1), FLOATS(1, 10, 100)), *y = NULL;
+  gk_sparse_factor a = {.blocks = blocks, .layout = gk_sparse_layout(s)}, b = {.dense = x};
+  gk_saved *saved;
+  OK(gk_sparse_matmul(cx, a, b, NULL, &y, NULL, &saved));
+  assert_floats(cx, y, FLOATS(21, 540));
+  gk_grad grads[2] = {{0}, {.mode = GK_GRAD_SKIP}};
+  const gk_tensor *dy = y;
+  OK(gk_backward(cx, saved, &dy, 1, grads, 2));
+  assert_floats(cx, grads[0].tensor, FLOATS(21, 210, 0, 5400, 0, 0, 54000, 0));
+  a.blocks = x;
+  FAILS(gk_sparse_matmul(cx, a, b, NULL, &y, NULL, NULL), GK_ERROR_ARGUMENT, "shape [2, 2, 2]");
+  a.layout = NULL;
+  FAILS(gk_sparse_matmul(cx, a, b, NULL, &y, NULL, NULL), GK_ERROR_ARGUMENT, "layout is missing");
+  a.sparse = s;
+  FAILS(gk_sparse_matmul(cx, a, b, NULL, &y, NULL, NULL), GK_ERROR_ARGUMENT, "only one of");
+  gk_saved_release(saved);
+  gk_sparse_release(s);
+  RELEASE(blocks, x, y, grads[0].tensor);
+}
+
 static void missing_arguments_are_errors(void **state) {
   gk_context *cx = *state;
   gk_sparse *s = new_example(cx), *y = NULL;
@@ -88,6 +112,7 @@ static void running_out_anywhere_loses_nothing(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       CONTEXT_TEST(a_gradient_is_sparse_or_goes_to_packed_blocks),
+      CONTEXT_TEST(packed_blocks_are_a_factor),
       CONTEXT_TEST(missing_arguments_are_errors),
       CONTEXT_TEST(running_out_anywhere_loses_nothing),
   };

@@ -4,10 +4,15 @@
 
 #include "gk/sparse.h"
 
-// Exactly one of the two is set.
+// Exactly one of the first three is set.
 typedef struct {
   const gk_tensor *dense;  // [..., rows, cols], with any strides
   const gk_sparse *sparse;
+
+  // For a weight that is trained: these count as gk_sparse_new's result, and the gradient is a
+  // tensor like `blocks`. Contiguous blocks on a layout with no partial one are read in place.
+  const gk_tensor *blocks;
+  const gk_layout *layout;
 } gk_sparse_factor;
 
 typedef struct {

@@ -3,6 +3,9 @@ local gk, internal = ...
 local check = internal.load("check")
 local common = internal.load("nn/common")
 
+-- It reads the parameter in place, where gk.sparse.new would copy it.
+local matmul = internal.packed.matmul
+
 ---@class gk.SparseLinear: gk.Module
 ---@field layout gk.Layout [1, out_features, in_features]
 ---@field weight gk.Tensor its packed blocks, [count, block, block]
@@ -70,9 +73,7 @@ end
 function SparseLinear:forward(x)
   local _, outputs, inputs = table.unpack(self.layout:shape())
   common.check_input(self, x, inputs)
-  local weight = gk.sparse.new(self:cast("weight", x), self.layout)
-  local y, product = gk.sparse.matmul.forward(as_rows(x), weight, { trans_b = true })
-  weight:free()
+  local y, product = matmul.forward(as_rows(x), self:cast("weight", x), self.layout)
   if self.bias then
     y:add_(self:cast("bias", x))
   end
@@ -96,7 +97,7 @@ function SparseLinear:backward(ctx, dy)
   end
   return gk.scope(function()
     local rows = as_rows(dy)
-    local dx = gk.sparse.matmul.backward_into(ctx.product, rows, nil, self:grad("weight"))
+    local dx = matmul.backward_into(ctx.product, rows, nil, self:grad("weight"))
     if self.bias then
       self:grad("bias"):add_(rows[1]:to("f32"):sum(1))
     end
