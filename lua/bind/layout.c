@@ -45,6 +45,13 @@ gk_shape arg_tile_counts(call *c, int index) {
   return times;
 }
 
+static int free_layout(call *c) {
+  handle *h = to_handle(c->L, 1, &LAYOUT_HANDLE);
+  if (!h) raise_argument(c, 1, "self", "a layout");
+  free_handle(c->L, c->module, h);
+  return 0;
+}
+
 // ---- What a layout tells ----
 
 static int shape(call *c) {
@@ -175,8 +182,10 @@ static int narrow(call *c) {
   const gk_layout *layout = arg_self(c);
   gk_layout_shape s = gk_layout_get_shape(layout);
   int axis = (int)arg_position(c, 2, "axis", 3);
-  int64_t first = arg_position(c, 3, "first", (const int64_t[]){s.batch, s.rows, s.cols}[axis]);
+  int64_t size = (const int64_t[]){s.batch, s.rows, s.cols}[axis];
   int64_t length = arg_integer(c, 4, "length");
+  bool at_end = length == 0 && arg_integer(c, 3, "first") == size + 1;
+  int64_t first = at_end ? size : arg_position(c, 3, "first", size);
   gk_layout **out = push_layout(c);
   CORE(c, gk_layout_narrow(c->cx, layout, axis, first, length, out));
   return 1;
@@ -248,6 +257,7 @@ static void push_methods(const tables *t) {
       {"layout.repeat_interleave", rearrange, REPEAT_INTERLEAVE},
       {"layout.tile", tile},
       {"layout.narrow", narrow},
+      {"layout.free", free_layout},
       {0},
   };
   lua_newtable(t->L);

@@ -57,6 +57,7 @@
 ---@field merge fun(self: gk.Layout, parts: integer): gk.Layout
 ---@field tile fun(self: gk.Layout, times: integer[]): gk.Layout
 ---@field repeat_interleave fun(self: gk.Layout, times: integer): gk.Layout
+---@field free fun(self: gk.Layout)
 ---@field picture fun(self: gk.Layout, options?: { width?: integer, height?: integer, ascii?: boolean }): string
 ---@field svg fun(self: gk.Layout, options?: gk.SvgOptions): string
 ---@field save_svg fun(self: gk.Layout, path: string, options?: gk.SvgOptions)

@@ -52,15 +52,14 @@ describe("layouts", function()
         rules.check(layout:reblock(other), { batch, rows, cols }, other, rule)
       end
       for axis, size in ipairs(layout:shape()) do
-        if size > 0 then
-          local shape, skipped = layout:shape(), { 0, 0, 0 }
-          skipped[axis] = math.random(size) - 1
-          shape[axis] = math.random(0, size - skipped[axis])
-          local part = layout:narrow(axis, skipped[axis] + 1, shape[axis])
-          rules.check(part, shape, block, function(i, j, b)
-            return rule(i + skipped[2], j + skipped[3], b + skipped[1])
-          end)
-        end
+        local shape, skipped = layout:shape(), { 0, 0, 0 }
+        skipped[axis] = math.random(0, math.max(size - 1, 0))
+        shape[axis] = math.random(0, size - skipped[axis])
+        local part = layout:narrow(axis, skipped[axis] + 1, shape[axis])
+        rules.check(part, shape, block, function(i, j, b)
+          return rule(i + skipped[2], j + skipped[3], b + skipped[1])
+        end)
+        assert.equal(0, layout:narrow(axis, size + 1, 0):shape()[axis])
       end
     end)
   end)

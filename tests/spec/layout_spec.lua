@@ -257,6 +257,15 @@ describe("a layout's life", function()
     assert.equal(3, kept:count())
   end)
 
+  it("ends with free, while a sparse tensor keeps its own", function()
+    local layout = L.causal({ rows = 8, block = 4 })
+    local s = gk.sparse.from_dense(gk.ones({ 8, 8 }), layout)
+    layout:free()
+    layout:free()
+    assert.equal("layout (freed)", tostring(layout))
+    assert.equal(36, s:to_dense():sum():item())
+  end)
+
   it("ends with <close>, and leaves an equal one whole", function()
     local first = L.causal({ rows = 8, block = 4 })
     local closed
