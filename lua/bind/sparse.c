@@ -34,6 +34,13 @@ void add_sparse_ops(const tables *t, const binding *list) {
   lua_pop(t->L, 1);
 }
 
+void add_sparse_methods(const tables *t, const binding *list) {
+  push_handle_metatable(t->L, &SPARSE_HANDLE);
+  luaL_getsubtable(t->L, -1, "__index");
+  add_functions(t->L, -1, list);
+  lua_pop(t->L, 2);
+}
+
 // ---- The object ----
 
 static int layout(call *c) {
@@ -207,16 +214,12 @@ static const binding METHODS[] = {
 
 void open_sparse(const tables *t) {
   static const binding printer = {"sparse", text};
-  lua_State *L = t->L;
   add_sparse_ops(t, CONSTRUCTORS);
   add_sparse_ops(t, OPS);
-  push_handle_metatable(L, &SPARSE_HANDLE);
-  int metatable = lua_gettop(L), methods = metatable + 1;
-  set_binding(L, metatable, "__tostring", &printer);
-  lua_newtable(L);
-  add_functions(L, methods, METHODS);
-  add_functions(L, methods, OPS);
-  open_sparse_elementwise(t, metatable, methods);
-  lua_setfield(L, metatable, "__index");
-  lua_pop(L, 1);
+  add_sparse_methods(t, METHODS);
+  add_sparse_methods(t, OPS);
+  push_handle_metatable(t->L, &SPARSE_HANDLE);
+  set_binding(t->L, -1, "__tostring", &printer);
+  lua_pop(t->L, 1);
+  open_sparse_elementwise(t);
 }

@@ -17,7 +17,10 @@ gk_sparse **push_sparse(call *c);
 // add_ops, for the table gk.sparse.
 void add_sparse_ops(const tables *t, const binding *list);
 
-// For open_sparse: the stack indices are those of the object's metatable and methods.
-void open_sparse_elementwise(const tables *t, int metatable, int methods);
+// add_functions, for the object's methods.
+void add_sparse_methods(const tables *t, const binding *list);
+
+// For open_sparse.
+void open_sparse_elementwise(const tables *t);
 
 #endif

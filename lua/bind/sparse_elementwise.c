@@ -94,10 +94,13 @@ static const binding WITHOUT_BACKWARD[] = {
 };
 
 // Each operator is the method of the same name.
-static void add_operators(lua_State *L, int metatable, int methods) {
+static void add_operators(lua_State *L) {
   static const char *const names[] = {"add",  "sub", "mul",  "div",  "pow", "idiv", "mod",
                                       "band", "bor", "bxor", "bnot", "shl", "shr"};
   static const binding comparison = {"sparse", refuse_comparison};
+  push_handle_metatable(L, &SPARSE_HANDLE);
+  lua_getfield(L, -1, "__index");
+  int methods = lua_gettop(L), metatable = methods - 1;
   for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
     lua_pushfstring(L, "__%s", names[i]);
     lua_getfield(L, methods, names[i]);
@@ -107,14 +110,15 @@ static void add_operators(lua_State *L, int metatable, int methods) {
   lua_setfield(L, metatable, "__unm");
   set_binding(L, metatable, "__lt", &comparison);
   set_binding(L, metatable, "__le", &comparison);
+  lua_pop(L, 2);
 }
 
-void open_sparse_elementwise(const tables *t, int metatable, int methods) {
+void open_sparse_elementwise(const tables *t) {
   add_sparse_ops(t, OPS);
   lua_getfield(t->L, t->module, "sparse");
   add_functions(t->L, -1, WITHOUT_BACKWARD);
   lua_pop(t->L, 1);
-  add_functions(t->L, methods, OPS);
-  add_functions(t->L, methods, WITHOUT_BACKWARD);
-  add_operators(t->L, metatable, methods);
+  add_sparse_methods(t, OPS);
+  add_sparse_methods(t, WITHOUT_BACKWARD);
+  add_operators(t->L);
 }

@@ -39,6 +39,7 @@ void open_sparse_matmul(const tables *t) {
   static const binding ops[] = {{"sparse.matmul", matmul}, {0}};
   static const binding packed[] = {{"sparse.matmul", packed_linear}, {0}};
   add_sparse_ops(t, ops);
+  add_sparse_methods(t, ops);
   lua_newtable(t->L);
   add_ops(t->L, -1, packed);
   lua_setfield(t->L, t->internal, "packed");

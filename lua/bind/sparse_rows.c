@@ -88,16 +88,17 @@ static int scatter(call *c) {
 
 void open_sparse_rows(const tables *t) {
   static const binding ops[] = {
-      {"sparse.softmax", softmax},
-      {"sparse.row_sum", reduce_rows, SUM},
-      {"sparse.row_max", reduce_rows, MAX},
-      {"sparse.row_add", row_add, ADD},
-      {"sparse.row_sub", row_add, SUB},
+      {"sparse.softmax", softmax},          {"sparse.row_sum", reduce_rows, SUM},
+      {"sparse.row_max", reduce_rows, MAX}, {"sparse.row_add", row_add, ADD},
+      {"sparse.row_sub", row_add, SUB},     {"sparse.gather", gather},
+      {"sparse.scatter", scatter},          {0},
+  };
+  static const binding from_vectors[] = {
       {"sparse.broadcast_add", broadcast_add, ADD},
       {"sparse.broadcast_sub", broadcast_add, SUB},
-      {"sparse.gather", gather},
-      {"sparse.scatter", scatter},
       {0},
   };
   add_sparse_ops(t, ops);
+  add_sparse_methods(t, ops);
+  add_sparse_ops(t, from_vectors);
 }

@@ -36,6 +36,14 @@
 ---@field repeat_interleave fun(s: gk.Sparse, times: integer): gk.Sparse
 ---@field cast fun(s: gk.Sparse, dtype: gk.Dtype): gk.Sparse
 ---@field where fun(mask: gk.Sparse, a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
+---@field matmul fun(a: gk.Sparse, b: gk.Tensor|gk.Sparse, options?: gk.SparseMatmulOptions): any
+---@field softmax fun(s: gk.Sparse, options?: gk.SparseSoftmaxOptions): gk.Sparse
+---@field row_sum fun(s: gk.Sparse): gk.Tensor
+---@field row_max fun(s: gk.Sparse): gk.Tensor
+---@field row_add fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse
+---@field row_sub fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse
+---@field gather fun(s: gk.Sparse, axis: integer|gk.SparseIndices, index?: gk.Sparse): gk.Sparse
+---@field scatter fun(s: gk.Sparse, axis: integer|gk.SparseIndices, ...: any): gk.Sparse
 ---@field transpose gk.SparseUnary
 ---@field bnot gk.SparseUnary
 ---@field neg gk.SparseUnary

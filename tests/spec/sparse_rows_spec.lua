@@ -85,6 +85,29 @@ support.on_each_device("sparse.softmax", function()
     close(sparse.softmax.backward(ctx, s), gk.tensor({ { NAN, NAN, 0 }, { 0, 0, 0 } }))
   end)
 
+  it("is a method, as are the other ops along rows", function()
+    local s = on_mask({ { 1, 9 }, { 2, 2 } }, { { 1, 0 }, { 1, 1 } })
+    assert.same({ { 1, 1 } }, s:softmax():row_sum():totable())
+    assert.same({ { 0, 0 } }, s:row_sub(s:row_max()):row_sum():totable())
+    assert.same({ { { 1 }, { 4 } } }, s:matmul(gk.ones({ 2, 1 })):totable())
+  end)
+
+  it("weighs just the keys of a window, of a document, or after an absent block", function()
+    local L = gk.layout
+    local function mean_key(layout, row)
+      local keys = layout:shape()[3]
+      local scores = sparse.from_dense(gk.zeros(layout:shape()), layout)
+      local v = gk.arange(keys):to("f32"):reshape({ keys, 1 })
+      return scores:softmax():matmul(v)[1][row + 1]:item()
+    end
+    assert.near(21.5, mean_key(L.window({ rows = 48, block = 16, left = 19, right = 0 }), 31), 1e-4)
+    local documents = L.documents({ lengths = { 20, 12, 16 }, block = 16 })
+    for row, mean in pairs({ [19] = 9.5, [20] = 20, [31] = 25.5, [47] = 39.5 }) do
+      assert.near(mean, mean_key(documents & L.causal({ rows = 48, block = 16 }), row), 1e-4)
+    end
+    assert.near(23.5, mean_key(L.from_blocks({ { 0, 1 } }, 16), 0), 1e-4)
+  end)
+
   it("has no gradient for a broadcast dy of ones", function()
     local layout = gk.layout.causal({ rows = 48, block = 16 })
     local _, ctx = sparse.softmax.forward(cases.sparse(layout))
