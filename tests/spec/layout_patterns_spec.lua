@@ -148,6 +148,9 @@ describe("the pattern", function()
     end
     refuses("strided", {}, "stride must be an integer of at least 1, got nil")
     refuses("prefix", { length = 2, block = 12 }, "block must be a power of two")
+    fails(function()
+      L.top_k({ { 1 } }, { block = 12, k = 1 })
+    end, "layout.top_k: block must be a power of two")
     refuses("bigbird", { window = 3 }, 'unknown option "window"')
     refuses(
       "longformer",

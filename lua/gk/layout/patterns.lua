@@ -11,10 +11,7 @@ local integer = check.number_reader("an integer", math.tointeger)
 local shift = check.number_reader("an integer between -2^32 and 2^32", function(value)
   return math.tointeger(value) ~= nil and -2 ^ 32 < value and value < 2 ^ 32
 end)
-local block_size = check.number_reader("a power of two from 1 to 128", function(value)
-  local size = math.tointeger(value)
-  return size ~= nil and size >= 1 and size <= 128 and size & (size - 1) == 0
-end)
+local block_size = internal.load("layout/block_size")
 
 ---Reads an array, or a tensor, of integers from `least` to `most`.
 ---@return integer[]

@@ -2,11 +2,12 @@
 local gk, internal = ...
 
 local check = internal.load("check")
+local block_size = internal.load("layout/block_size")
 
 local WHO = "layout.top_k"
 
 local OPTIONS = {
-  block = { check.count },
+  block = { block_size },
   rows = { check.size },
   cols = { check.size },
   k = { check.size },
@@ -67,7 +68,7 @@ end
 ---@return gk.Layout
 return function(scores, options)
   local o = check.options(WHO, options, OPTIONS)
-  check.count(WHO, "block", o.block)
+  block_size(WHO, "block", o.block)
   if (o.k == nil) == (o.density == nil) then
     check.fail(WHO, "give one of k and density")
   end
