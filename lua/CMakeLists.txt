@@ -32,7 +32,17 @@ target_link_libraries(gk_module PRIVATE gk m)
 target_link_options(gk_module PRIVATE LINKER:-z,nodelete)
 set_target_properties(gk_module PROPERTIES PREFIX "" OUTPUT_NAME gk EXPORT_NAME module)
 
-add_executable(gk_program ${program})
+# The program carries its own Lua parts, and the annotated sources that help() reads.
+pkg_check_modules(GK_EDIT REQUIRED IMPORTED_TARGET libedit)
+file(GLOB program_modules CONFIGURE_DEPENDS cli/*.lua meta/*.lua)
+add_custom_command(
+  OUTPUT program_sources.c
+  COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} -DOUTPUT=program_sources.c
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
+  DEPENDS embed.cmake ${modules} ${program_modules})
+
+add_executable(gk_program ${program} ${CMAKE_CURRENT_BINARY_DIR}/program_sources.c)
 add_executable(gk::program ALIAS gk_program)
-target_link_libraries(gk_program PRIVATE gk_lua)
+target_include_directories(gk_program PRIVATE .)
+target_link_libraries(gk_program PRIVATE gk_lua PkgConfig::GK_EDIT)
 set_target_properties(gk_program PROPERTIES OUTPUT_NAME gk EXPORT_NAME program)

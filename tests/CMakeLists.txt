@@ -18,6 +18,9 @@ target_include_directories(strips_test PRIVATE ../core)
 # It lends the CPU the calls of a device with graphs.
 target_include_directories(graph_test PRIVATE ../core)
 
+target_compile_definitions(repl_test PRIVATE GK_PROGRAM="$<TARGET_FILE:gk_program>")
+add_dependencies(repl_test gk_program)
+
 find_program(CXX_PROGRAM NAMES c++ clang++)
 if(CXX_PROGRAM)
   add_test(NAME header_is_cxx WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}

@@ -53,19 +53,21 @@ local function find_program()
   return program:find("^[^/].*/") and lfs.currentdir() .. "/" .. program or program
 end
 
--- Runs gk with these arguments, after the shell text `before`. Returns out, err and status.
-function scratch.run_gk(arguments, before)
+-- Runs gk with these arguments, after the shell text `before`, and with the text `input` to read.
+-- Returns out, err and status.
+function scratch.run_gk(arguments, before, input)
   local words = { scratch.quote(find_program()) }
   for i, argument in ipairs(arguments) do
     words[i + 1] = scratch.quote(argument)
   end
-  local errors = os.tmpname()
-  local command = ("%s %s </dev/null 2>%s"):format(before or "", table.concat(words, " "), errors)
+  local feed, errors = scratch.write(os.tmpname(), input or ""), os.tmpname()
+  local command = ("%s %s <%s 2>%s"):format(before or "", table.concat(words, " "), feed, errors)
   local pipe = assert(io.popen(command))
   local result = { out = pipe:read("a") }
   result.status = select(3, pipe:close())
   result.err = scratch.read(errors)
   os.remove(errors)
+  os.remove(feed)
   return result
 end
 

@@ -3,9 +3,12 @@
 #include <lualib.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "gk_lua.h"
+#include "interrupt.h"
 #include "options.h"
+#include "parts.h"
 
 // Prints and pops the message of a failed call. Returns whether the call succeeded.
 static bool report(lua_State *L, int status) {
@@ -17,19 +20,9 @@ static bool report(lua_State *L, int status) {
   return false;
 }
 
-static int add_traceback(lua_State *L) {
-  luaL_traceback(L, L, luaL_tolstring(L, 1, NULL), 1);
-  return 1;
-}
-
 // Runs the chunk that lies under its arguments.
 static bool run_chunk(lua_State *L, int arguments) {
-  int handler = lua_gettop(L) - arguments;
-  lua_pushcfunction(L, add_traceback);
-  lua_insert(L, handler);
-  int status = lua_pcall(L, arguments, 0, handler);
-  lua_remove(L, handler);
-  return report(L, status);
+  return report(L, traced_call(L, arguments, 0));
 }
 
 // Calls a function of the module, with a string or with nothing.
@@ -67,7 +60,9 @@ static int checked_exit(lua_State *L) {
   return 0;
 }
 
-static void open_libraries(lua_State *L) {
+static void open_libraries(lua_State *L, const command_line *line) {
+  lua_pushboolean(L, find_flag(line, FLAG_NO_ENVIRONMENT) != NULL);
+  lua_setfield(L, LUA_REGISTRYINDEX, "LUA_NOENV");  // which the package library reads
   luaL_openlibs(L);
   luaL_requiref(L, "gk", luaopen_gk, 1);
   lua_getglobal(L, "os");
@@ -75,6 +70,9 @@ static void open_libraries(lua_State *L) {
   lua_pushcclosure(L, checked_exit, 1);
   lua_setfield(L, -2, "exit");
   lua_pop(L, 2);
+  open_parts(L);
+  push_part(L, "help");
+  lua_setglobal(L, "help");
 }
 
 // As in stock Lua: arg[0] is the script or, if there is none, the program.
@@ -88,28 +86,91 @@ static void set_arg(lua_State *L, const command_line *line) {
   lua_setglobal(L, "arg");
 }
 
-static bool run_code(lua_State *L, const char *code) {
-  return report(L, luaL_loadbufferx(L, code, strlen(code), "=(command line)", "t")) &&
-         run_chunk(L, 0);
+static bool run_code(lua_State *L, const char *code, const char *chunk_name) {
+  return report(L, luaL_loadbufferx(L, code, strlen(code), chunk_name, "t")) && run_chunk(L, 0);
 }
 
-static bool run_script(lua_State *L, const command_line *line) {
-  if (!report(L, luaL_loadfilex(L, line->argv[line->script], "t"))) return false;
-  int count = line->argc - line->script - 1;
+// A NULL path is standard input.
+static bool run_file(lua_State *L, const char *path, char **arguments, int count) {
+  if (!report(L, luaL_loadfilex(L, path, "t"))) return false;
   luaL_checkstack(L, count + 1, "too many arguments");
-  for (int i = 1; i <= count; i++) lua_pushstring(L, line->argv[line->script + i]);
+  for (int i = 0; i < count; i++) lua_pushstring(L, arguments[i]);
   return run_chunk(L, count);
 }
 
+static bool run_init(lua_State *L) {
+  const char *chunk_name = getenv("LUA_INIT_5_4") ? "=LUA_INIT_5_4" : "=LUA_INIT";
+  const char *init = getenv(chunk_name + 1);
+  if (!init) return true;
+  return init[0] == '@' ? run_file(L, init + 1, NULL, 0) : run_code(L, init, chunk_name);
+}
+
+// Takes "MODULE" or "GLOBAL=MODULE". As in stock Lua, the module "name-2" goes to the global
+// "name".
+static int require_global(lua_State *L) {
+  const char *request = lua_tostring(L, 1), *equals = strchr(request, '=');
+  lua_pushglobaltable(L);
+  lua_pushlstring(L, request, strcspn(request, equals ? "=" : "-"));
+  lua_getglobal(L, "require");
+  lua_pushstring(L, equals ? equals + 1 : request);
+  lua_call(L, 1, 1);
+  lua_settable(L, -3);
+  return 0;
+}
+
+// The flags that act in the order given.
+static bool run_flag(lua_State *L, const flag *f) {
+  if (f->kind == FLAG_WARNINGS) lua_warning(L, "@on", 0);
+  if (f->kind == FLAG_EXECUTE) return run_code(L, f->value, "=(command line)");
+  if (f->kind != FLAG_REQUIRE) return true;
+  lua_pushcfunction(L, require_global);
+  lua_pushstring(L, f->value);
+  return run_chunk(L, 1);
+}
+
+static bool has_nothing_to_do(const command_line *line) {
+  return line->script == line->argc && !find_flag(line, FLAG_EXECUTE) &&
+         !find_flag(line, FLAG_VERSION) && !find_flag(line, FLAG_INFO);
+}
+
+static bool is_interactive(const command_line *line) {
+  return find_flag(line, FLAG_INTERACTIVE) || (has_nothing_to_do(line) && isatty(STDIN_FILENO));
+}
+
+// Everything that comes before the REPL, as far as the first failure.
+static bool run_user_code(lua_State *L, const command_line *line) {
+  if (!find_flag(line, FLAG_NO_ENVIRONMENT) && !run_init(L)) return false;
+  for (int i = 0; i < line->flag_count; i++) {
+    if (!run_flag(L, &line->flags[i])) return false;
+  }
+  if (line->script < line->argc) {
+    char **words = line->argv + line->script;
+    const char *path = line->script_is_stdin ? NULL : words[0];
+    return run_file(L, path, words + 1, line->argc - line->script - 1);
+  }
+  return !has_nothing_to_do(line) || is_interactive(line) || run_file(L, NULL, NULL, 0);
+}
+
+static bool run_part(lua_State *L, const char *name) {
+  push_part(L, name);
+  return report(L, lua_pcall(L, 0, 0, 0));
+}
+
 static bool run_command_line(lua_State *L, const command_line *line) {
-  open_libraries(L);
+  open_libraries(L, line);
   set_arg(L, line);
   const flag *device = find_flag(line, FLAG_DEVICE);
   if (device && !call_gk(L, "set_device", device->value)) return false;
-  for (const flag *f = line->flags; f < line->flags + line->flag_count; f++) {
-    if (f->kind == FLAG_EXECUTE && !run_code(L, f->value)) return false;
-  }
-  return (line->script == line->argc || run_script(L, line)) && finish(L);
+  bool wants_info = find_flag(line, FLAG_INFO) != NULL;
+  if (wants_info || find_flag(line, FLAG_VERSION))
+    printf("gk %s (%s)\n", gk_version(), LUA_RELEASE);
+  if (wants_info && !run_part(L, "info")) return false;
+  if (!is_interactive(line)) return run_user_code(L, line) && finish(L);
+
+  // The REPL starts even after a failure, since what the script left is worth looking at.
+  catch_interrupts(L);
+  bool started_well = run_user_code(L, line);
+  return run_part(L, "repl") && finish(L) && started_well;
 }
 
 static int protected_run(lua_State *L) {
@@ -131,17 +192,9 @@ static bool interpret(command_line *line) {
 }
 
 static bool obey(command_line *line) {
-  if (find_flag(line, FLAG_HELP)) {
-    print_usage(stdout);
-    return flush_output();
-  }
-  if (find_flag(line, FLAG_VERSION)) {
-    printf("gk %s (%s)\n", gk_version(), LUA_RELEASE);
-    return flush_output();
-  }
-  if (line->script < line->argc || find_flag(line, FLAG_EXECUTE)) return interpret(line);
-  print_usage(stderr);
-  return false;
+  if (!find_flag(line, FLAG_HELP)) return interpret(line);
+  print_usage(stdout);
+  return flush_output();
 }
 
 int main(int argc, char **argv) {

@@ -13,21 +13,28 @@ typedef struct {
 
 static const flag_rule RULES[] = {
     {FLAG_EXECUTE, "-e", NULL, "CODE", "run CODE before the script; may be repeated"},
+    {FLAG_REQUIRE, "-l", NULL, "[G=]MOD", "require MOD into the global G, or MOD"},
+    {FLAG_INTERACTIVE, "-i", NULL, NULL, "enter the REPL after the script"},
+    {FLAG_WARNINGS, "-W", NULL, NULL, "turn warnings on"},
+    {FLAG_NO_ENVIRONMENT, "-E", NULL, NULL, "ignore LUA_INIT, LUA_PATH and LUA_CPATH"},
     {FLAG_DEVICE, "--device", NULL, "NAME", "the default device: cpu, cuda or cuda:N"},
-    {FLAG_VERSION, "--version", NULL, NULL, "print the version and exit"},
+    {FLAG_VERSION, "--version", "-v", NULL, "print the version"},
+    {FLAG_INFO, "--info", NULL, NULL, "print the version, the devices and the libraries"},
     {FLAG_HELP, "--help", "-h", NULL, "print this text and exit"},
     {0},
 };
 
 void print_usage(FILE *stream) {
   fputs("usage: gk [options] [script.lua [arguments]]\n\n", stream);
-  fputs("Runs Lua 5.4 with the gk module in the global `gk`.\n\n", stream);
+  fputs("Runs Lua 5.4 with the gk module in the global `gk`.\n", stream);
+  fputs("With nothing to run, it starts a REPL on a terminal, or else runs its input.\n\n", stream);
   for (const flag_rule *rule = RULES; rule->name; rule++) {
     char form[32];
     snprintf(form, sizeof form, "%s%s%s %s", rule->alias ? rule->alias : "",
              rule->alias ? ", " : "", rule->name, rule->value ? rule->value : "");
     fprintf(stream, "  %-16s%s\n", form, rule->help);
   }
+  fprintf(stream, "  %-16s%s\n", "-", "the script is standard input");
   fprintf(stream, "  %-16s%s\n\n", "--", "the next word is the script, even if it starts with -");
   fputs("Without --device, GK_DEVICE decides; without that, the GPU if there is one.\n", stream);
 }
@@ -71,6 +78,8 @@ bool parse_command_line(int argc, char **argv, command_line *out) {
       out->script++;
       break;
     }
+    out->script_is_stdin = strcmp(argv[out->script], "-") == 0;
+    if (out->script_is_stdin) break;
     if (!take_flag(out)) return false;
   }
   return true;

@@ -5,7 +5,17 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-typedef enum { FLAG_EXECUTE, FLAG_DEVICE, FLAG_VERSION, FLAG_HELP } flag_kind;
+typedef enum {
+  FLAG_EXECUTE,
+  FLAG_REQUIRE,
+  FLAG_INTERACTIVE,
+  FLAG_WARNINGS,
+  FLAG_NO_ENVIRONMENT,
+  FLAG_DEVICE,
+  FLAG_VERSION,
+  FLAG_INFO,
+  FLAG_HELP,
+} flag_kind;
 
 typedef struct {
   flag_kind kind;
@@ -16,6 +26,7 @@ typedef struct {
   int argc;
   char **argv;
   int script;  // its position in argv; argc if there is none
+  bool script_is_stdin;
   int flag_count;
   flag *flags;  // in the order given
 } command_line;

@@ -21,24 +21,40 @@ local Tensor = {}
 ---@field ignore_index? integer
 
 ---The dense, batched product.
+---[..., M, K] times [..., K, N] gives [..., M, N].
+---```lua
+---gk.matmul(gk.ones({ 2, 3 }), gk.ones({ 4, 3 }), { trans_b = true }):shape() --> { 2, 4 }
+---```
 ---@class gk.matmul: gk.BuiltinOp
 ---@overload fun(a: gk.Tensor, b: gk.Tensor, options?: gk.MatmulOptions): gk.Tensor
 ---@field forward fun(a: gk.Tensor, b: gk.Tensor, options?: gk.MatmulOptions): gk.Tensor, gk.Ctx
 gk.matmul = {}
 
 ---The parts, joined along an axis.
+---```lua
+---gk.cat({ gk.ones({ 2, 3 }), gk.zeros({ 2, 1 }) }, 2):shape() --> { 2, 4 }
+---```
 ---@class gk.cat: gk.BuiltinOp
 ---@overload fun(parts: gk.Tensor[], axis?: integer): gk.Tensor
 ---@field forward fun(parts: gk.Tensor[], axis?: integer): gk.Tensor, gk.Ctx
 gk.cat = {}
 
 ---The rows of a [V, D] weight, for ids from 0.
+---ids of shape [...] give [..., D].
+---```lua
+---local x = gk.tensor({ { 1, 2 }, { 3, 4 } })
+---gk.embedding(x, { 1, 1, 0 }):totable() --> { { 3, 4 }, { 3, 4 }, { 1, 2 } }
+---```
 ---@class gk.embedding: gk.BuiltinOp
 ---@overload fun(weight: gk.Tensor, ids: gk.Integers): gk.Tensor
 ---@field forward fun(weight: gk.Tensor, ids: gk.Integers): gk.Tensor, gk.Ctx
 gk.embedding = {}
 
 ---One element along an axis for each of the index's.
+---```lua
+---local x = gk.tensor({ { 1, 2 }, { 3, 4 } })
+---gk.gather(x, 2, { { 1 }, { 0 } }):totable() --> { { 2 }, { 3 } }
+---```
 ---@class gk.gather: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor
 ---@field forward fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor, gk.Ctx
@@ -51,6 +67,10 @@ gk.gather = {}
 function Tensor:gather(axis, index) end
 
 ---Whole slices along an axis.
+---```lua
+---local x = gk.tensor({ { 1, 2 }, { 3, 4 } })
+---gk.index_select(x, 2, { 1 }):totable() --> { { 2 }, { 4 } }
+---```
 ---@class gk.index_select: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor
 ---@field forward fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor, gk.Ctx
@@ -63,6 +83,10 @@ gk.index_select = {}
 function Tensor:index_select(axis, index) end
 
 ---The k largest values, and their positions from 0.
+---```lua
+---local values, positions = gk.topk(gk.tensor({ 5, 9, 7 }), 2)
+---positions:totable() --> { 1, 2 }
+---```
 ---@class gk.topk: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, k: integer, options?: table): gk.Tensor, gk.Tensor
 ---@field forward fun(x: gk.Tensor, k: integer, options?: table): gk.Tensor, gk.Ctx
@@ -76,6 +100,9 @@ gk.topk = {}
 function Tensor:topk(k, options) end
 
 ---Softmax along an axis; the last by default.
+---```lua
+---gk.softmax(gk.zeros({ 1, 2 })):totable() --> { { 0.5, 0.5 } }
+---```
 ---@class gk.softmax: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, axis?: integer): gk.Tensor
 ---@field forward fun(x: gk.Tensor, axis?: integer): gk.Tensor, gk.Ctx
@@ -109,18 +136,31 @@ gk.logsumexp = {}
 function Tensor:logsumexp(axis) end
 
 ---RMSNorm over the last axis.
+---x and the result are [..., D], and weight [D].
+---```lua
+---gk.rms_norm(gk.randn({ 3, 8 }), gk.ones({ 8 })):shape() --> { 3, 8 }
+---```
 ---@class gk.rms_norm: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, weight?: gk.Tensor, options?: gk.NormOptions): gk.Tensor
 ---@field forward fun(x: gk.Tensor, weight?: gk.Tensor, options?: gk.NormOptions): gk.Tensor, gk.Ctx
 gk.rms_norm = {}
 
 ---LayerNorm over the last axis.
+---x and the result are [..., D]; weight and bias are [D].
+---```lua
+---gk.layer_norm(gk.randn({ 3, 8 }), gk.ones({ 8 }), gk.zeros({ 8 })):shape() --> { 3, 8 }
+---```
 ---@class gk.layer_norm: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, weight?: gk.Tensor, bias?: gk.Tensor, options?: gk.NormOptions): gk.Tensor
 ---@field forward fun(x: gk.Tensor, weight?: gk.Tensor, bias?: gk.Tensor, options?: gk.NormOptions): gk.Tensor, gk.Ctx
 gk.layer_norm = {}
 
 ---The f32 loss of logits against labels from 0.
+---logits are [..., V] and labels [...].
+---```lua
+---local loss, ctx = gk.cross_entropy.forward(gk.zeros({ 1, 2 }), { 1 })
+---gk.cross_entropy.backward(ctx, 1):totable() --> { { 0.5, -0.5 } }
+---```
 ---@class gk.cross_entropy: gk.BuiltinOp
 ---@overload fun(logits: gk.Tensor, labels: gk.Integers, options?: gk.LossOptions): gk.Tensor
 ---@field forward fun(logits: gk.Tensor, labels: gk.Integers, options?: gk.LossOptions): gk.Tensor, gk.Ctx

@@ -70,6 +70,12 @@ function gk.set_memory_limit(bytes, device) end
 function gk.trim_memory(device) end
 
 ---Calls `fn`, then frees what it made, except its results.
+---```lua
+---local total = gk.scope(function()
+---  return gk.ones({ 1000 }):sum()
+---end)
+---total:item() --> 1000
+---```
 ---@param fn function
 ---@param ... any
 ---@return any ...

@@ -20,12 +20,26 @@ local gk = {}
 ---@field balance? number backward adds this many times the gradient of the balance loss
 
 ---Each group's rows of x [rows, K], times its matrix of w [G, K, N].
+---sizes [G] counts the rows of each group, in order. The result is [rows, N].
+---```lua
+---local x, w = gk.randn({ 5, 8 }), gk.randn({ 3, 8, 4 })
+---local y, ctx = gk.gmm.forward(x, w, { 2, 0, 3 })
+---y:shape() --> { 5, 4 }
+---local dx, dw = gk.gmm.backward(ctx, gk.ones({ 5, 4 }))
+---dw:shape() --> { 3, 8, 4 }
+---```
 ---@class gk.gmm: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, w: gk.Tensor, sizes: gk.Integers|gk.Groups, options?: gk.GmmOptions): gk.Tensor
 ---@field forward fun(x: gk.Tensor, w: gk.Tensor, sizes: gk.Integers|gk.Groups, options?: gk.GmmOptions): gk.Tensor, gk.Ctx
 gk.gmm = {}
 
 ---act(a b^T + bias) of unrelated problems, in one launch.
+---Each has a [M, K], b [N, K] and perhaps a bias [N], and gives [M, N].
+---```lua
+---local first = { gk.randn({ 2, 8 }), gk.randn({ 3, 8 }) }
+---local second = { gk.randn({ 5, 4 }), gk.randn({ 6, 4 }), gk.zeros({ 6 }) }
+---gk.group_gemm({ first, second }, { act = "relu" })[2]:shape() --> { 5, 6 }
+---```
 ---@class gk.group_gemm
 ---@overload fun(problems: gk.Problem[], options?: gk.GroupGemmOptions): gk.Tensor[]|gk.Tensor
 ---@field forward fun(problems: gk.Problem[], options?: gk.GroupGemmOptions): gk.Tensor[]|gk.Tensor, gk.Ctx
@@ -34,6 +48,12 @@ gk.gmm = {}
 gk.group_gemm = {}
 
 ---A layer of routed SwiGLU experts; forward leaves ids, counts and balance_loss in ctx.
+---x and the result are [..., D], router [E, D], up [E, 2H, D] and down [E, D, H].
+---```lua
+---local router = gk.randn({ 4, 8 })
+---local up, down = gk.randn({ 4, 32, 8 }), gk.randn({ 4, 8, 16 })
+---gk.moe(gk.randn({ 5, 8 }), router, up, down, { top_k = 2 }):shape() --> { 5, 8 }
+---```
 ---@class gk.moe: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, router: gk.Tensor, up: gk.Tensor, down: gk.Tensor, options: gk.MoeOptions): gk.Tensor
 ---@field forward fun(x: gk.Tensor, router: gk.Tensor, up: gk.Tensor, down: gk.Tensor, options: gk.MoeOptions): gk.Tensor, gk.Ctx

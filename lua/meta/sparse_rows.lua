@@ -17,6 +17,11 @@ local sparse = {}
 ---@field col? gk.Sparse
 
 ---The softmax of each row's present elements.
+---```lua
+---local layout = gk.layout.causal({ rows = 4, block = 2 })
+---local s = gk.sparse.from_dense(gk.ones({ 4, 4 }), layout)
+---gk.sparse.softmax(s):to_dense()[1][2]:totable() --> { 0.5, 0.5, 0, 0 }
+---```
 ---@class gk.sparse.softmax: gk.BuiltinOp
 ---@overload fun(s: gk.Sparse, options?: gk.SparseSoftmaxOptions): gk.Sparse
 ---@field forward fun(s: gk.Sparse, options?: gk.SparseSoftmaxOptions): gk.Sparse, gk.Ctx
@@ -27,6 +32,11 @@ sparse.softmax = {}
 ---@field forward fun(s: gk.Sparse): gk.Tensor, gk.Ctx
 
 ---Each row's sum, as [batch, rows].
+---```lua
+---local layout = gk.layout.causal({ rows = 4, block = 2 })
+---local s = gk.sparse.from_dense(gk.ones({ 4, 4 }), layout)
+---gk.sparse.row_sum(s):totable() --> { { 1, 2, 3, 4 } }
+---```
 ---@type gk.SparseRowReduction
 sparse.row_sum = nil
 

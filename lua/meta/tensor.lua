@@ -31,6 +31,9 @@ local gk = {}
 local Tensor = {}
 
 ---A tensor of these values; f32 unless told.
+---```lua
+---gk.tensor({ { 1, 2, 3 }, { 4, 5, 6 } }, { dtype = "bf16" }):shape() --> { 2, 3 }
+---```
 ---@param values number|boolean|table
 ---@param options? gk.TensorOptions
 ---@return gk.Tensor
@@ -163,6 +166,9 @@ function Tensor:fill_(value) end
 function Tensor:free() end
 
 ---A view of a range of one axis.
+---```lua
+---gk.arange(5):narrow(1, 2, 3):totable() --> { 1, 2, 3 }
+---```
 ---@param axis integer
 ---@param first integer
 ---@param length integer
@@ -181,6 +187,9 @@ function Tensor:transpose(a, b) end
 function Tensor:permute(order) end
 
 ---A view where the strides allow, else a copy; one size may be -1.
+---```lua
+---gk.arange(6):reshape({ 2, -1 }):shape() --> { 2, 3 }
+---```
 ---@param shape integer[]
 ---@return gk.Tensor
 function Tensor:reshape(shape) end
