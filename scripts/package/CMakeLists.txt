@@ -26,14 +26,14 @@ endfunction()
 
 # ---- Binaries and headers ----
 
+# For a binary that must find libgk.
 function(gk_install_binary target folder export)
   gk_path_between(${folder} ${CMAKE_INSTALL_LIBDIR} to_libraries)
   set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH $ORIGIN/${to_libraries})
-  install(TARGETS ${target} EXPORT ${export} DESTINATION ${folder}
-          INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(TARGETS ${target} EXPORT ${export} DESTINATION ${folder})
 endfunction()
 
-gk_install_binary(gk ${CMAKE_INSTALL_LIBDIR} gk-targets)
+install(TARGETS gk EXPORT gk-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 gk_install_binary(gk_program ${CMAKE_INSTALL_BINDIR} gk-targets)
 gk_install_binary(gk_module ${module_dir} gk-targets)
 gk_install_binary(gk_lua ${CMAKE_INSTALL_LIBDIR} gk-lua-targets)
@@ -49,6 +49,9 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/scripts/ DESTINATION ${scripts_dir}
         FILES_MATCHING REGEX "\\.(lua|py|c|cpp|h)$"
         PATTERN package EXCLUDE PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/lua/meta DESTINATION ${CMAKE_INSTALL_DATADIR}/gk)
+# The parts written in Lua carry their own annotations. Only editors read this copy, whose folder
+# has another name so that they do not take it for the module.
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/lua/gk/ DESTINATION ${CMAKE_INSTALL_DATADIR}/gk/meta/parts)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/gk)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/gk)
 

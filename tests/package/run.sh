@@ -63,7 +63,8 @@ is_small_and_complete() {
   local bytes
   bytes=$(du -sb "$1" | cut -f1)
   ((bytes < MOST_BYTES)) || die "the tree has $bytes bytes"
-  diff -r "$root/lua/meta" "$1/share/gk/meta"
+  diff -r --exclude=parts "$root/lua/meta" "$1/share/gk/meta"
+  diff -r "$root/lua/gk" "$1/share/gk/meta/parts"
   diff -r "$root/docs" "$1/share/doc/gk/docs"
   for library in libgk libgk_lua; do
     prints "$1/lib/$library.so.$version" readlink -f "$1/lib/$library.so"
@@ -75,9 +76,10 @@ is_small_and_complete() {
 dynamic() { objdump -p "$2" | awk -v tag="$1" '$1 ~ tag { print $2 }'; }
 
 has_only_relative_paths() {
-  for binary in bin/gk lib/libgk.so lib/libgk_lua.so lib/lua/5.4/gk.so; do
+  for binary in bin/gk lib/libgk_lua.so lib/lua/5.4/gk.so; do
     dynamic 'R(UN)?PATH' "$1/$binary" | grep -Ex '[$]ORIGIN[^:]*'
   done
+  prints "" dynamic 'R(UN)?PATH' "$1/lib/libgk.so"
   ! grep -rF -e "$root/" -e "$scratch/" "$1/lib/cmake" "$1/lib/pkgconfig" || die "absolute paths"
 }
 
