@@ -1,5 +1,6 @@
 # libgk: the core and the kernels, with no Lua in it.
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.c layout/*.c ops/*.c io/*.c)
 add_library(gk SHARED ${sources})
@@ -7,6 +8,7 @@ add_library(gk::gk ALIAS gk)
 target_include_directories(gk PRIVATE . PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>)
+target_include_directories(gk SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(gk PRIVATE GK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gk PRIVATE gk_kernels PkgConfig::JANSSON Threads::Threads m)
 target_link_options(gk PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL LINKER:--as-needed)

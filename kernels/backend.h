@@ -46,8 +46,10 @@ typedef struct {
 
   // The number of devices. With none, or when `open` returns NULL, `why` gets the reason.
   int (*count)(char *why, size_t size);
-  queue *(*open)(int index, char *why, size_t size);
+  // `open` makes a stream of its own unless `stream` points to the host's.
+  queue *(*open)(int index, void *const *stream, char *why, size_t size);
   void (*close)(queue *q);
+  void *(*stream)(queue *q);  // NULL on a device without streams
 
   // Bracket every call below but `allocate` and `release`: they make the device the thread's
   // current one, and put back the one that was.
@@ -57,6 +59,9 @@ typedef struct {
   // Memory aligned to 256 bytes, or NULL. `release` may be called on any thread.
   void *(*allocate)(queue *q, size_t bytes);
   void (*release)(queue *q, void *memory);
+
+  // Whether kernels can use an address of the host's. NULL on a device that cannot tell.
+  bool (*reaches)(queue *q, const void *address);
 
   gk_status (*sync)(queue *q);
   gk_status (*timer_start)(queue *q, double lead);

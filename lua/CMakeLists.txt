@@ -4,6 +4,7 @@
 pkg_search_module(GK_LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54)
 
 file(GLOB bindings CONFIGURE_DEPENDS bind/*.c)
+file(GLOB interpreter CONFIGURE_DEPENDS embed/*.c)
 file(GLOB program CONFIGURE_DEPENDS cli/*.c)
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS gk/*.lua)
 
@@ -17,7 +18,8 @@ add_library(gk_bindings OBJECT ${bindings} ${CMAKE_CURRENT_BINARY_DIR}/sources.c
 target_include_directories(gk_bindings PRIVATE . include ${GK_LUA_INCLUDE_DIRS})
 target_link_libraries(gk_bindings PRIVATE gk)
 
-add_library(gk_lua SHARED $<TARGET_OBJECTS:gk_bindings>)
+add_library(gk_lua SHARED $<TARGET_OBJECTS:gk_bindings> ${interpreter})
+target_include_directories(gk_lua PRIVATE .)
 add_library(gk::lua ALIAS gk_lua)
 target_include_directories(gk_lua PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(gk_lua PUBLIC gk PkgConfig::GK_LUA PRIVATE m)

@@ -21,9 +21,26 @@ target_include_directories(graph_test PRIVATE ../core)
 target_compile_definitions(repl_test PRIVATE GK_PROGRAM="$<TARGET_FILE:gk_program>")
 add_dependencies(repl_test gk_program)
 
+target_link_libraries(embedding_test PRIVATE gk_lua)
+target_link_libraries(threads_test PRIVATE gk_lua)
+target_include_directories(interop_test SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+target_include_directories(threads_test SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+set_tests_properties(threads_test PROPERTIES TIMEOUT 120)  # if a cancel is lost, it never ends
+
+# The example hosts check their own results.
+function(add_host name library)
+  add_executable(host_${name} ../scripts/hosts/${name}.c)
+  target_link_libraries(host_${name} PRIVATE ${library})
+  set_target_properties(host_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME host_${name} COMMAND host_${name})
+endfunction()
+add_host(c_only gk)
+add_host(own_state gk_lua)
+add_host(interpreter gk_lua)
+
 find_program(CXX_PROGRAM NAMES c++ clang++)
 if(CXX_PROGRAM)
   add_test(NAME header_is_cxx WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
            COMMAND ${CXX_PROGRAM} -std=c++11 -Wall -Wextra -pedantic -Werror -fsyntax-only
-                   -Icore/include -Ikernels/include -x c++ core/include/gk.h)
+                   -Icore/include -Ikernels/include -x c++ lua/include/gk_lua.h)
 endif()

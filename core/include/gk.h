@@ -25,6 +25,7 @@
 #include "gk/files.h"
 #include "gk/groups.h"
 #include "gk/indexing.h"
+#include "gk/interop.h"
 #include "gk/layout.h"
 #include "gk/matmul.h"
 #include "gk/optim.h"

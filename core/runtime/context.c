@@ -19,8 +19,9 @@ gk_status gk_context_create(gk_context **out) {
   return GK_OK;
 }
 
-void context_retain(gk_context *cx) {
-  atomic_fetch_add_explicit(&cx->references, 1, memory_order_relaxed);
+gk_context *gk_context_retain(gk_context *cx) {
+  if (cx) atomic_fetch_add_explicit(&cx->references, 1, memory_order_relaxed);
+  return cx;
 }
 
 void gk_context_release(gk_context *cx) {
@@ -83,11 +84,26 @@ gk_status gk_reset_peak(gk_context *cx, gk_device id) {
   return status;
 }
 
+void device_apply_limit(device *dev) {
+  size_t limit = dev->chosen_limit > 0 ? dev->chosen_limit : dev->queue->capacity;
+  size_t ceiling = dev->cx->memory_ceiling;
+  dev->allocator.limit = ceiling > 0 && ceiling < limit ? ceiling : limit;
+}
+
 gk_status gk_set_memory_limit(gk_context *cx, gk_device id, size_t bytes) {
   device *dev;
   gk_status status = context_device(cx, id, &dev);
-  if (status == GK_OK) dev->allocator.limit = bytes > 0 ? bytes : dev->queue->capacity;
-  return status;
+  if (status != GK_OK) return status;
+  dev->chosen_limit = bytes;
+  device_apply_limit(dev);
+  return GK_OK;
+}
+
+void gk_set_memory_ceiling(gk_context *cx, size_t bytes) {
+  cx->memory_ceiling = bytes;
+  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+    if (cx->devices[slot]) device_apply_limit(cx->devices[slot]);
+  }
 }
 
 gk_status gk_trim_memory(gk_context *cx, gk_device id) {
@@ -98,7 +114,7 @@ gk_status gk_trim_memory(gk_context *cx, gk_device id) {
 }
 
 size_t gk_live_bytes(const gk_context *cx) {
-  size_t live = 0;
+  size_t live = cx->lent_bytes;
   for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
     if (cx->devices[slot]) live += cx->devices[slot]->allocator.live;
   }

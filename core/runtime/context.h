@@ -14,6 +14,7 @@ typedef struct {
   const backend *backend;
   queue *queue;
   allocator allocator;
+  size_t chosen_limit;  // by gk_set_memory_limit, or 0
   bool is_timing;
 } device;
 
@@ -22,14 +23,14 @@ struct gk_context {
   device *devices[DEVICE_SLOTS];  // the CPU, then the GPUs; each is opened on first use
   gk_device default_device;
   bool has_default;
-  uint64_t seed;  // where the generator of a device that opens later starts
+  uint64_t seed;          // where the generator of a device that opens later starts
+  size_t memory_ceiling;  // or 0
+  atomic_size_t lent_bytes;
   gk_graph *recording;
   uint64_t recordings;  // numbers the graphs
   const char *path;
   char message[1024];
 };
-
-void context_retain(gk_context *cx);
 
 // Keeps a message and returns `status`. The values may include the previous message.
 gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...) PRINTF_LIKE(3);
@@ -38,6 +39,9 @@ gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...
 gk_status context_device(gk_context *cx, gk_device id, device **out);
 
 void device_close(device *dev);
+
+// Sets the allocator's limit from the chosen one and the context's ceiling.
+void device_apply_limit(device *dev);
 
 // Passes on a back end's status, with its message under the name of `what`.
 gk_status device_status(device *dev, const char *what, gk_status status);

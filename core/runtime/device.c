@@ -56,7 +56,7 @@ static gk_status seed_new_device(device *dev) {
   return device_status(dev, gk_device_name(dev->id), status);
 }
 
-static gk_status device_open(gk_context *cx, gk_device id, device **out) {
+static gk_status device_open(gk_context *cx, gk_device id, void *const *stream, device **out) {
   memory_check check = CHECK_NOTHING;
   gk_status status = read_memory_check(cx, &check);
   if (status != GK_OK) return status;
@@ -69,7 +69,7 @@ static gk_status device_open(gk_context *cx, gk_device id, device **out) {
     return context_fail(cx, GK_ERROR_DEVICE, "%s is not available: this machine has %d GPU%s", name,
                         count, count == 1 ? "" : "s");
   }
-  queue *q = count > 0 ? table->open(id.index, why, sizeof why) : NULL;
+  queue *q = count > 0 ? table->open(id.index, stream, why, sizeof why) : NULL;
   if (!q) return context_fail(cx, GK_ERROR_DEVICE, "%s is not available: %s", name, why);
 
   device *dev = malloc(sizeof *dev);
@@ -79,6 +79,7 @@ static gk_status device_open(gk_context *cx, gk_device id, device **out) {
   }
   *dev = (device){.cx = cx, .id = id, .backend = table, .queue = q};
   allocator_init(&dev->allocator, table, q, check);
+  device_apply_limit(dev);
   status = seed_new_device(dev);
   if (status == GK_OK) {
     *out = dev;
@@ -94,16 +95,44 @@ void device_close(device *dev) {
   free(dev);
 }
 
-gk_status context_device(gk_context *cx, gk_device id, device **out) {
+// `stream` counts only if the device is not yet open.
+static gk_status find_device(gk_context *cx, gk_device id, void *const *stream, device **out) {
   int slot = slot_of(id);
   *out = NULL;
   if (slot < 0) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "there is no device of kind %d and index %d",
                         (int)id.kind, id.index);
   }
-  gk_status status = cx->devices[slot] ? GK_OK : device_open(cx, id, &cx->devices[slot]);
+  gk_status status = cx->devices[slot] ? GK_OK : device_open(cx, id, stream, &cx->devices[slot]);
   *out = cx->devices[slot];
   return status;
+}
+
+gk_status context_device(gk_context *cx, gk_device id, device **out) {
+  return find_device(cx, id, NULL, out);
+}
+
+gk_status gk_get_stream(gk_context *cx, gk_device id, void **stream) {
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (!dev) return status;
+  if (!dev->backend->stream) {
+    return context_fail(cx, GK_ERROR_ARGUMENT, "%s has no streams", gk_device_name(id));
+  }
+  *stream = dev->backend->stream(dev->queue);
+  return GK_OK;
+}
+
+// The cache of memory relies on the order of one stream, so a device keeps the one it opens with.
+gk_status gk_set_stream(gk_context *cx, gk_device id, void *stream) {
+  device *dev;
+  void *in_use = NULL;
+  gk_status status = find_device(cx, id, &stream, &dev);
+  if (status == GK_OK) status = gk_get_stream(cx, id, &in_use);
+  if (status != GK_OK || in_use == stream) return status;
+  return context_fail(cx, GK_ERROR_ARGUMENT,
+                      "%s already works on another stream: set it before the device's first use",
+                      gk_device_name(id));
 }
 
 int gk_gpu_count(gk_context *cx) {

@@ -23,7 +23,7 @@ device *graph_device(const gk_graph *graph) {
 }
 
 bool graph_hold(gk_graph *graph, storage *s, bool written) {
-  if (s->block->pool == graph->pool) return true;
+  if (s->block && s->block->pool == graph->pool) return true;
   if (s->recording == graph->number) {
     graph->held[s->recording_place].written |= written;
     return true;
@@ -69,7 +69,7 @@ gk_status gk_capture_begin(gk_context *cx, gk_device id) {
     free(graph);
     return context_fail(cx, GK_ERROR_MEMORY, "capture: out of host memory");
   }
-  context_retain(cx);
+  gk_context_retain(cx);
   *graph = (gk_graph){.device = dev, .number = ++cx->recordings, .pool = private_pool};
 
   dev->backend->enter(dev->queue);

@@ -240,7 +240,7 @@ static void check_guards(op_frame *op) {
   for (int i = 0; i < op->count; i++) {
     const held_tensor *h = &held(op)[i];
     const block *b = h->tensor->storage->block;
-    if (h->role == HELD_INPUT || tensor_device(h->tensor) != op->device) continue;
+    if (!b || h->role == HELD_INPUT || tensor_device(h->tensor) != op->device) continue;
     OP_RUN(op, check_guards, b->data, b->bytes);
   }
   for (const block *b = op->blocks; b; b = b->next) OP_RUN(op, check_guards, b->data, b->bytes);

@@ -36,7 +36,7 @@ bool op_save(op_frame *op, gk_saved **slot, backward_function *backward, const v
   if (!slot || !op_ok(op)) return false;
   gk_saved *saved = malloc(sizeof *saved + size);
   if (!saved) return op_fail(op, GK_ERROR_MEMORY, "out of host memory");
-  context_retain(op->cx);
+  gk_context_retain(op->cx);
   *saved = (gk_saved){.device = op->device, .op = op->name, .backward = backward};
   if (size > 0) memcpy(saved->params, params, size);
   op->saved = saved;

@@ -39,7 +39,9 @@ void storage_retain(storage *s) {
 void storage_release(storage *s) {
   if (atomic_fetch_sub(&s->references, 1) > 1) return;
   device *dev = s->device;
-  allocator_give(&dev->allocator, s->block);
+  if (s->block) allocator_give(&dev->allocator, s->block);
+  if (s->lent_bytes > 0) dev->cx->lent_bytes -= s->lent_bytes;
+  if (s->release) s->release(s->owner);
   free(s);
   gk_context_release(dev->cx);
 }
@@ -52,23 +54,32 @@ void tensor_set_contiguous_strides(gk_tensor *t) {
   }
 }
 
-gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape) {
-  block *b = device_allocate(dev, what, (size_t)shape_numel(shape) * gk_dtype_size(dtype));
-  if (!b) return NULL;
+gk_tensor *tensor_over(device *dev, const char *what, gk_dtype dtype, gk_shape shape, void *data) {
   storage *s = malloc(sizeof *s);
   gk_tensor *t = malloc(sizeof *t);
   if (!s || !t) {
     free(s);
     free(t);
-    allocator_give(&dev->allocator, b);
     context_fail(dev->cx, GK_ERROR_MEMORY, "%s: out of host memory", what);
     return NULL;
   }
-  context_retain(dev->cx);
-  *s = (storage){.references = 1, .device = dev, .block = b};
-  b->version = &s->version;
-  *t = (gk_tensor){.references = 1, .storage = s, .data = b->data, .dtype = dtype, .shape = shape};
+  gk_context_retain(dev->cx);
+  *s = (storage){.references = 1, .device = dev};
+  *t = (gk_tensor){.references = 1, .storage = s, .data = data, .dtype = dtype, .shape = shape};
   tensor_set_contiguous_strides(t);
+  return t;
+}
+
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape) {
+  block *b = device_allocate(dev, what, (size_t)shape_numel(shape) * gk_dtype_size(dtype));
+  if (!b) return NULL;
+  gk_tensor *t = tensor_over(dev, what, dtype, shape, b->data);
+  if (t) {
+    t->storage->block = b;
+    b->version = &t->storage->version;
+  } else {
+    allocator_give(&dev->allocator, b);
+  }
   return t;
 }
 
@@ -95,6 +106,10 @@ void gk_tensor_release(gk_tensor *t) {
   if (!t || atomic_fetch_sub(&t->references, 1) > 1) return;
   storage_release(t->storage);
   free(t);
+}
+
+gk_context *gk_tensor_context(const gk_tensor *t) {
+  return tensor_device(t)->cx;
 }
 
 gk_dtype gk_tensor_dtype(const gk_tensor *t) {
@@ -142,17 +157,25 @@ bool tensor_repeats(const gk_tensor *t) {
   return false;
 }
 
-static const char *past_last_byte(const gk_tensor *t) {
+size_t tensor_span(const gk_tensor *t) {
+  if (gk_tensor_numel(t) == 0) return 0;
   int64_t last = 0;
   for (int axis = 0; axis < t->shape.rank; axis++) {
     last += (t->shape.size[axis] - 1) * t->stride[axis];
   }
-  return element_at(t->data, t->dtype, last + 1);
+  return (size_t)(last + 1) * gk_dtype_size(t->dtype);
+}
+
+// The host may lend the same memory twice, or lend back what gk has allocated.
+static bool may_share_memory(const storage *a, const storage *b) {
+  return a == b || ((!a->block || !b->block) && a->device == b->device);
 }
 
 bool tensors_overlap(const gk_tensor *a, const gk_tensor *b) {
-  if (a->storage != b->storage || gk_tensor_numel(a) == 0 || gk_tensor_numel(b) == 0) return false;
-  return (const char *)a->data < past_last_byte(b) && (const char *)b->data < past_last_byte(a);
+  if (!may_share_memory(a->storage, b->storage)) return false;
+  if (gk_tensor_numel(a) == 0 || gk_tensor_numel(b) == 0) return false;
+  uintptr_t first_a = (uintptr_t)a->data, first_b = (uintptr_t)b->data;
+  return first_a < first_b + tensor_span(b) && first_b < first_a + tensor_span(a);
 }
 
 bool tensors_coincide(const gk_tensor *a, const gk_tensor *b) {

@@ -8,7 +8,10 @@
 typedef struct {
   atomic_int references;
   device *device;  // the storage holds a reference to its context
-  block *block;
+  block *block;    // NULL if the memory is the host's
+  size_t lent_bytes;
+  void (*release)(void *owner);  // tells the host that its loan has ended; may be NULL
+  void *owner;
   uint64_t version;  // counts writes in place, so that a backward pass can notice them
   bool read_only;
   uint64_t recording;  // the number of the latest graph that holds it, and its place there
@@ -42,11 +45,15 @@ block *device_allocate(device *dev, const char *what, size_t bytes);
 // A contiguous tensor of a valid shape. On NULL, the context has a message.
 gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape);
 
+// The same over `data`, in a new storage that has no block.
+gk_tensor *tensor_over(device *dev, const char *what, gk_dtype dtype, gk_shape shape, void *data);
+
 // A new tensor like `layout`, which lies in the storage that it names. NULL for lack of memory.
 gk_tensor *tensor_view(const gk_tensor *layout);
 
 void tensor_set_contiguous_strides(gk_tensor *t);
 size_t tensor_bytes(const gk_tensor *t);
+size_t tensor_span(const gk_tensor *t);  // the bytes from its first element to the end of its last
 
 // Whether one element stands at several positions, as in an expanded view.
 bool tensor_repeats(const gk_tensor *t);

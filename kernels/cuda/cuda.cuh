@@ -14,6 +14,7 @@ struct cuda_queue {
   queue base;
   int index, outer_index;  // this device, and the thread's current one before `enter`
   cudaStream_t stream;
+  bool borrows_stream;  // from the host, whose stream may be the null one
   cudaEvent_t started, stopped;
   bool capturing;
   bool hopper;              // the sm_90a kernels may run

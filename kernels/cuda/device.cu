@@ -81,7 +81,9 @@ struct resident_state {
 
 gk_status acquire(cuda_queue *cuda) {
   queue *q = &cuda->base;
-  TRY(cuda_check(q, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
+  if (!cuda->borrows_stream) {
+    TRY(cuda_check(q, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
+  }
   TRY(cuda_check(q, cudaEventCreate(&cuda->started)));
   TRY(cuda_check(q, cudaEventCreate(&cuda->stopped)));
   TRY(cuda_check(q, cudaHostAlloc(&q->fault, sizeof *q->fault, cudaHostAllocMapped)));
@@ -98,7 +100,7 @@ gk_status acquire(cuda_queue *cuda) {
 
 void close_device(queue *q) {
   cuda_queue *cuda = cuda_of(q);
-  if (cuda->stream) {
+  if (cuda->stream || cuda->borrows_stream) {
     device_switch current(cuda->index);
     cudaStreamSynchronize(cuda->stream);
     if (cuda->blas) cuda->close_blas(cuda->blas);
@@ -106,23 +108,29 @@ void close_device(queue *q) {
     cudaFreeHost(q->fault);
     if (cuda->started) cudaEventDestroy(cuda->started);
     if (cuda->stopped) cudaEventDestroy(cuda->stopped);
-    cudaStreamDestroy(cuda->stream);
+    if (!cuda->borrows_stream) cudaStreamDestroy(cuda->stream);
   }
   free(cuda);
 }
 
-queue *open_device(int index, char *why, size_t size) {
+queue *open_device(int index, void *const *stream, char *why, size_t size) {
   cuda_queue *cuda = static_cast<cuda_queue *>(calloc(1, sizeof *cuda));
   if (!cuda) {
     snprintf(why, size, "out of memory");
     return nullptr;
   }
   cuda->index = index;
+  cuda->borrows_stream = stream != nullptr;
+  if (stream) cuda->stream = static_cast<cudaStream_t>(*stream);
   device_switch current(index);
   if (describe(cuda) == GK_OK && acquire(cuda) == GK_OK) return &cuda->base;
   snprintf(why, size, "%s", cuda->base.message);
   close_device(&cuda->base);
   return nullptr;
+}
+
+void *stream_of(queue *q) {
+  return cuda_of(q)->stream;
 }
 
 void enter(queue *q) {
@@ -147,6 +155,13 @@ void *allocate(queue *q, size_t bytes) {
 void release(queue *q, void *memory) {
   device_switch current(cuda_of(q)->index);
   cudaFree(memory);
+}
+
+bool reaches(queue *q, const void *address) {
+  cudaPointerAttributes memory;
+  if (cuda_check(q, cudaPointerGetAttributes(&memory, address)) != GK_OK) return false;
+  if (memory.type == cudaMemoryTypeDevice) return memory.device == cuda_of(q)->index;
+  return memory.type != cudaMemoryTypeUnregistered;
 }
 
 gk_status sync(queue *q) {
@@ -210,10 +225,12 @@ const backend *cuda_backend(void) {
                                 .count = count_devices,
                                 .open = open_device,
                                 .close = close_device,
+                                .stream = stream_of,
                                 .enter = enter,
                                 .leave = leave,
                                 .allocate = allocate,
                                 .release = release,
+                                .reaches = reaches,
                                 .sync = sync,
                                 .timer_start = timer_start,
                                 .timer_stop = timer_stop,

@@ -1,12 +1,13 @@
 // Opens the gk module: one context per Lua state, the C bindings, then the Lua modules over them.
+#include "bind/module.h"
+
 #include <string.h>
 
-#include "bind/bind.h"
 #include "bind/sources.h"
 #include "gk_lua.h"
 
 // Keys in the registry.
-static const char STATE_KEY = 0, MODULE_KEY = 0;
+static const char STATE_KEY = 0, MODULE_KEY = 0, LOADER_KEY = 0;
 
 module_state *module_of(lua_State *L) {
   lua_rawgetp(L, LUA_REGISTRYINDEX, &STATE_KEY);
@@ -17,20 +18,21 @@ module_state *module_of(lua_State *L) {
 
 static int close_state(lua_State *L) {
   module_state *module = lua_touserdata(L, 1);
-  if (module->cx) gk_capture_end(module->cx, NULL);  // a script may exit while it records
+  if (module->recording) gk_capture_end(module->cx, NULL);  // a script may exit while it records
   gk_context_release(module->cx);
   module->cx = NULL;
   return 0;
 }
 
-static void create_state(lua_State *L) {
+static void create_state(lua_State *L, gk_context *cx) {
   module_state *module = lua_newuserdatauv(L, sizeof *module, 0);
   *module = (module_state){0};
   lua_createtable(L, 0, 1);
   lua_pushcfunction(L, close_state);
   lua_setfield(L, -2, "__gc");
   lua_setmetatable(L, -2);
-  if (gk_context_create(&module->cx) != GK_OK) luaL_error(L, "gk: out of memory");
+  module->cx = gk_context_retain(cx);
+  if (!cx && gk_context_create(&module->cx) != GK_OK) luaL_error(L, "gk: out of memory");
   lua_rawsetp(L, LUA_REGISTRYINDEX, &STATE_KEY);
 }
 
@@ -52,6 +54,12 @@ static int load_source(lua_State *L) {
   return 1;
 }
 
+void push_source_result(lua_State *L, const char *name) {
+  lua_rawgetp(L, LUA_REGISTRYINDEX, &LOADER_KEY);
+  lua_pushstring(L, name);
+  lua_call(L, 1, 1);
+}
+
 static int new_table(lua_State *L) {
   lua_newtable(L);
   return lua_gettop(L);
@@ -60,7 +68,7 @@ static int new_table(lua_State *L) {
 int luaopen_gk(lua_State *L) {
   luaL_checkversion(L);
   if (lua_rawgetp(L, LUA_REGISTRYINDEX, &MODULE_KEY) != LUA_TNIL) return 1;
-  if (!module_of(L)) create_state(L);
+  if (!module_of(L)) create_state(L, NULL);
 
   tables t = {.L = L};
   t.module = new_table(L);
@@ -81,11 +89,22 @@ int luaopen_gk(lua_State *L) {
   lua_pushcclosure(L, load_source, 3);
   lua_pushvalue(L, -1);
   lua_setfield(L, t.internal, "load");
-  lua_pushliteral(L, "init");
-  lua_call(L, 1, 0);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &LOADER_KEY);
+  push_source_result(L, "init");
 
   lua_settop(L, t.module);
   lua_pushvalue(L, t.module);
   lua_rawsetp(L, LUA_REGISTRYINDEX, &MODULE_KEY);
   return 1;
+}
+
+void gk_lua_open(lua_State *L, gk_context *cx) {
+  if (!module_of(L)) create_state(L, cx);
+  if (cx && module_of(L)->cx != cx) luaL_error(L, "gk is already open, with another context");
+  luaL_requiref(L, "gk", luaopen_gk, false);
+}
+
+gk_context *gk_lua_context(lua_State *L) {
+  const module_state *module = module_of(L);
+  return module ? module->cx : NULL;
 }

@@ -89,7 +89,9 @@ exported() { nm -D --defined-only --format=just-symbols "$1" | sort; }
 exports_what_the_headers_declare() {
   diff <(declared "$1"/include/gk/*.h) <(exported "$1/lib/libgk.so")
   diff <(declared "$1/include/gk_lua.h") <(exported "$1/lib/libgk_lua.so")
-  diff <(declared "$1/include/gk_lua.h") <(exported "$1/lib/lua/5.4/gk.so")
+  # The module leaves out the ready-made interpreter.
+  diff <(declared "$1/include/gk_lua.h" | grep -E '^(gk_lua_|luaopen_)') \
+    <(exported "$1/lib/lua/5.4/gk.so")
 }
 
 trains() {

@@ -19,6 +19,8 @@ GK_API const char *gk_version(void);
 // Makes a context. It touches no GPU until one is asked for. Fails only for lack of memory.
 GK_API gk_status gk_context_create(gk_context **out);
 
+GK_API gk_context *gk_context_retain(gk_context *cx);
+
 // Drops the caller's reference. The context lives on until its last tensor is released.
 GK_API void gk_context_release(gk_context *cx);
 
@@ -71,10 +73,15 @@ GK_API gk_status gk_reset_peak(gk_context *cx, gk_device device);
 // Caps the live bytes. 0 restores the default, which is the device's whole memory.
 GK_API gk_status gk_set_memory_limit(gk_context *cx, gk_device device, size_t bytes);
 
+// A ceiling over the limit of each device, those that open later too; 0 removes it. Unlike the
+// limit, it is out of a script's reach.
+GK_API void gk_set_memory_ceiling(gk_context *cx, size_t bytes);
+
 // Gives cached memory back to the device.
 GK_API gk_status gk_trim_memory(gk_context *cx, gk_device device);
 
-// The live bytes of all devices together. It is cheap enough to ask after every op.
+// The live bytes of all devices together, and the bytes that the host has lent. It is cheap enough
+// to ask after every op.
 GK_API size_t gk_live_bytes(const gk_context *cx);
 
 // How many more bytes may be live on the fullest device in use. It is as cheap.

@@ -16,6 +16,7 @@ GK_API gk_status gk_empty(gk_context *cx, gk_device device, gk_dtype dtype, gk_s
 GK_API gk_tensor *gk_tensor_retain(const gk_tensor *t);
 GK_API void gk_tensor_release(gk_tensor *t);  // NULL is ignored
 
+GK_API gk_context *gk_tensor_context(const gk_tensor *t);
 GK_API gk_dtype gk_tensor_dtype(const gk_tensor *t);
 GK_API gk_device gk_tensor_device(const gk_tensor *t);
 GK_API const gk_shape *gk_tensor_shape(const gk_tensor *t);

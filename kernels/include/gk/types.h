@@ -17,9 +17,11 @@ typedef enum {
   GK_ERROR_ARGUMENT,  // a wrong shape, dtype, device or option
   GK_ERROR_DATA,      // a wrong value inside a tensor, such as an index out of range
   GK_ERROR_MEMORY,
-  GK_ERROR_DEVICE,   // the device or one of its libraries is missing or has failed
-  GK_ERROR_FILE,     // a file cannot be read or written, or is malformed
-  GK_ERROR_CAPTURE,  // the call cannot be part of a recorded graph
+  GK_ERROR_DEVICE,     // the device or one of its libraries is missing or has failed
+  GK_ERROR_FILE,       // a file cannot be read or written, or is malformed
+  GK_ERROR_CAPTURE,    // the call cannot be part of a recorded graph
+  GK_ERROR_SCRIPT,     // a Lua script does not compile, or has raised an error
+  GK_ERROR_CANCELLED,  // the host has stopped a script
 } gk_status;
 
 // GK_F64 serves storage and casts only. A GK_BOOL is one byte, 0 or 1.

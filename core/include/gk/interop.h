@@ -1,0 +1,63 @@
+// Working with a host's stream and memory.
+//
+// On a GPU, memory changes hands in the order of the context's stream. A buffer must be ready for
+// work that is queued there, and such work may still be under way when a release callback runs or
+// a tensor is exported. A host that does its own work on that stream need never wait.
+#ifndef GK_INTEROP_H
+#define GK_INTEROP_H
+
+#include "gk/tensor.h"
+
+// ---- Streams ----
+
+// Makes gk queue all its work for this GPU on a cudaStream_t of the host's, where NULL is the
+// default stream. It must come before the context's first use of the device (gk_gpu_count uses the
+// first GPU), and the stream must outlive the context.
+GK_API gk_status gk_set_stream(gk_context *cx, gk_device device, void *stream);
+
+// The host's stream, or else the one that gk made.
+GK_API gk_status gk_get_stream(gk_context *cx, gk_device device, void **stream);
+
+// ---- Lent memory ----
+
+typedef struct {
+  void *data;  // the first element, aligned to its size
+  gk_device device;
+  gk_dtype dtype;
+  gk_shape shape;
+  const int64_t *strides;  // in elements and not negative, or NULL for row-major order
+  bool read_only;          // implied by strides that may make elements overlap
+
+  // Called once, when the last tensor, view, saved state or graph lets go of the memory, on the
+  // thread where that happens. It may release objects of gk, and call nothing else in it.
+  void (*release)(void *owner);  // may be NULL
+  void *owner;
+} gk_buffer;
+
+// A tensor over the host's memory, with no copy. Unless it is read-only, it can be a destination.
+// After a failure `release` is not called. `*out` is never a destination.
+GK_API gk_status gk_tensor_from_buffer(gk_context *cx, const gk_buffer *buffer, gk_tensor **out);
+
+// ---- DLPack. Nothing is copied. ----
+
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
+
+// On success gk owns `managed`, and calls its deleter as it would a release callback.
+GK_API gk_status gk_tensor_from_dlpack(gk_context *cx, struct DLManagedTensor *managed,
+                                       gk_tensor **out);
+
+// The caller owns `*out`, whose deleter may run on any thread, even after the context's release.
+// This struct cannot say that a tensor is read-only, so such a tensor is refused.
+GK_API gk_status gk_tensor_to_dlpack(gk_context *cx, const gk_tensor *t,
+                                     struct DLManagedTensor **out);
+
+// The same with the struct of DLPack 1, which has a read-only flag. Both fail with GK_ERROR_DEVICE
+// if gk was built with an older DLPack header.
+GK_API gk_status gk_tensor_from_dlpack_versioned(gk_context *cx,
+                                                 struct DLManagedTensorVersioned *managed,
+                                                 gk_tensor **out);
+GK_API gk_status gk_tensor_to_dlpack_versioned(gk_context *cx, const gk_tensor *t,
+                                               struct DLManagedTensorVersioned **out);
+
+#endif

@@ -1,0 +1,113 @@
+// Running something in the interpreter for the host: catching its errors, and cancelling it.
+#include <stdlib.h>
+#include <string.h>
+
+#include "embed/interpreter.h"
+
+#define INSTRUCTIONS_PER_CHECK 1000
+
+// The copies lie outside Lua's heap, which may be full. With no memory there is none.
+static void replace_text(char **slot, const char *text) {
+  free(*slot);
+  *slot = text ? strdup(text) : NULL;
+}
+
+static void keep_traceback(lua_State *L, int level) {
+  luaL_traceback(L, L, NULL, level);
+  replace_text(&interpreter_of(L)->traceback, lua_tostring(L, -1));
+  lua_pop(L, 1);
+}
+
+// ---- Cancelling ----
+
+// It runs before every call too, so a script that catches the error can start no new pcall,
+// coroutine or op. Lua takes this very text for a memory error, which skips the handlers of xpcall.
+// They would run inside the hook, where nothing could stop them.
+static void stop_if_cancelled(lua_State *L, lua_Debug *event) {
+  gk_interpreter *lua = interpreter_of(L);
+  if (atomic_load_explicit(&lua->activity, memory_order_relaxed) != CANCELLED) return;
+  if (!lua->is_unwinding) {
+    lua->is_unwinding = true;
+    keep_traceback(L, 0);
+  }
+  lua_pushliteral(L, "not enough memory");
+  lua_error(L);
+}
+
+// The hook is always there, since another thread can neither find the running coroutine nor set a
+// hook without a race.
+void watch_for_cancel(lua_State *L) {
+  lua_sethook(L, stop_if_cancelled, LUA_MASKCALL | LUA_MASKCOUNT, INSTRUCTIONS_PER_CHECK);
+}
+
+bool gk_interpreter_cancel(gk_interpreter *lua) {
+  int found = RUNNING;
+  if (!lua->options.cancellable) return false;
+  return atomic_compare_exchange_strong(&lua->activity, &found, CANCELLED) || found == CANCELLED;
+}
+
+// ---- Errors ----
+
+// The message handler. It turns the error into a string.
+static int explain(lua_State *L) {
+  if (interpreter_of(L)->blame == GK_ERROR_SCRIPT) keep_traceback(L, 1);
+  if (lua_isstring(L, 1) || luaL_getmetafield(L, 1, "__tostring") != LUA_TNIL) {
+    luaL_tolstring(L, 1, NULL);
+  } else {
+    lua_pushfstring(L, "the script raised %s as an error", describe(L, 1));
+  }
+  return 1;
+}
+
+static gk_status fail(gk_interpreter *lua, gk_status status, const char *literal) {
+  lua->message = literal;
+  return status;
+}
+
+// The error is on top of the stack.
+static gk_status take_error(gk_interpreter *lua, int outcome) {
+  if (outcome == LUA_ERRMEM) return fail(lua, GK_ERROR_MEMORY, "Lua is out of memory");
+  bool is_text = lua_type(lua->L, -1) == LUA_TSTRING;
+  replace_text(&lua->message_copy, is_text ? lua_tostring(lua->L, -1) : NULL);
+  return fail(lua, lua->blame, lua->message_copy ? lua->message_copy : "the message is lost");
+}
+
+const char *gk_interpreter_error(const gk_interpreter *lua) {
+  return lua->message;
+}
+
+const char *gk_interpreter_traceback(const gk_interpreter *lua) {
+  return lua->traceback ? lua->traceback : "";
+}
+
+// ---- Tasks ----
+
+// The previous results lie below the task, which may have been given them as arguments.
+static int call_task(lua_State *L, lua_CFunction task, void *data) {
+  int handler = lua_gettop(L) + 1;
+  lua_pushcfunction(L, explain);
+  lua_pushcfunction(L, task);
+  lua_pushlightuserdata(L, data);
+  int outcome = lua_pcall(L, 1, LUA_MULTRET, handler);
+  lua_rotate(L, 1, -handler);
+  lua_pop(L, handler);
+  return outcome;
+}
+
+gk_status run_task(gk_interpreter *lua, lua_CFunction task, void *data) {
+  if (lua->activity != IDLE) {
+    return fail(lua, GK_ERROR_ARGUMENT, "the interpreter is busy: a script is running in it");
+  }
+  replace_text(&lua->traceback, NULL);
+  if (!lua_checkstack(lua->L, 3)) lua_settop(lua->L, 0);
+  lua->blame = GK_ERROR_ARGUMENT;
+  lua->is_unwinding = false;
+  lua->activity = RUNNING;
+  int outcome = call_task(lua->L, task, data);
+  bool was_cancelled = atomic_exchange(&lua->activity, IDLE) == CANCELLED;
+  if (outcome == LUA_OK && !was_cancelled) return GK_OK;
+  gk_status status = was_cancelled ? fail(lua, GK_ERROR_CANCELLED, "the script was cancelled")
+                                   : take_error(lua, outcome);
+  lua_settop(lua->L, 0);
+  return status;
+}

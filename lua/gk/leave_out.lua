@@ -1,0 +1,74 @@
+-- Takes kinds of access away from the scripts of a ready-made interpreter. A function that is left
+-- out stays in its table and says why it fails.
+local gk, internal = ...
+
+local leave_out = {}
+
+-- Positions in package.searchers: after the preloaded modules come Lua files, then C libraries.
+local LUA_SEARCHER, C_SEARCHER = 2, 3
+
+---@param access string
+---@param library table<string, any>
+---@param prefix string how messages name the library
+---@param names string separated by spaces
+local function refuse(access, library, prefix, names)
+  for name in names:gmatch("%S+") do
+    library[name] = function()
+      error(("%s%s: the host has left out %s"):format(prefix, name, access), 2)
+    end
+  end
+end
+
+---@param first integer
+local function drop_searchers(first)
+  for position = #package.searchers, first, -1 do
+    package.searchers[position] = nil
+  end
+end
+
+function leave_out.files()
+  local access = "file access"
+  refuse(access, _G, "", "dofile loadfile")
+  refuse(access, io, "io.", "close flush input lines open output read tmpfile write")
+  refuse(access, os, "os.", "remove rename tmpname")
+  refuse(access, package, "package.", "loadlib searchpath")
+  refuse(access, gk, "gk.", "load save")
+  refuse(access, internal, "", "read_json")
+  for _, stream in ipairs({ "stdin", "stdout", "stderr" }) do
+    rawset(io, stream, nil)
+  end
+  drop_searchers(LUA_SEARCHER)
+end
+
+function leave_out.process()
+  local access = "process access"
+  refuse(access, os, "os.", "execute exit getenv setlocale")
+  refuse(access, io, "io.", "popen")
+  refuse(access, package, "package.", "loadlib")
+  drop_searchers(C_SEARCHER)
+end
+
+function leave_out.debug()
+  _G.debug = nil
+  package.loaded.debug = nil
+end
+
+function leave_out.bytecode()
+  local load, loadfile, searchpath = load, loadfile, package.searchpath
+  -- An absent environment differs from a nil one, so it passes as `...`.
+  _G.load = function(chunk, name, _, ...)
+    return load(chunk, name, "t", ...)
+  end
+  _G.loadfile = function(path, _, ...)
+    return loadfile(path, "t", ...)
+  end
+  _G.dofile = function(path)
+    return assert(loadfile(path, "t"))()
+  end
+  package.searchers[LUA_SEARCHER] = function(name)
+    local path, tried = searchpath(name, package.path)
+    return path and assert(loadfile(path, "t")) or tried, path
+  end
+end
+
+return leave_out

@@ -1,0 +1,159 @@
+// Many contexts on many threads, and cancelling across them. It is meant for the sanitizers too.
+#include <dlpack/dlpack.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "gk_lua.h"
+#include "support.h"
+
+#define THREADS 6
+#define ROUNDS 20
+#define SLOTS 7
+
+// ---- Any order. Each thread swaps what it has made for what another has left, and frees that.
+// ----
+
+typedef struct {
+  gk_interpreter *lua;
+  gk_context *cx;
+  gk_tensor *tensor;
+  DLManagedTensor *exported;
+} leftover;
+
+static _Atomic(leftover *) slots[SLOTS];
+static atomic_int loans, failures;
+
+static void dispose(leftover *left) {
+  if (!left) return;
+  gk_interpreter_close(left->lua);
+  gk_context_release(left->cx);
+  gk_tensor_release(left->tensor);
+  if (left->exported) left->exported->deleter(left->exported);
+  free(left);
+}
+
+static void leave(leftover left, unsigned *seed) {
+  leftover *copy = malloc(sizeof *copy);
+  if (copy) *copy = left;
+  dispose(atomic_exchange(&slots[rand_r(seed) % SLOTS], copy));
+}
+
+static void end_loan(void *data) {
+  free(data);
+  loans--;
+}
+
+static const char WORK[] =
+    "gk.set_device('cpu')\n"
+    "function work(x)\n"
+    "  local y = gk.gmm(x + 1, gk.ones{2, 4, 4}, {1, 3})\n"
+    "  assert(y:sum():item() == 64 and gk.layout.causal{rows = 8, cols = 8, block = 8})\n"
+    "  return y\n"
+    "end";
+
+static bool work(gk_context *cx, gk_interpreter *lua, unsigned *seed) {
+  float *data = calloc(16, sizeof *data);
+  gk_buffer buffer = {data, CPU, GK_F32, SHAPE(4, 4), .release = end_loan, .owner = data};
+  gk_tensor *x;
+  loans++;
+  if (gk_tensor_from_buffer(cx, &buffer, &x) != GK_OK) return false;
+  gk_value argument = gk_tensor_value(x), y;
+  bool ok = gk_interpreter_run(lua, "work", WORK, strlen(WORK)) == GK_OK;
+  for (int turn = 0; ok && turn < 3; turn++) {
+    DLManagedTensor *exported = NULL;
+    ok = gk_interpreter_call(lua, "work", &argument, 1, &y, 1) == GK_OK &&
+         gk_tensor_to_dlpack(cx, y.tensor, &exported) == GK_OK;
+    leave((leftover){.exported = exported}, seed);
+    ok = ok && gk_interpreter_collect(lua) == GK_OK;
+  }
+  leave((leftover){.tensor = x}, seed);
+  return ok;
+}
+
+static void *make_and_swap(void *seed) {
+  for (int round = 0; round < ROUNDS; round++) {
+    gk_context *cx = NULL;
+    gk_interpreter *lua = NULL;
+    failures += gk_context_create(&cx) != GK_OK || gk_interpreter_create(cx, NULL, &lua) != GK_OK ||
+                !work(cx, lua, seed);
+    leave((leftover){.cx = cx}, seed);
+    leave((leftover){.lua = lua}, seed);
+  }
+  return NULL;
+}
+
+static void contexts_come_and_go_in_any_order(void **state) {
+  pthread_t threads[THREADS];
+  unsigned seeds[THREADS];
+  for (int i = 0; i < THREADS; i++) {
+    seeds[i] = (unsigned)i;
+    assert_int_equal(pthread_create(&threads[i], NULL, make_and_swap, &seeds[i]), 0);
+  }
+  for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+  for (int i = 0; i < SLOTS; i++) dispose(slots[i]);
+  assert_int_equal(failures, 0);
+  assert_int_equal(loans, 0);
+}
+
+// ---- Cancelling ----
+
+static atomic_bool has_started;
+
+static gk_status note_start(gk_host_call *call, const gk_value *arguments, int count, void *data) {
+  has_started = true;
+  return GK_OK;
+}
+
+static void *cancel_once_started(void *lua) {
+  while (!atomic_exchange(&has_started, false)) sched_yield();
+  failures += !gk_interpreter_cancel(lua);
+  return NULL;
+}
+
+static gk_status run(gk_interpreter *lua, const char *source) {
+  return gk_interpreter_run(lua, "test", source, strlen(source));
+}
+
+static void cancelling_stops_every_loop(void **state) {
+  static const char *const loops[] = {
+      "spin()",
+      "while true do pcall(spin) end",
+      "while true do xpcall(spin, spin) end",
+      "while true do xpcall(error, spin) end",
+      "while true do coroutine.resume(coroutine.create(spin)) end",
+      "while true do coroutine.resume(made_earlier) end",
+      "function f(n) while true do pcall(coroutine.wrap(n > 0 and f or spin), n - 1) end end f(30)",
+      "local _ <close> = setmetatable({}, {__close = spin}) spin()",
+      "gk.scope(function() local x = gk.ones{4} started() while true do x = -x end end)",
+  };
+  gk_interpreter *lua;
+  gk_interpreter_options options = {.cancellable = true};
+  assert_int_equal(gk_interpreter_create(*state, &options, &lua), GK_OK);
+  assert_int_equal(gk_interpreter_register(lua, "started", note_start, NULL), GK_OK);
+  assert_int_equal(run(lua,
+                       "function spin() started() while true do end end\n"
+                       "made_earlier = coroutine.create(spin)"),
+                   GK_OK);
+  for (size_t i = 0; i < sizeof loops / sizeof *loops; i++) {
+    pthread_t watchdog;
+    assert_int_equal(pthread_create(&watchdog, NULL, cancel_once_started, lua), 0);
+    assert_int_equal(run(lua, loops[i]), GK_ERROR_CANCELLED);
+    pthread_join(watchdog, NULL);
+    assert_string_equal(gk_interpreter_error(lua), "the script was cancelled");
+    assert_non_null(strstr(gk_interpreter_traceback(lua), "test:1"));
+    assert_false(gk_interpreter_cancel(lua));
+    assert_int_equal(run(lua, "assert(gk.scope(gk.ones, {2}):sum():item() == 2)"), GK_OK);
+  }
+  assert_int_equal(failures, 0);
+  gk_interpreter_close(lua);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(contexts_come_and_go_in_any_order),
+      CONTEXT_TEST(cancelling_stops_every_loop),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
