@@ -113,8 +113,9 @@ _Noreturn void raise_error(call *c, const char *format, ...);
 
 typedef struct {
   const char *metatable;  // its name in the registry
-  const char *noun;       // "tensor"
+  const char *noun;       // for messages: "sparse tensor"
   void (*release)(void *object);
+  const char *type;  // what gk.type answers, or NULL
 } handle_kind;
 
 extern const handle_kind TENSOR_HANDLE, SAVED_HANDLE;

@@ -10,7 +10,7 @@ static void release_groups(void *object) {
   gk_groups_release(object);
 }
 
-const handle_kind GROUPS_HANDLE = {"gk.Groups", "groups", release_groups};
+const handle_kind GROUPS_HANDLE = {"gk.Groups", "groups object", release_groups, "groups"};
 
 const gk_groups *arg_groups(call *c, int index, const char *name) {
   if (!to_handle(c->L, index, &GROUPS_HANDLE)) {

@@ -12,7 +12,7 @@ static void release_saved(void *object) {
   gk_saved_release(object);
 }
 
-const handle_kind TENSOR_HANDLE = {"gk.Tensor", "tensor", release_tensor};
+const handle_kind TENSOR_HANDLE = {"gk.Tensor", "tensor", release_tensor, "tensor"};
 const handle_kind SAVED_HANDLE = {"gk.Ctx", "ctx", release_saved};
 
 handle *to_handle(lua_State *L, int index, const handle_kind *kind) {

@@ -9,7 +9,7 @@ static void release_layout(void *object) {
   gk_layout_release(object);
 }
 
-const handle_kind LAYOUT_HANDLE = {"gk.Layout", "layout", release_layout};
+const handle_kind LAYOUT_HANDLE = {"gk.Layout", "layout", release_layout, "layout"};
 
 const gk_layout *arg_layout(call *c, int index, const char *name) {
   return arg_object(c, index, name, &LAYOUT_HANDLE);
@@ -43,13 +43,6 @@ gk_shape arg_tile_counts(call *c, int index) {
   gk_shape times = arg_shape(c, index, "times");
   if (times.rank != 3) raise_error(c, "times must have 3 counts, got %d", times.rank);
   return times;
-}
-
-static int free_layout(call *c) {
-  handle *h = to_handle(c->L, 1, &LAYOUT_HANDLE);
-  if (!h) raise_argument(c, 1, "self", "a layout");
-  free_handle(c->L, c->module, h);
-  return 0;
 }
 
 // ---- What a layout tells ----
@@ -257,7 +250,7 @@ static void push_methods(const tables *t) {
       {"layout.repeat_interleave", rearrange, REPEAT_INTERLEAVE},
       {"layout.tile", tile},
       {"layout.narrow", narrow},
-      {"layout.free", free_layout},
+      {"layout.free", free_self},
       {0},
   };
   lua_newtable(t->L);

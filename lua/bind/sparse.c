@@ -9,7 +9,7 @@ static void release_sparse(void *object) {
   gk_sparse_release(object);
 }
 
-const handle_kind SPARSE_HANDLE = {"gk.Sparse", "sparse", release_sparse};
+const handle_kind SPARSE_HANDLE = {"gk.Sparse", "sparse tensor", release_sparse, "sparse"};
 
 bool is_sparse(call *c, int index) {
   return to_handle(c->L, index, &SPARSE_HANDLE);
@@ -91,13 +91,6 @@ static int to(call *c) {
   gk_sparse **out = push_sparse(c);
   CORE(c, gk_sparse_to(c->cx, s, target, type, out));
   return 1;
-}
-
-static int free_sparse(call *c) {
-  handle *h = to_handle(c->L, 1, &SPARSE_HANDLE);
-  if (!h) raise_argument(c, 1, "self", "a sparse tensor");
-  free_handle(c->L, c->module, h);
-  return 0;
 }
 
 // A line about the whole, and below it the blocks as a tensor prints them.
@@ -208,8 +201,8 @@ static const binding OPS[] = {
 };
 
 static const binding METHODS[] = {
-    {"layout", layout}, {"blocks", blocks}, {"shape", shape},      {"dtype", dtype},
-    {"device", device}, {"to", to},         {"free", free_sparse}, {0},
+    {"layout", layout}, {"blocks", blocks}, {"shape", shape},    {"dtype", dtype},
+    {"device", device}, {"to", to},         {"free", free_self}, {0},
 };
 
 void open_sparse(const tables *t) {

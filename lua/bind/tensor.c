@@ -58,7 +58,7 @@ static int filled(call *c) {
 
 static int type(call *c) {
   const handle *h = to_handle(c->L, 1, NULL);
-  lua_pushstring(c->L, h && h->kind != &SAVED_HANDLE ? h->kind->noun : NULL);
+  lua_pushstring(c->L, h ? h->kind->type : NULL);
   return 1;
 }
 
