@@ -144,9 +144,6 @@ local function contents(topic)
   for i, member in ipairs(members_of(topic)) do
     names[i] = member.key
   end
-  for _, class in pairs(topic.name == "gk.nn" and topics or {}) do
-    names[#names + 1] = is_layer(class) and class.key or nil
-  end
   table.sort(names)
   return #names > 0 and { "Has:", "  " .. columns(names):gsub("\n", "\n  ") } or {}
 end

@@ -75,7 +75,7 @@ end
 return function(value)
   if type(value) == "string" then
     local name = value:gsub(":", "."):gsub("^gk%.", ""):gsub("^nn%.", "")
-    return topics[value] or topics["gk." .. name] or topics["gk.Tensor." .. name]
+    return topics["gk." .. name] or topics[value] or topics["gk.Tensor." .. name]
   elseif rawequal(value, gk) then
     return topics.gk
   end

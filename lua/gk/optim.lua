@@ -174,6 +174,7 @@ end
 ---@field eps number? AdamW only
 ---@field momentum number? SGD only
 
+---@class gk.optim
 local optim = {}
 
 ---@param parameters gk.Parameter[]

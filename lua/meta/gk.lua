@@ -31,8 +31,8 @@
 ---@field capture fun(fn: function): function
 ---@field gradcheck function
 ---@field op fun(definition: table): gk.Op
----@field nn table
----@field optim table
+---@field nn gk.nn
+---@field optim gk.optim
 local gk = {}
 
 ---The default device.

@@ -137,6 +137,21 @@ describe("help", function()
     assert.is_true(count > 150)
   end)
 
+  it("declares gk.nn to editors with the parameters that each layer takes", function()
+    local declared, count = scratch.read("lua/meta/nn.lua"), 0
+    local function packed(text)
+      return (text:gsub("%s", ""))
+    end
+    for name in scratch.read("lua/gk/nn/init.lua"):gmatch('(%w+) = "nn/') do
+      local field = assert(declared:match("@field " .. name .. " ([^\n]*)"), name)
+      local page = help("'gk.nn." .. name .. "'")
+      assert.equal(page, help("gk.nn." .. name))
+      assert.equal(packed(page:match("^gk%.nn%.%w+(%b())")), packed(field:match("%b()") or "()"))
+      count = count + 1
+    end
+    assert.is_true(count >= 9)
+  end)
+
   it("has examples that run, and give what their comments say", function()
     local count = 0
     for name in lfs.dir("lua/meta") do

@@ -1,0 +1,14 @@
+---@meta
+-- The fields of gk.nn, which are loaded on first use, where an editor cannot see them. Calling a
+-- class takes the arguments of its `init`.
+
+---@class gk.nn
+---@field Module gk.Module
+---@field Embedding gk.Embedding|fun(count: integer, width: integer, options?: {dtype: string?, device: string?}): gk.Embedding
+---@field GroupedLinear gk.GroupedLinear|fun(in_features: integer, out_features: integer, n_groups: integer, options?: {bias: boolean?, act: string?, dtype: string?, device: string?}): gk.GroupedLinear
+---@field LayerNorm gk.LayerNorm|fun(width: integer, options?: {eps: number?, bias: boolean?, dtype: string?, device: string?}): gk.LayerNorm
+---@field Linear gk.Linear|fun(in_features: integer, out_features: integer, options?: {bias: boolean?, dtype: string?, device: string?}): gk.Linear
+---@field MoE gk.MoE|fun(width: integer, hidden: integer, n_experts: integer, options?: gk.MoEOptions): gk.MoE
+---@field RMSNorm gk.RMSNorm|fun(width: integer, options?: {eps: number?, dtype: string?, device: string?}): gk.RMSNorm
+---@field Sequential gk.Sequential|fun(...: gk.Module|gk.Op|(gk.Module|gk.Op)[]): gk.Sequential
+---@field SparseLinear gk.SparseLinear|fun(pattern: any, options?: {bias: boolean?, dtype: string?, device: string?}): gk.SparseLinear
