@@ -7,6 +7,8 @@
 #include <stdbool.h>
 #include <stdio.h>
 
+#include "bind/wrap.h"
+
 // The instructions that handlers of the first error may run. After them every instruction raises
 // it again, which no pcall loop survives.
 enum { GRACE = 1000 };
@@ -68,13 +70,7 @@ static int wrap(lua_State *L) {
 
 void catch_interrupts(lua_State *L) {
   static const luaL_Reg wrappers[] = {{"resume", follow}, {"close", follow}, {"wrap", wrap}, {0}};
-  lua_getglobal(L, "coroutine");
-  for (const luaL_Reg *wrapper = wrappers; wrapper->name; wrapper++) {
-    lua_getfield(L, -1, wrapper->name);
-    lua_pushcclosure(L, wrapper->func, 1);
-    lua_setfield(L, -2, wrapper->name);
-  }
-  lua_pop(L, 1);
+  wrap_functions(L, "coroutine", wrappers);
   // Without SA_RESTART, so that a read which waits is stopped too.
   sigaction(SIGINT, &(struct sigaction){.sa_handler = on_signal}, NULL);
 }

@@ -2,9 +2,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bind/wrap.h"
 #include "embed/interpreter.h"
 
 #define INSTRUCTIONS_PER_CHECK 1000
+#define CANCELLED_MESSAGE "the script was cancelled"
 
 // The copies lie outside Lua's heap, which may be full. With no memory there is none.
 static void replace_text(char **slot, const char *text) {
@@ -20,6 +22,12 @@ static void keep_traceback(lua_State *L, int level) {
 
 // ---- Cancelling ----
 
+// Lua leaves hooks off in a coroutine that an error from a hook has ended, so nothing could stop
+// its __close methods. Such a coroutine is marked, in the space that each thread has for the host.
+static bool *was_stopped(lua_State *thread) {
+  return lua_getextraspace(thread);
+}
+
 // It runs before every call too, so a script that catches the error can start no new pcall,
 // coroutine or op. Lua takes this very text for a memory error, which skips the handlers of xpcall.
 // They would run inside the hook, where nothing could stop them.
@@ -30,13 +38,45 @@ static void stop_if_cancelled(lua_State *L, lua_Debug *event) {
     lua->is_unwinding = true;
     keep_traceback(L, 0);
   }
+  *was_stopped(L) = L != lua->L;  // new threads copy the main one's mark
   lua_pushliteral(L, "not enough memory");
   lua_error(L);
+}
+
+// coroutine.close, which leaves a marked coroutine as it is. Upvalue: the original.
+static int close_unless_stopped(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTHREAD);
+  if (!*was_stopped(lua_tothread(L, 1))) return lua_tocfunction(L, lua_upvalueindex(1))(L);
+  lua_pushboolean(L, false);
+  lua_pushliteral(L, CANCELLED_MESSAGE);
+  return 2;
+}
+
+static int end_body(lua_State *L, int outcome, lua_KContext unused) {
+  return outcome == LUA_OK || outcome == LUA_YIELD ? lua_gettop(L) : lua_error(L);
+}
+
+// Calls the upvalue. Catching its error turns hooks on again before its variables are closed.
+static int run_body(lua_State *L) {
+  lua_pushvalue(L, lua_upvalueindex(1));
+  lua_insert(L, 1);
+  return end_body(L, lua_pcallk(L, lua_gettop(L) - 1, LUA_MULTRET, 0, 0, end_body), 0);
+}
+
+// coroutine.wrap, which closes a failed coroutine by itself. Upvalue: the original.
+static int wrap_body(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TFUNCTION);
+  lua_settop(L, 1);
+  lua_pushcclosure(L, run_body, 1);
+  return lua_tocfunction(L, lua_upvalueindex(1))(L);
 }
 
 // The hook is always there, since another thread can neither find the running coroutine nor set a
 // hook without a race.
 void watch_for_cancel(lua_State *L) {
+  static const luaL_Reg wrappers[] = {{"close", close_unless_stopped}, {"wrap", wrap_body}, {0}};
+  wrap_functions(L, "coroutine", wrappers);
+  *was_stopped(L) = false;
   lua_sethook(L, stop_if_cancelled, LUA_MASKCALL | LUA_MASKCOUNT, INSTRUCTIONS_PER_CHECK);
 }
 
@@ -106,8 +146,8 @@ gk_status run_task(gk_interpreter *lua, lua_CFunction task, void *data) {
   int outcome = call_task(lua->L, task, data);
   bool was_cancelled = atomic_exchange(&lua->activity, IDLE) == CANCELLED;
   if (outcome == LUA_OK && !was_cancelled) return GK_OK;
-  gk_status status = was_cancelled ? fail(lua, GK_ERROR_CANCELLED, "the script was cancelled")
-                                   : take_error(lua, outcome);
+  gk_status status =
+      was_cancelled ? fail(lua, GK_ERROR_CANCELLED, CANCELLED_MESSAGE) : take_error(lua, outcome);
   lua_settop(lua->L, 0);
   return status;
 }

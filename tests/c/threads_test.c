@@ -125,7 +125,10 @@ static void cancelling_stops_every_loop(void **state) {
       "while true do coroutine.resume(coroutine.create(spin)) end",
       "while true do coroutine.resume(made_earlier) end",
       "function f(n) while true do pcall(coroutine.wrap(n > 0 and f or spin), n - 1) end end f(30)",
-      "local _ <close> = setmetatable({}, {__close = spin}) spin()",
+      "spin_twice()",
+      "coroutine.wrap(spin_twice)()",
+      "co = coroutine.create(spin_twice) coroutine.resume(co)",
+      "assert(select(2, coroutine.close(co)) == 'the script was cancelled') spin()",
       "gk.scope(function() local x = gk.ones{4} started() while true do x = -x end end)",
   };
   gk_interpreter *lua;
@@ -133,7 +136,9 @@ static void cancelling_stops_every_loop(void **state) {
   assert_int_equal(gk_interpreter_create(*state, &options, &lua), GK_OK);
   assert_int_equal(gk_interpreter_register(lua, "started", note_start, NULL), GK_OK);
   assert_int_equal(run(lua,
-                       "function spin() started() while true do end end\n"
+                       "function spin() started() while true do end end "
+                       "function spin_twice() local _ <close> = stubborn spin() end\n"
+                       "stubborn = setmetatable({}, {__close = spin})\n"
                        "made_earlier = coroutine.create(spin)"),
                    GK_OK);
   for (size_t i = 0; i < sizeof loops / sizeof *loops; i++) {
@@ -150,10 +155,28 @@ static void cancelling_stops_every_loop(void **state) {
   gk_interpreter_close(lua);
 }
 
+static void cancellable_coroutines_work_as_usual(void **state) {
+  gk_interpreter *lua;
+  gk_interpreter_options options = {.cancellable = true};
+  assert_int_equal(gk_interpreter_create(*state, &options, &lua), GK_OK);
+  const char *source =
+      "local closed = 0\n"
+      "local guard = setmetatable({}, {__close = function() closed = closed + 1 end})\n"
+      "local function body(f, a) local _ <close> = guard return f(coroutine.yield(a + 1)) end\n"
+      "local sound, failing = coroutine.wrap(body), coroutine.wrap(body)\n"
+      "assert(sound(math.modf, 1) == 2 and select(2, sound(2.5)) == 0.5)\n"
+      "assert(failing(error, 2) == 3 and select(2, pcall(failing, guard)) == guard)\n"
+      "local co = coroutine.create(body)\n"
+      "assert(coroutine.resume(co, error, 1) and coroutine.close(co) and closed == 3)";
+  if (run(lua, source) != GK_OK) fail_msg("%s", gk_interpreter_error(lua));
+  gk_interpreter_close(lua);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(contexts_come_and_go_in_any_order),
       CONTEXT_TEST(cancelling_stops_every_loop),
+      CONTEXT_TEST(cancellable_coroutines_work_as_usual),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
