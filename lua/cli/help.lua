@@ -72,7 +72,8 @@ end
 -- ---- The sections of a page. Each gives its lines. ----
 
 local function heading(topic)
-  local name, lines = is_layer(topic) and "gk.nn." .. topic.key or topic.name, {}
+  local is_in_nn = is_layer(topic) or topic.owner and is_layer(topic.owner)
+  local name, lines = is_in_nn and topic.name:gsub("^gk", "gk.nn") or topic.name, {}
   for i, call_type in ipairs(call_types(topic)) do
     lines[i] = signature(name, call_type)
   end
