@@ -174,6 +174,7 @@ end
 ---@field eps number? AdamW only
 ---@field momentum number? SGD only
 
+---Optimisers, which update parameters from their gradients.
 ---@class gk.optim
 local optim = {}
 
