@@ -103,12 +103,7 @@ local function difference(got, want, tolerance)
   end
   tolerance = tolerance or support.TOLERANCE[got:dtype()]
   got, want = got:to("f32"), want:to("f32")
-  local squares = want * want
-  local typical = squares:mean()
-  if #want:shape() > 1 then -- an element of a large row may be a small difference of large terms
-    typical = typical:maximum(squares:mean(-1, { keepdim = true }))
-  end
-  local allowed = want:abs():add_(typical:sqrt()):mul_(tolerance)
+  local allowed = want:abs():add_((want * want):mean():sqrt()):mul_(tolerance)
   local right = (got - want):abs():le(allowed)
   if right:sum():item() < want:numel() then
     return locate(right:eq(false):to("f32"), got, want)
@@ -118,8 +113,8 @@ end
 local MOST_REPORTED = 6
 
 -- Asserts that each {name, got, want} agrees within `tolerance` times the sum of the wanted element
--- and the typical one of its row or of the whole. The default is that of the dtype, and 0 asks for
--- equal values. `got` must be nil where `want` is.
+-- and the typical one. The default is that of the dtype, and 0 asks for equal values. `got` must be
+-- nil where `want` is.
 function products.agree(checks, tolerance)
   local faults = {}
   for _, check in ipairs(checks) do
