@@ -6,6 +6,7 @@
 #ifndef GK_KERNELS_BACKEND_H
 #define GK_KERNELS_BACKEND_H
 
+#include "args/attention.h"
 #include "args/copy.h"
 #include "args/elementwise.h"
 #include "args/groups.h"
@@ -24,6 +25,7 @@
 #include "queue.h"
 
 #define ALL_KERNELS(X)   \
+  ATTENTION_KERNELS(X)   \
   COPY_KERNELS(X)        \
   ELEMENTWISE_KERNELS(X) \
   GROUPS_KERNELS(X)      \

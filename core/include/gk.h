@@ -19,6 +19,7 @@
 #ifndef GK_H
 #define GK_H
 
+#include "gk/attention.h"
 #include "gk/backward.h"
 #include "gk/context.h"
 #include "gk/elementwise.h"

@@ -139,6 +139,25 @@ gk_tensor *op_result(op_frame *op, const char *name, gk_tensor **slot, gk_dtype 
   return hold(op, HELD_RESULT, allocate(op, dtype, shape), slot);
 }
 
+static bool owns(op_frame *op, const gk_tensor *t) {
+  for (int i = 0; i < op->count; i++) {
+    if (held(op)[i].tensor == t) return is_owned(held(op)[i].role);
+  }
+  return false;
+}
+
+void op_order_like(op_frame *op, gk_tensor *t, const gk_tensor *model) {
+  if (!op_ok(op) || !owns(op, t) || gk_tensor_numel(t) == 0 || tensor_repeats(model)) return;
+  int last = t->shape.rank - 1;
+  for (int axis = 0; axis < last; axis++) {
+    t->stride[axis] = t->shape.size[last];
+    for (int other = 0; other < last; other++) {
+      int64_t gap = model->stride[axis] - model->stride[other];
+      if (gap > 0 || (gap == 0 && other > axis)) t->stride[axis] *= t->shape.size[other];
+    }
+  }
+}
+
 gk_tensor *op_view(op_frame *op, const gk_tensor *t, int64_t offset, gk_shape shape,
                    const int64_t *stride) {
   if (!op_ok(op)) return NULL;

@@ -104,6 +104,10 @@ gk_tensor *op_result(op_frame *op, const char *name, gk_tensor **slot, gk_dtype 
 
 gk_tensor *op_temporary(op_frame *op, gk_dtype dtype, gk_shape shape);
 
+// Gives an unwritten result or temporary the order in memory that the axes of `model` have, but for
+// the last, which stays innermost. A caller's destination is left as it is.
+void op_order_like(op_frame *op, gk_tensor *t, const gk_tensor *model);
+
 // Zeroed host memory for `count` items, until op_end.
 void *op_host_memory(op_frame *op, size_t count, size_t item_size);
 
