@@ -17,6 +17,7 @@
 #include "args/products.h"
 #include "args/random.h"
 #include "args/reduce.h"
+#include "args/rotary.h"
 #include "args/routing.h"
 #include "args/rowwise.h"
 #include "args/sparse.h"
@@ -36,6 +37,7 @@
   PRODUCTS_KERNELS(X)    \
   RANDOM_KERNELS(X)      \
   REDUCE_KERNELS(X)      \
+  ROTARY_KERNELS(X)      \
   ROUTING_KERNELS(X)     \
   ROWWISE_KERNELS(X)     \
   SPARSE_KERNELS(X)      \

@@ -33,6 +33,7 @@
 #include "gk/products.h"
 #include "gk/random.h"
 #include "gk/reduce.h"
+#include "gk/rotary.h"
 #include "gk/routing.h"
 #include "gk/rowwise.h"
 #include "gk/sparse.h"

@@ -80,6 +80,7 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b);
   X(reduce)         \
   X(random)         \
   X(indexing)       \
+  X(rotary)         \
   X(rowwise)        \
   X(attention)      \
   X(matmul)         \

@@ -1,0 +1,127 @@
+// Rotary positions. The gradient is the same op turning the other way, so x is not kept.
+#include "angles.h"
+
+#include "runtime/saved.h"
+
+#define DEFAULT_BASE 10000
+
+// The options with their defaults filled in, and the axis counted from 0.
+typedef struct {
+  gk_rotary_options options;
+  int axis;
+} rotary_params;
+
+// Whether the position changes along an axis of x.
+static bool is_token_axis(const rotary_params *p, int axis) {
+  const gk_tensor *positions = p->options.positions;
+  return axis == p->axis || (axis == 0 && positions && positions->shape.rank == 2);
+}
+
+// The first feature of each token's first head, or of each head of the first token.
+static const gk_tensor *row_starts(op_frame *op, const rotary_params *p, const gk_tensor *t,
+                                   bool of_tokens) {
+  gk_shape shape = {0};
+  int64_t stride[GK_MAX_AXES] = {0};
+  for (int axis = 0; axis < t->shape.rank - 1; axis++) {
+    if (is_token_axis(p, axis) != of_tokens) continue;
+    stride[shape.rank] = t->stride[axis];
+    shape.size[shape.rank++] = t->shape.size[axis];
+  }
+  return op_view(op, t, 0, shape, stride);
+}
+
+static void copy_unturned(op_frame *op, gk_tensor *y, const gk_tensor *x, int64_t features) {
+  int last = x->shape.rank - 1;
+  gk_shape rest = x->shape;
+  rest.size[last] -= features;
+  if (rest.size[last] == 0 || tensors_coincide(y, x)) return;
+  gk_tensor *to = op_view(op, y, features * y->stride[last], rest, y->stride);
+  op_copy(op, to, op_view(op, x, features * x->stride[last], rest, x->stride));
+}
+
+static void run_rotary(op_frame *op, const rotary_params *p, gk_tensor *y, const gk_tensor *x) {
+  if (!op_ok(op) || shape_numel(x->shape) == 0) return;
+  const gk_rotary_options *o = &p->options;
+  const gk_tensor *y_tokens = row_starts(op, p, y, true), *y_heads = row_starts(op, p, y, false);
+  const gk_tensor *x_tokens = row_starts(op, p, x, true), *x_heads = row_starts(op, p, x, false);
+  int last = x->shape.rank - 1;
+  OP_RUN(op, rotary, .tokens = WALK(y_tokens->shape, y_tokens, x_tokens, o->positions),
+         .heads = WALK(y_heads->shape, y_heads, x_heads), .offset = o->offset,
+         .pairs = o->features / 2, .y_stride = y->stride[last], .x_stride = x->stride[last],
+         .interleaved = o->interleaved, .first_rate = (o->inverse ? -1 : 1) / TURN,
+         .log2_ratio = -2 * log2(o->base) / (double)o->features);
+  copy_unturned(op, y, x, o->features);
+}
+
+static void rotary_backward(op_frame *op, const backward_call *call) {
+  rotary_params p = *(const rotary_params *)call->params;
+  p.options.positions = call->tensor[0];
+  p.options.inverse = !p.options.inverse;
+  if (call->grad[0]) run_rotary(op, &p, call->grad[0], call->dy[0]);
+}
+
+static bool check_positions(op_frame *op, const rotary_params *p, const gk_tensor *x) {
+  const gk_tensor *positions = p->options.positions;
+  if (!positions) return true;
+  gk_shape shared = SHAPE(x->shape.size[p->axis]);
+  gk_shape each = SHAPE(x->shape.size[0], shared.size[0]);
+  return op_input(op, "positions", positions, INDEX_TYPES) &&
+         (p->axis == 0
+              ? op_shape(op, "positions", positions, shared)
+              : OP_REQUIRE(
+                    op,
+                    shape_equal(positions->shape, shared) || shape_equal(positions->shape, each),
+                    "positions must have shape %s or %s, got %s", SHAPE_TEXT(shared),
+                    SHAPE_TEXT(each), SHAPE_TEXT(positions->shape)));
+}
+
+static bool check_features(op_frame *op, gk_rotary_options *o, const gk_tensor *x) {
+  int64_t width = shape_last(x->shape);
+  if (o->features != 0) {
+    return OP_REQUIRE(op, o->features > 0 && o->features <= width && o->features % 2 == 0,
+                      "features must be even and from 2 to x's %" PRId64 ", got %" PRId64, width,
+                      o->features);
+  }
+  o->features = width;
+  return OP_REQUIRE(op, width % 2 == 0, "x must have a last axis of even size, got shape %s",
+                    SHAPE_TEXT(x->shape));
+}
+
+static bool check_arguments(op_frame *op, rotary_params *p, const gk_tensor *x) {
+  gk_rotary_options *o = &p->options;
+  if (o->base == 0) o->base = DEFAULT_BASE;
+  return op_input(op, "x", x, FLOAT_TYPES) &&
+         OP_REQUIRE(op, x->shape.rank >= 2, "x must have at least 2 axes, got shape %s",
+                    SHAPE_TEXT(x->shape)) &&
+         op_axis(op, x, &p->axis) &&
+         OP_REQUIRE(op, p->axis < x->shape.rank - 1,
+                    "axis must not be the last of x %s, which holds the features",
+                    SHAPE_TEXT(x->shape)) &&
+         check_features(op, o, x) &&
+         OP_REQUIRE(op, o->base >= 1 && isfinite(o->base),
+                    "base must be a finite number of at least 1, got %g", o->base) &&
+         OP_REQUIRE(op, o->offset >= -GK_ROTARY_MAX_OFFSET && o->offset <= GK_ROTARY_MAX_OFFSET,
+                    "offset must be from -2^32 to 2^32, got %" PRId64, o->offset) &&
+         check_positions(op, p, x);
+}
+
+// The kernel takes any strides, so a destination needs no temporary.
+static gk_tensor *result_like(op_frame *op, gk_tensor **y, const gk_tensor *x) {
+  if (!y || !*y) return op_result(op, "y", y, x->dtype, x->shape);
+  return op_target(op, "y", *y, TYPE(x->dtype)) && op_shape(op, "y", *y, x->shape) ? *y : NULL;
+}
+
+gk_status gk_rotary(gk_context *cx, const gk_tensor *x, int axis, const gk_rotary_options *options,
+                    gk_tensor **y, gk_saved **saved) {
+  op_frame op = op_begin(cx, "rotary");
+  rotary_params p = {options ? *options : (gk_rotary_options){0}, axis};
+  gk_tensor *out = check_arguments(&op, &p, x) ? result_like(&op, y, x) : NULL;
+  if (!out) return op_end(&op);
+  run_rotary(&op, &p, out, op_unaliased(&op, x, out));
+  if (op_save(&op, saved, rotary_backward, &p, sizeof p)) {
+    save_result(&op, out);
+    save_gradient(&op, "x", x);
+    save_tensor(&op, "positions", p.options.positions);
+  }
+  return op_end(&op);
+}

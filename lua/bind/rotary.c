@@ -1,0 +1,58 @@
+// Rotary positions.
+#include "bind/bind.h"
+
+// In the core, a 0 stands for the default. In Lua that is nil's job.
+static double arg_base(call *c, int index, const char *name) {
+  double base = arg_number(c, index, name);
+  if (base == 0) raise_argument(c, index, name, "a finite number of at least 1");
+  return base;
+}
+
+static int64_t arg_features(call *c, int index, const char *name) {
+  int64_t features = arg_integer(c, index, name);
+  if (features == 0) raise_argument(c, index, name, "even and at least 2");
+  return features;
+}
+
+static gk_rotary_options arg_rotary_options(call *c, int index, const gk_tensor *x, int *axis) {
+  enum { AXIS, BASE, FEATURES, INTERLEAVED, INVERSE, OFFSET, POSITIONS };
+  int at = arg_options(
+      c, index, NAMES("axis", "base", "features", "interleaved", "inverse", "offset", "positions"));
+  *axis = lua_isnil(c->L, at + AXIS) ? -2 : arg_axis(c, at + AXIS, x);
+  return (gk_rotary_options){
+      .base = OR_DEFAULT(arg_base, c, at + BASE, "base", 0),
+      .features = OR_DEFAULT(arg_features, c, at + FEATURES, "features", 0),
+      .interleaved = OR_DEFAULT(arg_boolean, c, at + INTERLEAVED, "interleaved", false),
+      .inverse = OR_DEFAULT(arg_boolean, c, at + INVERSE, "inverse", false),
+      .offset = OR_DEFAULT(arg_integer, c, at + OFFSET, "offset", 0),
+      .positions = lua_isnil(c->L, at + POSITIONS)
+                       ? NULL
+                       : arg_integers(c, at + POSITIONS, "positions", gk_tensor_device(x)),
+  };
+}
+
+static int rotary(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  int axis;
+  gk_rotary_options options = arg_rotary_options(c, 2, x, &axis);
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_rotary(c->cx, x, axis, &options, y, saved));
+  return c->results;
+}
+
+// internal.rotary_into(y, x, options) lets a layer turn x straight into a view, or in place.
+static int rotary_into(call *c) {
+  gk_tensor *y = arg_tensor(c, 1, "y");
+  const gk_tensor *x = arg_tensor(c, 2, "x");
+  int axis;
+  gk_rotary_options options = arg_rotary_options(c, 3, x, &axis);
+  CORE(c, gk_rotary(c->cx, x, axis, &options, &y, NULL));
+  return 0;
+}
+
+void open_rotary(const tables *t) {
+  static const binding ops[] = {{"rotary", rotary}, {0}}, into = {"rotary", rotary_into};
+  add_ops(t->L, t->module, ops);
+  set_binding(t->L, t->internal, "rotary_into", &into);
+}

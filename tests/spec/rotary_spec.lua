@@ -1,0 +1,158 @@
+local gk = require("gk")
+local support = require("support")
+
+local close, noise, refuses = support.close, support.noise, support.refuses
+
+-- The definition, for x of shape [B, H, S, D] as nested arrays.
+local function reference(x, options)
+  for b, heads in ipairs(x) do
+    for _, rows in ipairs(heads) do
+      for s, row in ipairs(rows) do
+        local given, features = options.positions, options.features or #row
+        given = given and (type(given[1]) == "table" and given[b] or given)
+        local position = (given and given[s] or s - 1) + (options.offset or 0)
+        for i = 0, features // 2 - 1 do
+          local angle = position * (options.base or 10000) ^ (-2 * i / features)
+          local cosine, sine = math.cos(angle), math.sin(options.inverse and -angle or angle)
+          local one = options.interleaved and 2 * i + 1 or i + 1
+          local two = one + (options.interleaved and 1 or features // 2)
+          row[one], row[two] =
+            row[one] * cosine - row[two] * sine, row[one] * sine + row[two] * cosine
+        end
+      end
+    end
+  end
+  return x
+end
+
+local function agrees(x, options)
+  local y = gk.rotary(x, options)
+  assert.same({ x:shape(), x:dtype() }, { y:shape(), y:dtype() })
+  close(y, reference(x:totable(), options))
+end
+
+local function pick(...)
+  return (select(math.random(select("#", ...)), ...))
+end
+
+local function random_positions(length)
+  local positions = {}
+  for s = 1, length do
+    positions[s] = math.random(-50, 200000)
+  end
+  return positions
+end
+
+support.on_each_device("rotary", function()
+  before_each(function()
+    math.randomseed(8)
+  end)
+
+  it("leaves position 0, and turns the first pair by a radian a position", function()
+    local y = gk.rotary(gk.tensor({ { 1, 0 }, { 1, 0 }, { 0, 2 } }))
+    close(y, { { 1, 0 }, { math.cos(1), math.sin(1) }, { -2 * math.sin(2), 2 * math.cos(2) } })
+  end)
+
+  it("follows its definition for random shapes and options", function()
+    for _ = 1, 40 do
+      local batch, length, width = math.random(2), math.random(5), pick(2, 6, 16, 32, 48, 64)
+      local each = { random_positions(length), batch > 1 and random_positions(length) or nil }
+      agrees(noise({ batch, pick(1, 3, 5), length, width }, pick("f32", "f16", "bf16")), {
+        base = pick(nil, 1, 500000),
+        features = pick(nil, nil, 2, math.min(width, 16)),
+        interleaved = pick(false, true),
+        inverse = pick(false, true),
+        offset = pick(nil, -3, 70000),
+        positions = pick(nil, each[1], each),
+      })
+    end
+  end)
+
+  it("takes rows of any length, and an odd one if only a part is turned", function()
+    agrees(noise({ 1, 2, 2, 1040 }), { offset = 9 })
+    agrees(noise({ 1, 2, 2, 518 }), { offset = 9, interleaved = true })
+    agrees(noise({ 1, 2, 3, 7 }), { features = 4 })
+  end)
+
+  it("keeps its angles exact at far positions", function()
+    for _, width in ipairs({ 128, 10 }) do
+      local x = noise({ 1, 1, 3, width })
+      for _, offset in ipairs({ 131071, (1 << 24) + 1 }) do
+        close(gk.rotary(x, { offset = offset }), reference(x:totable(), { offset = offset }), 5e-7)
+      end
+      agrees(x, { offset = 1 << 32 })
+    end
+  end)
+
+  it("makes scores that depend on distance alone", function()
+    local q, k = noise({ 6, 32 }), noise({ 6, 32 })
+    local function scores(offset)
+      local options = { offset = offset }
+      return gk.matmul(gk.rotary(q, options), gk.rotary(k, options), { trans_b = true })
+    end
+    close(scores(1000000), scores(0))
+  end)
+
+  it("reads slices of a fused product, and other views", function()
+    for _, dtype in ipairs(support.FLOAT_TYPES) do
+      local fused = noise({ 2, 3, 8, 32 }, dtype)
+      local keys = fused:narrow(3, 3, 5)
+      agrees(keys:transpose(2, 3), {})
+      agrees(fused:narrow(4, 2, 16), {})
+      agrees(fused:transpose(3, 4), { features = 4 })
+      close(gk.rotary(keys, { axis = 2 }):transpose(2, 3), gk.rotary(keys:transpose(2, 3)), 0)
+    end
+  end)
+
+  it("takes positions of either integer type, with any strides", function()
+    local x, positions = noise({ 2, 2, 3, 16 }), { { 5, 0, 1 }, { 0, 1, 0 } }
+    local turned = gk.tensor({ { 5, 0 }, { 0, 1 }, { 1, 0 } }, { dtype = "i32" }):transpose(1, 2)
+    close(gk.rotary(x, { positions = turned }), reference(x:totable(), { positions = positions }))
+  end)
+
+  it("has a gradient, and does not keep x for it", function()
+    gk.gradcheck(gk.rotary, noise({ 2, 3, 16 }), { offset = 5 })
+    local options = { axis = 2, features = 4, interleaved = true, positions = { { 3, 1 }, { 0, 9 } } }
+    gk.gradcheck(gk.rotary, noise({ 2, 2, 2, 7 }), options)
+    local x, dy = noise({ 3, 4 }), noise({ 4, 3 }):transpose(1, 2)
+    local _, ctx = gk.rotary.forward(x)
+    x:fill_(0)
+    close(gk.rotary.backward(ctx, dy), gk.rotary(dy, { inverse = true }), 0)
+  end)
+
+  it("notices positions that changed before backward", function()
+    local x, positions = noise({ 3, 4 }), gk.arange(3)
+    local _, ctx = gk.rotary.forward(x, { positions = positions })
+    positions:fill_(0)
+    refuses("backward needs positions", gk.rotary.backward, ctx, x)
+  end)
+
+  it("takes empty tensors", function()
+    for _, shape in ipairs({ { 0, 3, 4 }, { 2, 0, 4 }, { 2, 3, 0 } }) do
+      local y, ctx = gk.rotary.forward(gk.zeros(shape))
+      assert.same(shape, gk.rotary.backward(ctx, y):shape())
+    end
+  end)
+
+  it("refuses wrong arguments", function()
+    local x = gk.zeros({ 2, 3, 4 })
+    refuses("at least 2 axes, got shape [4]", gk.rotary, gk.zeros({ 4 }))
+    refuses("even size, got shape [2, 3]", gk.rotary, gk.zeros({ 2, 3 }))
+    refuses("i64", gk.rotary, gk.arange(4):reshape({ 2, 2 }))
+    for message, options in pairs({
+      ["axis must not be the last of x [2, 3, 4]"] = { axis = -1 },
+      ["features must be even and from 2 to x's 4, got 6"] = { features = 6 },
+      ["features must be even and from 2 to x's 4, got 3"] = { features = 3 },
+      ["features must be even and at least 2, got 0"] = { features = 0 },
+      ["base must be a finite number of at least 1, got 0"] = { base = 0 },
+      ["base must be a finite number of at least 1, got inf"] = { base = math.huge },
+      ["offset must be from -2^32 to 2^32, got 4294967297"] = { offset = (1 << 32) + 1 },
+      ["positions must have shape [3] or [2, 3], got [2]"] = { positions = { 0, 1 } },
+      ["positions must have shape [2], got [2, 2]"] = { axis = 1, positions = { { 0, 1 }, { 0, 1 } } },
+      ["f32"] = { positions = gk.zeros({ 3 }) },
+      ["theta"] = { theta = 1 },
+    }) do
+      refuses(message, gk.rotary, x, options)
+    end
+  end)
+end)
