@@ -4,6 +4,7 @@
 
 ---@class gk.nn
 ---@field Module gk.Module
+---@field Attention gk.Attention|fun(width: integer, heads: integer, options?: gk.AttentionLayerOptions): gk.Attention
 ---@field Embedding gk.Embedding|fun(count: integer, width: integer, options?: {dtype: string?, device: string?}): gk.Embedding
 ---@field GroupedLinear gk.GroupedLinear|fun(in_features: integer, out_features: integer, n_groups: integer, options?: {bias: boolean?, act: string?, dtype: string?, device: string?}): gk.GroupedLinear
 ---@field LayerNorm gk.LayerNorm|fun(width: integer, options?: {eps: number?, bias: boolean?, dtype: string?, device: string?}): gk.LayerNorm

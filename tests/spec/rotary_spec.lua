@@ -112,7 +112,8 @@ support.on_each_device("rotary", function()
 
   it("has a gradient, and does not keep x for it", function()
     gk.gradcheck(gk.rotary, noise({ 2, 3, 16 }), { offset = 5 })
-    local options = { axis = 2, features = 4, interleaved = true, positions = { { 3, 1 }, { 0, 9 } } }
+    local options =
+      { axis = 2, features = 4, interleaved = true, positions = { { 3, 1 }, { 0, 9 } } }
     gk.gradcheck(gk.rotary, noise({ 2, 2, 2, 7 }), options)
     local x, dy = noise({ 3, 4 }), noise({ 4, 3 }):transpose(1, 2)
     local _, ctx = gk.rotary.forward(x)
@@ -148,7 +149,10 @@ support.on_each_device("rotary", function()
       ["base must be a finite number of at least 1, got inf"] = { base = math.huge },
       ["offset must be from -2^32 to 2^32, got 4294967297"] = { offset = (1 << 32) + 1 },
       ["positions must have shape [3] or [2, 3], got [2]"] = { positions = { 0, 1 } },
-      ["positions must have shape [2], got [2, 2]"] = { axis = 1, positions = { { 0, 1 }, { 0, 1 } } },
+      ["positions must have shape [2], got [2, 2]"] = {
+        axis = 1,
+        positions = { { 0, 1 }, { 0, 1 } },
+      },
       ["f32"] = { positions = gk.zeros({ 3 }) },
       ["theta"] = { theta = 1 },
     }) do

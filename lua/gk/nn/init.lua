@@ -3,6 +3,7 @@ local _, internal = ...
 
 ---@type table<string, string> a class, and the file under lua/gk that returns it
 local CLASSES = {
+  Attention = "nn/attention",
   Embedding = "nn/embedding",
   GroupedLinear = "nn/grouped_linear",
   LayerNorm = "nn/layer_norm",
