@@ -1,5 +1,6 @@
 -- Saving and resuming a run of train_lm.lua. To go on exactly, it needs the parameters, the
--- optimiser's state, the random generator's state and the step; all go into one safetensors file.
+-- optimiser's state, the random generator's state, the step and the pattern; all go into one
+-- safetensors file.
 local gk = require("gk")
 
 local checkpoint = {}
@@ -9,6 +10,7 @@ local checkpoint = {}
 ---@field optimizer gk.Optimizer
 ---@field step integer the steps taken so far
 ---@field text_hash string
+---@field pattern string? the name of the pattern; if it has none, a resumed run takes the saved one
 ---@field displaces boolean? whether an earlier run's checkpoint is still in the way
 
 local PARTS = { "model", "optimizer" }
@@ -19,7 +21,7 @@ local function exists(path)
 end
 
 ---Someone else's file is an error, so that it is neither loaded nor replaced.
----@return {step: integer, text_hash: string}
+---@return {step: integer, text_hash: string, pattern: string?}
 local function read_progress(path)
   local readable, problem, metadata = pcall(gk.load, path, { only = {} })
   local is_ours = readable and metadata.program == "train_lm"
@@ -28,7 +30,7 @@ local function read_progress(path)
     local advice = "%s is not a checkpoint of train_lm%s; name another with --checkpoint"
     error(advice:format(path, readable and "" or (" (%s)"):format(problem)))
   end
-  return { step = step, text_hash = metadata.text_hash }
+  return { step = step, text_hash = metadata.text_hash, pattern = metadata.pattern }
 end
 
 ---Prepares a new run. A place that cannot be written is an error now, not after the training.
@@ -60,7 +62,12 @@ function checkpoint.save(path, run)
     assert(os.rename(path, path .. ".old"))
   end
   run.displaces = false
-  local metadata = { program = "train_lm", step = tostring(run.step), text_hash = run.text_hash }
+  local metadata = {
+    program = "train_lm",
+    step = tostring(run.step),
+    text_hash = run.text_hash,
+    pattern = run.pattern,
+  }
   gk.save(path, tensors, { metadata = metadata })
 end
 
@@ -88,9 +95,11 @@ function checkpoint.resume(path, run)
     gk.scope(load_part, path, run, part)
   end
   gk.set_rng_state(gk.load(path, { only = { "rng" }, device = "cpu" }).rng)
-  run.step = progress.step
-  local warning = progress.text_hash ~= run.text_hash and ", which was trained on another text"
-    or ""
+  run.step, run.pattern = progress.step, run.pattern or progress.pattern
+  local changes = {}
+  changes[#changes + 1] = progress.text_hash ~= run.text_hash and "another text" or nil
+  changes[#changes + 1] = progress.pattern ~= run.pattern and "another pattern" or nil
+  local warning = #changes > 0 and ", which was trained on " .. table.concat(changes, " and ") or ""
   return ("resuming from step %d%s"):format(run.step, warning)
 end
 

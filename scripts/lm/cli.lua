@@ -6,6 +6,7 @@ local cli = {}
 ---@field steps integer
 ---@field seed integer
 ---@field checkpoint string
+---@field pattern string?
 ---@field resume boolean?
 ---@field no_capture boolean?
 
@@ -14,10 +15,11 @@ local DEFAULTS = { steps = 1500, seed = 0, checkpoint = "train_lm.safetensors" }
 local USAGE = ([[
 usage: gk [--device NAME] scripts/train_lm.lua [TEXT_FILE] [flags]
 
-Trains a byte-level mixture-of-experts language model on TEXT_FILE or, with none, on gk's own docs
-and sources. The last tenth of the text is held out.
+Trains a byte-level transformer of sparse attention and expert layers on TEXT_FILE or, with none,
+on gk's own docs and sources. The last tenth of the text is held out.
 
   --steps N          train up to step N (default %d)
+  --pattern NAME     of attention (default: the first below or, with --resume, the checkpoint's)
   --seed N           for the first weights and the batches of a new run (default %d)
   --checkpoint FILE  where the run is saved (default %s)
   --resume           go on from the checkpoint, with the losses of an unbroken run
@@ -92,22 +94,48 @@ local function whole_number(flag, word)
   return value
 end
 
-local function file_name(_, word)
+local function as_given(_, word)
   return word
 end
 
-local READERS =
-  { ["--steps"] = whole_number, ["--seed"] = whole_number, ["--checkpoint"] = file_name }
+local READERS = {
+  ["--steps"] = whole_number,
+  ["--seed"] = whole_number,
+  ["--checkpoint"] = as_given,
+  ["--pattern"] = as_given,
+}
 local SWITCHES = { ["--resume"] = "resume", ["--no-capture"] = "no_capture" }
+
+---@param patterns lm.Pattern[]
+local function print_help(patterns)
+  cli.say("%s\n\nThe patterns, and what a byte sees in each:", USAGE)
+  for _, pattern in ipairs(patterns) do
+    cli.say("  %-19s%s", pattern.name, pattern.about)
+  end
+end
+
+---The pattern of this name or, with none, the first.
+---@param patterns lm.Pattern[]
+---@param name string?
+---@param source string where the name comes from, for the error
+---@return lm.Pattern
+function cli.pattern(patterns, name, source)
+  local names = {}
+  for i, pattern in ipairs(patterns) do
+    if not name or pattern.name == name then
+      return pattern
+    end
+    names[i] = pattern.name
+  end
+  local choices = table.concat(names, ", ")
+  return fail('%s must be one of %s, got "%s"', source, choices, cli.printable(name or ""))
+end
 
 ---Reads the flag `word` into `flags`. Its value follows an "=", or is the first of `rest`.
 local function read_flag(flags, word, rest)
   local flag, value = word:match("^([^=]*)=(.*)$")
   flag = flag or word
-  if word == "-h" or word == "--help" then
-    cli.say("%s", USAGE)
-    os.exit(0)
-  elseif SWITCHES[word] then
+  if SWITCHES[word] then
     flags[SWITCHES[word]] = true
   elseif READERS[flag] then
     value = value or table.remove(rest, 1) or ""
@@ -123,12 +151,16 @@ local function read_flag(flags, word, rest)
 end
 
 ---@param words string[]
+---@param patterns lm.Pattern[]
 ---@return lm.Flags
-function cli.parse(words)
+function cli.parse(words, patterns)
   local flags, rest = setmetatable({}, { __index = DEFAULTS }), { table.unpack(words) }
   while #rest > 0 do
     local word = table.remove(rest, 1)
-    if word:find("^%-") then
+    if word == "-h" or word == "--help" then
+      print_help(patterns)
+      os.exit(0)
+    elseif word:find("^%-") then
       read_flag(flags, word, rest)
     elseif flags.text_file then
       fail('it takes one text file, but got "%s" and "%s"', flags.text_file, word)
@@ -136,6 +168,7 @@ function cli.parse(words)
       flags.text_file = word
     end
   end
+  cli.pattern(patterns, flags.pattern, "--pattern")
   return flags
 end
 

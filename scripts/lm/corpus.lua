@@ -19,7 +19,7 @@ local PROJECT_FILES = {
   { "%s.md", "README" },
   { "docs/%s.md", "tutorial tensors runtime modules moe files cli" },
   { "docs/ops/%s.md", "elementwise indexing matmul routing rowwise" },
-  { "scripts/%s.lua", "train_lm lm/checkpoint lm/cli" },
+  { "scripts/%s.lua", "train_lm lm/batches lm/checkpoint lm/cli lm/model lm/sample lm/step" },
   { "lua/gk/%s.lua", "capture check gradcheck op optim state text time" },
   { "lua/gk/nn/%s.lua", "common embedding grouped_linear linear module moe sequential" },
   { "core/include/gk/%s.h", "context elementwise files groups optim products routing tensor" },
