@@ -32,7 +32,7 @@ local CONFIG = {
 }
 
 local BATCH, CONTEXT = 8, 96 -- sequences in a step, and bytes in a sequence
-local PEAK_RATE, WARMUP_STEPS = 5e-3, 100
+local PEAK_RATE, WARMUP_STEPS = 4e-3, 100
 local STEPS_PER_REPORT, SECONDS_PER_SAVE = 100, 10
 local MOST_HELD_OUT = 128 -- sequences
 local PROMPT_BYTES, SAMPLE_BYTES = 8, 400

@@ -8,6 +8,7 @@ local step = {}
 ---@return gk.Optimizer
 function step.optimizer(model)
   return gk.optim.AdamW(model:parameters(), {
+    betas = { 0.9, 0.95 },
     clip = 1,
     weight_decay = 0.1,
     no_decay = function(parameter)
