@@ -1,7 +1,8 @@
 -- Times gk's ops. scripts/peers.py times the same cases in PyTorch, by the same method.
 local gk = require("gk")
 
-local FAMILIES = { "gmm", "group_gemm", "moe", "sparse", "sparse_matmul", "sparse_softmax" }
+local FAMILIES =
+  { "gmm", "group_gemm", "moe", "sparse", "sparse_matmul", "sparse_softmax", "transformer" }
 local USAGE = ([[
 usage: gk scripts/bench.lua [FAMILY ...] [--json FILE] [--match TEXT] [--samples N]
 
@@ -62,10 +63,12 @@ local function read_flags(words)
   }
 end
 
+---@alias bench.Amount {flops: number?, bytes: number?, tokens: number?} one of them
+
 ---What a family's file is called with.
 ---@class bench.Bench
 ---@field wants fun(...: string): boolean whether any of these cases will be timed
----@field time fun(case: string, work: function, amount: {flops: number?, bytes: number?})
+---@field time fun(case: string, work: function, amount: bench.Amount)
 
 local settings = read_flags(arg)
 local entries = {}
@@ -86,6 +89,7 @@ function bench.time(case, work, amount)
   end
   local seconds = gk.time(work, { samples = settings.samples, cold = true, lead = 1.7e-3 })
   local rate = amount.flops and ("%7.1f TFLOP/s"):format(amount.flops / seconds / 1e12)
+    or amount.tokens and ("%7.0f tokens/s"):format(amount.tokens / seconds)
     or ("%7.2f TB/s"):format(amount.bytes / seconds / 1e12)
   print(("%-44s%10.1f us %s"):format(case, seconds * 1e6, rate))
   entries[#entries + 1] = (' "%s": %.1f'):format(case, seconds * 1e6)

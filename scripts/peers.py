@@ -15,13 +15,14 @@ import importlib.util
 import itertools
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._functorch.config
+import twin
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
@@ -305,7 +306,30 @@ def sparse_matmul(bench: Bench) -> None:
         sparse_matmul_case(bench, block, percent)
 
 
-FAMILIES = {f.__name__: f for f in (gmm, group_gemm, moe, sparse, sparse_matmul, sparse_softmax)}
+# ---- transformer ----
+
+TRANSFORMER = "transformer/window1024/step"
+
+
+def transformer_peers(bench: Bench) -> Iterator[str]:
+    """Yields the name of each peer once it has been timed."""
+    trainer = twin.Trainer(twin.Config())
+    print(f"transformer: {trainer.parameter_count()} parameters", flush=True)
+    steps = {"torch eager": trainer.eager_step, "torch.compile": trainer.compiled_step}
+    for peer, make_step in steps.items():
+        if bench.time(TRANSFORMER, peer, make_step(), LONG_LEAD_CYCLES):
+            yield peer
+        torch.cuda.empty_cache()
+
+
+def transformer(bench: Bench) -> None:
+    list(transformer_peers(bench))
+
+
+FAMILIES = {
+    f.__name__: f
+    for f in (gmm, group_gemm, moe, sparse, sparse_matmul, sparse_softmax, transformer)
+}
 
 
 def read_arguments() -> argparse.Namespace:
