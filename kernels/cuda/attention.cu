@@ -1,14 +1,16 @@
 // Chooses, for each pass of attention, the kernels that run it.
-#include "cuda/cuda.cuh"
+#include "cuda/attention.cuh"
 
 gk_status cuda_plan_attention(queue *q, const plan_attention_args *args) {
-  return queue_fail(q, GK_ERROR_DEVICE, "there is no GPU kernel");
+  const attention_args &a = *args->problem;
+  *args->plan = args->backward ? portable_backward_plan(a) : portable_forward_plan(q, a);
+  return GK_OK;
 }
 
 gk_status cuda_attention(queue *q, const attention_args *args) {
-  return queue_fail(q, GK_ERROR_DEVICE, "there is no GPU kernel");
+  return portable_attention(q, *args);
 }
 
 gk_status cuda_attention_backward(queue *q, const attention_args *args) {
-  return queue_fail(q, GK_ERROR_DEVICE, "there is no GPU kernel");
+  return portable_attention_backward(q, *args);
 }
