@@ -1,8 +1,16 @@
 -- Times gk's ops. scripts/peers.py times the same cases in PyTorch, by the same method.
 local gk = require("gk")
 
-local FAMILIES =
-  { "gmm", "group_gemm", "moe", "sparse", "sparse_matmul", "sparse_softmax", "transformer" }
+local FAMILIES = {
+  "attention",
+  "gmm",
+  "group_gemm",
+  "moe",
+  "sparse",
+  "sparse_matmul",
+  "sparse_softmax",
+  "transformer",
+}
 local USAGE = ([[
 usage: gk scripts/bench.lua [FAMILY ...] [--json FILE] [--match TEXT] [--samples N]
 

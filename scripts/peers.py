@@ -24,7 +24,9 @@ import torch
 import torch._functorch.config
 import twin
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 Work = Callable[[], object]
 
@@ -306,6 +308,41 @@ def sparse_matmul(bench: Bench) -> None:
         sparse_matmul_case(bench, block, percent)
 
 
+# ---- attention ----
+
+
+def attention_rules(blocks: int, block: int) -> dict[str, Callable[..., Tensor]]:
+    """Each says whether a query sees a key, as FlexAttention asks it."""
+    col = torch.arange(blocks, device="cuda")
+    row = col[:, None]
+    grid = ((row - col).abs() < 2) | (row * col == 0)
+    for step in range(1, 4):
+        grid |= (row * (10 * step + 7) + 5 * step) % blocks == col
+    return {
+        "causal": lambda _batch, _head, query, key: query >= key,
+        "window1024": lambda _batch, _head, query, key: (query >= key) & (query - key < 1024),
+        "bigbird": lambda _batch, _head, query, key: grid[query // block, key // block],
+    }
+
+
+def cudnn_causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def attention(bench: Bench) -> None:
+    torch._functorch.config.donated_buffer = False  # as in moe
+    length, block = 8192, 128
+    for dim in (128, 64):
+        inputs = [randn(2, 16, length, dim) for _ in "qkv"]
+        bench.time_both(f"attention/causal-d{dim}", "cuDNN", cudnn_causal, inputs)
+        for pattern, rule in attention_rules(length // block, block).items():
+            mask = create_block_mask(rule, None, None, length, length, "cuda", BLOCK_SIZE=block)
+            torch.compiler.reset()
+            flex = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
+            bench.time_both(f"attention/{pattern}-d{dim}", "flex_attention", flex, inputs)
+
+
 # ---- transformer ----
 
 TRANSFORMER = "transformer/window1024/step"
@@ -328,7 +365,7 @@ def transformer(bench: Bench) -> None:
 
 FAMILIES = {
     f.__name__: f
-    for f in (gmm, group_gemm, moe, sparse, sparse_matmul, sparse_softmax, transformer)
+    for f in (attention, gmm, group_gemm, moe, sparse, sparse_matmul, sparse_softmax, transformer)
 }
 
 
