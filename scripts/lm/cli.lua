@@ -120,15 +120,15 @@ end
 ---@param source string where the name comes from, for the error
 ---@return lm.Pattern
 function cli.pattern(patterns, name, source)
-  local names = {}
+  local names, by_name = {}, {}
   for i, pattern in ipairs(patterns) do
-    if not name or pattern.name == name then
-      return pattern
-    end
-    names[i] = pattern.name
+    names[i], by_name[pattern.name] = pattern.name, pattern
   end
-  local choices = table.concat(names, ", ")
-  return fail('%s must be one of %s, got "%s"', source, choices, cli.printable(name or ""))
+  name = name or names[1]
+  if not by_name[name] then
+    fail('%s must be one of %s, got "%s"', source, table.concat(names, ", "), cli.printable(name))
+  end
+  return by_name[name]
 end
 
 ---Reads the flag `word` into `flags`. Its value follows an "=", or is the first of `rest`.

@@ -63,6 +63,7 @@ function Block:decode(x, layout, cache)
 end
 
 -- Gives each position a score for every token that could follow it.
+---@class lm.Model: gk.Module
 local Model = nn.Module:extend("Model")
 
 ---@param config lm.Config

@@ -12,7 +12,7 @@ local function draw(logits)
   return (logits:to("f32") / TEMPERATURE + noise):argmax():item() --[[@as integer]]
 end
 
----@param model table from model.lua
+---@param model lm.Model
 ---@param layout gk.Layout the one that it was trained on
 ---@param prompt integer[] at least one token, and no more than the layout has rows
 ---@param count integer

@@ -4,7 +4,7 @@ local gk = require("gk")
 
 local step = {}
 
----@param model gk.Module
+---@param model lm.Model
 ---@return gk.Optimizer
 function step.optimizer(model)
   return gk.optim.AdamW(model:parameters(), {
@@ -17,7 +17,7 @@ function step.optimizer(model)
   })
 end
 
----@param model gk.Module
+---@param model lm.Model
 ---@param optimizer gk.Optimizer
 ---@param batch lm.Batch
 ---@param layout gk.Layout
