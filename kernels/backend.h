@@ -10,6 +10,7 @@
 #include "args/copy.h"
 #include "args/elementwise.h"
 #include "args/groups.h"
+#include "args/hashing.h"
 #include "args/indexing.h"
 #include "args/matmul.h"
 #include "args/memory.h"
@@ -30,6 +31,7 @@
   COPY_KERNELS(X)        \
   ELEMENTWISE_KERNELS(X) \
   GROUPS_KERNELS(X)      \
+  HASHING_KERNELS(X)     \
   INDEXING_KERNELS(X)    \
   MATMUL_KERNELS(X)      \
   MEMORY_KERNELS(X)      \

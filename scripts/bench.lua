@@ -3,6 +3,7 @@ local gk = require("gk")
 
 local FAMILIES = {
   "attention",
+  "gather_lse",
   "gmm",
   "group_gemm",
   "moe",

@@ -26,7 +26,7 @@ import twin
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from torch.nn.functional import linear, scaled_dot_product_attention, silu, softplus
 
 Work = Callable[[], object]
 
@@ -308,6 +308,36 @@ def sparse_matmul(bench: Bench) -> None:
         sparse_matmul_case(bench, block, percent)
 
 
+# ---- gather_lse ----
+
+
+def gather_lse_case(bench: Bench, rows: int, count: int, bits: int) -> None:
+    x = torch.rand(rows, bits, 2, device="cuda", requires_grad=True)
+    dy = torch.rand(rows, device="cuda")
+    codes = torch.randint(1 << bits, (count,), device="cuda")
+    code_labels = torch.randint(1024, (count,), device="cuda")
+    x_labels = code_labels[:rows].clone()
+
+    def loss(x: Tensor) -> Tensor:
+        states = ((codes[:, None] >> torch.arange(bits, device="cuda")) & 1).float()
+        scores = x[..., 0].sum(1, keepdim=True) + (x[..., 1] - x[..., 0]) @ states.T
+        same = x_labels[:, None] == code_labels
+        negatives = scores.masked_fill(same, -torch.inf).logsumexp(1)
+        positives = (-scores).masked_fill(~same, -torch.inf).logsumexp(1)
+        return softplus(negatives + positives - same.sum(1).log())
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, dynamic=False)
+    case = f"gather_lse/{rows}x{count}x{bits}/fwd+bwd"
+    bench.time(case, "torch.compile", lambda: torch.autograd.grad(compiled(x), x, dy))
+
+
+def gather_lse(bench: Bench) -> None:
+    for sizes in ((1000, 20000, 31), (2048, 2048, 12), (8192, 65536, 16), (8192, 262144, 31)):
+        gather_lse_case(bench, *sizes)
+        torch.cuda.empty_cache()
+
+
 # ---- attention ----
 
 
@@ -365,7 +395,17 @@ def transformer(bench: Bench) -> None:
 
 FAMILIES = {
     f.__name__: f
-    for f in (attention, gmm, group_gemm, moe, sparse, sparse_matmul, sparse_softmax, transformer)
+    for f in (
+        attention,
+        gather_lse,
+        gmm,
+        group_gemm,
+        moe,
+        sparse,
+        sparse_matmul,
+        sparse_softmax,
+        transformer,
+    )
 }
 
 

@@ -25,6 +25,7 @@
 #include "gk/elementwise.h"
 #include "gk/files.h"
 #include "gk/groups.h"
+#include "gk/hashing.h"
 #include "gk/indexing.h"
 #include "gk/interop.h"
 #include "gk/layout.h"

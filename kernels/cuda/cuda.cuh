@@ -52,7 +52,7 @@ struct launch_shape {
   int threads;
   size_t shared_bytes = 0;
   int cluster = 0;        // blocks per cluster, for a kernel that uses them
-  bool overlaps = false;  // such a kernel starts early, and itself waits for the one before
+  bool overlaps = false;  // the kernel starts early, and itself waits for the one before
 };
 
 // Queues a kernel on the context's stream.
@@ -67,6 +67,7 @@ gk_status launch(queue *q, void (*kernel)(Params...), launch_shape shape, const 
   cudaLaunchConfig_t config = {
       dim3(unsigned(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
       cuda_of(q)->stream,           attributes,          shape.cluster > 0 ? 2U : 0U};
+  if (shape.overlaps && shape.cluster == 0) config.attrs = &attributes[1], config.numAttrs = 1;
   if (shape.shared_bytes > 48 << 10) {
     TRY(allow_shared_memory(q, reinterpret_cast<const void *>(kernel), shape.shared_bytes));
   }

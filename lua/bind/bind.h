@@ -83,6 +83,7 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b);
   X(rotary)         \
   X(rowwise)        \
   X(attention)      \
+  X(hashing)        \
   X(matmul)         \
   X(optim)          \
   X(groups) X(routing) X(products) X(layout) X(sparse) X(sparse_matmul) X(sparse_rows) X(files)

@@ -1,0 +1,317 @@
+-- Trains an encoder from features to binary codes with gk.gather_lse, and measures retrieval.
+local gk = require("gk")
+
+local USAGE = [[
+usage: gk [--device NAME] scripts/learn_hash.lua [FEATURES.npy LABELS.npy] [flags]
+
+FEATURES is [N, ...] and LABELS is [N], of integers. With no files, clustered data is made. A fifth
+of the rows is held out, to search the rest by Hamming distance.
+
+  --bits N      the length of a code, from 1 to 64 (default 16)
+  --steps N     training steps (default 1000)
+  --seed N      for the split, the first weights and the batches (default 0)
+  --out FILE    gets every row's code, in order, as i64 (default learn_hash.npy)
+  -h, --help    print this]]
+
+local HIDDEN, BATCH, LEARNING_RATE, NOISE = 256, 128, 4e-3, 0.4
+local SPREAD = 16 -- the loss's scale times the bits, so that scores have one range at every length
+local BANK, REFRESH = 65536, 10 -- the most codes that a batch meets, and the steps that they serve
+local MOST_QUERIES, CHUNK_ELEMENTS, FEWEST_ROWS = 1000, 1 << 22, 5
+
+---@param format string
+---@param ... any
+local function fail(format, ...)
+  error(format:format(...), 0)
+end
+
+-- ---- Flags and data ----
+
+---@class hash.Settings
+---@field files string[]
+---@field bits integer
+---@field steps integer
+---@field seed integer
+---@field out string
+
+local RANGES = { bits = { 1, 64 }, steps = { 0, 1 << 40 }, seed = { 0, 1 << 40 } }
+
+---@param name string
+---@param value string?
+---@return integer|string
+local function flag_value(name, value)
+  local range = RANGES[name]
+  if name == "device" then
+    fail("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
+  elseif not range and name ~= "out" then
+    fail("--%s is not a flag; --help lists them", name)
+  elseif not value or value:find("^%-%-") then
+    return fail("--%s needs a value", name)
+  elseif not range then
+    return value:find("%.npy$") and value or fail('--out must end in .npy, got "%s"', value)
+  end
+  local number = math.tointeger(tonumber(value))
+  return number and number >= range[1] and number <= range[2] and number
+    or fail('--%s must be a whole number from %d to %d, got "%s"', name, range[1], range[2], value)
+end
+
+---@param words string[]
+---@return hash.Settings? settings nil if help was asked for
+local function read_settings(words)
+  local settings = { files = {}, bits = 16, steps = 1000, seed = 0, out = "learn_hash.npy" }
+  local rest = { table.unpack(words) }
+  while rest[1] do
+    local word = table.remove(rest, 1)
+    local name, equals, value = word:match("^%-%-([^=]*)(=?)(.*)$")
+    if word == "-h" or word == "--help" then
+      return nil
+    elseif name then
+      settings[name] = flag_value(name, equals == "=" and value or table.remove(rest, 1))
+    elseif word:find("^%-") then
+      fail("%s is not a flag; --help lists them", word)
+    else
+      table.insert(settings.files, word)
+    end
+  end
+  if #settings.files ~= 0 and #settings.files ~= 2 then
+    fail("it takes two files, features and labels, or none, but got %d", #settings.files)
+  end
+  return settings
+end
+
+---@param path string
+---@return gk.Tensor
+local function load_array(path)
+  local array = gk.load(path)
+  if gk.type(array) ~= "tensor" or #array:shape() == 0 then
+    fail("%s must be an npy file with at least one axis", path)
+  end
+  return array --[[@as gk.Tensor]]
+end
+
+---@param features_path string
+---@param labels_path string
+---@return gk.Tensor features f32 [N, D]
+---@return gk.Tensor labels i64 [N]
+local function load_data(features_path, labels_path)
+  local features, labels = load_array(features_path), load_array(labels_path)
+  local rows = features:size(1)
+  if labels:size(1) ~= rows then
+    fail("%s has %d rows, but %s has %d", features_path, rows, labels_path, labels:size(1))
+  elseif rows < FEWEST_ROWS or features:numel() == 0 then
+    local shape = table.concat(features:shape(), ", ")
+    fail("%s needs %d rows and a column, but is [%s]", features_path, FEWEST_ROWS, shape)
+  elseif labels:numel() ~= rows or labels:dtype():find("f") then
+    local shape = table.concat(labels:shape(), ", ")
+    fail("%s must hold one integer a row, but is %s [%s]", labels_path, labels:dtype(), shape)
+  end
+  features = features:to("f32"):reshape({ rows, -1 })
+  if not (features:abs():max():item() < math.huge) then
+    fail("%s holds NaN, infinite or huge values", features_path)
+  end
+  return features, labels:to("i64"):reshape({ rows })
+end
+
+---Finds out before training whether the codes can be saved. An input is known by its contents,
+---since a file has many names.
+---@param settings hash.Settings
+local function check_output(settings)
+  local old <close> = io.open(settings.out, "rb")
+  for _, path in ipairs(old and settings.files or {}) do
+    local input <close> = assert(io.open(path, "rb"))
+    if old and old:seek("set") and old:read(1 << 20) == input:read(1 << 20) then
+      fail("--out would overwrite the input %s", path)
+    end
+  end
+  local probe <close>, why = io.open(settings.out, "ab")
+  if not probe then
+    fail("cannot write %s", why)
+  elseif not old then
+    os.remove(settings.out)
+  end
+end
+
+---@return gk.Tensor features
+---@return gk.Tensor labels
+local function make_clusters()
+  local rows, width, classes = 4000, 32, 16
+  local labels = gk.randint(classes, { rows })
+  return gk.randn({ classes, width }):index_select(1, labels) + gk.randn({ rows, width }), labels
+end
+
+---Centres each column on the training rows, and divides by its deviation there. A tenth of the
+---mean deviation is the least divisor, so that an almost constant column is not blown up.
+---@param features gk.Tensor
+---@param training gk.Tensor row numbers
+---@return gk.Tensor
+local function standardise(features, training)
+  local bounded = features / gk.maximum(features:abs():max(), 1e-30) -- so that squares are finite
+  local centred = bounded - bounded:index_select(1, training):mean(1)
+  local deviation = (centred:index_select(1, training) ^ 2):mean(1):sqrt()
+  return centred / gk.maximum(deviation, deviation:mean() / 10 + 1e-30)
+end
+
+-- ---- Training ----
+
+---@param rows gk.Tensor
+---@param length integer
+---@param fn fun(rows: gk.Tensor, first: integer): gk.Tensor
+---@return gk.Tensor results of fn on each run of `length` rows, joined
+local function in_chunks(rows, length, fn)
+  local parts = {}
+  for first = 1, #rows, length do
+    local chunk = rows:narrow(1, first, math.min(length, #rows - first + 1))
+    parts[#parts + 1] = gk.scope(fn, chunk, first)
+  end
+  return gk.cat(parts, 1)
+end
+
+---@param encoder fun(x: gk.Tensor): gk.Tensor gives two values for each bit
+---@param features gk.Tensor
+---@return gk.Tensor codes
+local function encode(encoder, features)
+  return in_chunks(features, CHUNK_ELEMENTS // HIDDEN, function(x)
+    return gk.pack_codes(encoder(x):reshape({ #x, -1, 2 }))
+  end)
+end
+
+---Each batch is pulled toward the encoder's own recent codes for rows with its labels.
+---@param features gk.Tensor
+---@param labels gk.Tensor
+---@param settings hash.Settings
+---@return gk.nn.Module encoder
+local function train(features, labels, settings)
+  local nn, bits = gk.nn, settings.bits
+  local encoder = nn.Sequential(
+    nn.Linear(features:size(2), HIDDEN),
+    gk.gelu,
+    nn.Linear(HIDDEN, 2 * bits),
+    gk.tanh
+  )
+  local optimizer = gk.optim.AdamW(encoder:parameters(), { lr = LEARNING_RATE })
+  local bank_size = math.min(#features, BANK)
+  local bank = gk.zeros({ bank_size }, { dtype = "i64" })
+  local bank_labels = bank:clone()
+  local dy = gk.full({ BATCH }, 1 / BATCH)
+
+  local function refresh_bank()
+    local rows = bank_size < #features and gk.randint(#features, { BANK }) or gk.arange(bank_size)
+    bank:copy_(encode(encoder, features:index_select(1, rows)))
+    bank_labels:copy_(labels:index_select(1, rows))
+  end
+  local take_step = gk.capture(function()
+    local rows = gk.randint(#features, { BATCH })
+    local x = features:index_select(1, rows)
+    local values, encoder_ctx = encoder:forward(x + NOISE * gk.randn(x:shape()))
+    local loss, ctx = gk.gather_lse.forward(
+      values:reshape({ BATCH, bits, 2 }),
+      bank,
+      labels:index_select(1, rows),
+      bank_labels,
+      { scale = SPREAD / bits }
+    )
+    encoder:backward(encoder_ctx, gk.gather_lse.backward(ctx, dy):reshape(values:shape()))
+    optimizer:step()
+    optimizer:zero_grad()
+    return loss:mean()
+  end)
+
+  for step = 1, settings.steps do
+    gk.scope(function()
+      if (step - 1) % REFRESH == 0 then
+        refresh_bank()
+      end
+      optimizer:set_lr(LEARNING_RATE * (1 - (step - 1) / settings.steps))
+      local loss = take_step()
+      if step == 1 or step % math.max(settings.steps // 5, 1) == 0 then
+        print(("step %6d  loss %.4f"):format(step, loss:item()))
+      end
+    end)
+  end
+  return encoder
+end
+
+---Each bit is the side of a random plane through the mean.
+---@param features gk.Tensor
+---@param bits integer
+---@return gk.Tensor codes
+local function project_randomly(features, bits)
+  local planes = gk.randn({ features:size(2), 2 * bits })
+  return encode(function(x)
+    return gk.matmul(x, planes)
+  end, features)
+end
+
+-- ---- Retrieval ----
+
+---Each query ranks all the stored rows, and those with its label are the relevant ones. Ties fall
+---in the order of `stored`. A query with nothing relevant does not count.
+---@param codes gk.Tensor
+---@param labels gk.Tensor
+---@param queries gk.Tensor row numbers
+---@param stored gk.Tensor row numbers
+---@return number
+local function mean_average_precision(codes, labels, queries, stored)
+  local count = #stored
+  local stored_codes, stored_labels = codes:index_select(1, stored), labels:index_select(1, stored)
+  local precisions = in_chunks(queries, math.max(CHUNK_ELEMENTS // count, 1), function(rows)
+    local _, order = gk.hamming_topk(codes:index_select(1, rows), stored_codes, count)
+    local wanted = labels:index_select(1, rows):reshape({ -1, 1 })
+    local relevant = stored_labels:index_select(1, order):eq(wanted)
+    local totals = relevant:sum(2)
+    -- top-k of booleans lists the places of the true ones first, in order.
+    local is_hit, places = relevant:topk(totals:max():item() --[[@as integer]])
+    local precision = (gk.arange(places:size(2)) + 1) / (places + 1)
+    return gk.where(is_hit, precision, 0):sum(2) / gk.maximum(totals, 1)
+  end)
+  local counted = precisions:gt(0):sum():item()
+  if counted == 0 then
+    fail("no held-out row has the label of a training row, so there is nothing to retrieve")
+  end
+  return precisions:sum():item() / counted
+end
+
+---@param settings hash.Settings
+local function learn_hash(settings)
+  gk.seed(settings.seed)
+  local features, labels
+  if settings.files[1] then
+    features, labels = load_data(settings.files[1], settings.files[2])
+  else
+    print("No files were given, so this is made-up data: Gaussian clusters, one for each label.")
+    features, labels = make_clusters()
+  end
+  check_output(settings)
+  local rows, held = #features, #features // 5
+  local _, shuffled = gk.rand({ rows }):topk(rows)
+  local training = shuffled:narrow(1, held + 1, rows - held)
+  local queries = shuffled:narrow(1, 1, math.min(held, MOST_QUERIES))
+  local sizes = "%d rows of %d features on %s: %d to train on, %d held-out queries"
+  print(sizes:format(rows, features:size(2), features:device(), #training, #queries))
+
+  features = gk.scope(standardise, features, training)
+  local baseline =
+    mean_average_precision(project_randomly(features, settings.bits), labels, queries, training)
+  local encoder =
+    train(features:index_select(1, training), labels:index_select(1, training), settings)
+  local codes = encode(encoder, features)
+  local learned = mean_average_precision(codes, labels, queries, training)
+  print(("mean average precision with %d bits"):format(settings.bits))
+  print(("  learned            %.4f"):format(learned))
+  print(("  random projection  %.4f"):format(baseline))
+  gk.save(settings.out, codes)
+  print(("saved %d codes to %s"):format(rows, settings.out))
+end
+
+io.stdout:setvbuf("line")
+local finished, problem = pcall(function()
+  local settings = read_settings(arg)
+  if not settings then
+    return print(USAGE)
+  end
+  learn_hash(settings)
+end)
+if not finished then
+  local text = tostring(problem):gsub("^[^:]*%.lua:%d+: ", ""):gsub("%c", "?")
+  io.stderr:write("learn_hash: ", text, "\n")
+  os.exit(1, true)
+end

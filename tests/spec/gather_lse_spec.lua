@@ -1,0 +1,300 @@
+local gk = require("gk")
+local support = require("support")
+
+local close, refuses = support.close, support.refuses
+
+local function logsumexp(values)
+  local peak, sum = -math.huge, 0
+  for _, value in pairs(values) do
+    peak = math.max(peak, value)
+  end
+  for _, value in pairs(values) do
+    sum = sum + math.exp(value - peak)
+  end
+  return peak + math.log(sum)
+end
+
+-- One row's loss and its gradient, from the definition, in f64.
+local function reference_row(row, label, codes, labels, options)
+  local scale, negatives, positives, count = options.scale or 1, {}, {}, 0
+  for j, code in ipairs(codes) do
+    local z = 0
+    for k = 1, #row do
+      z = z + scale * row[k][(code >> (k - 1) & 1) + 1]
+    end
+    if labels[j] == label then
+      positives[j], count = -z, count + 1
+    else
+      negatives[j] = z
+    end
+  end
+  local gradient = {}
+  for k = 1, #row do
+    gradient[k] = { 0, 0 }
+  end
+  if count == 0 or count == #codes then
+    return 0, gradient
+  end
+  local n, p = logsumexp(negatives), logsumexp(positives)
+  local v = n + p - (options.use_count == false and 0 or math.log(count))
+  local slope = scale / (1 + math.exp(-v))
+  for j, code in ipairs(codes) do
+    local dz = slope * (negatives[j] and math.exp(negatives[j] - n) or -math.exp(positives[j] - p))
+    for k = 1, #row do
+      local state = (code >> (k - 1) & 1) + 1
+      gradient[k][state] = gradient[k][state] + dz
+    end
+  end
+  return v < -20 and math.exp(v) or math.max(v, 0) + math.log(1 + math.exp(-math.abs(v))), gradient
+end
+
+local function integers(count, draw)
+  local values = {}
+  for i = 1, count do
+    values[i] = draw(i)
+  end
+  return gk.tensor(values, { dtype = "i64" })
+end
+
+-- The arguments of a call. Codes have random bits above those that count.
+local function problem(rows, count, bits, labels)
+  local function label()
+    return math.random(labels)
+  end
+  local codes = integers(count, function()
+    return math.random(0)
+  end)
+  return { gk.randn({ rows, bits, 2 }), codes, integers(rows, label), integers(count, label) }
+end
+
+local function run(p, options)
+  local loss, ctx = gk.gather_lse.forward(p[1], p[2], p[3], p[4], options)
+  return loss, (gk.gather_lse.backward(ctx, gk.ones(loss:shape(), { device = loss:device() })))
+end
+
+local function check(p, options, tolerance, rows)
+  local loss, dx = run(p, options)
+  local codes, labels = p[2]:totable(), p[4]:totable()
+  local got, want = { {}, {} }, { {}, {} }
+  for n, i in ipairs(rows or (gk.arange(#loss) + 1):totable()) do
+    got[1][n], got[2][n] = loss[i]:item(), dx[i]:totable()
+    want[1][n], want[2][n] =
+      reference_row(p[1][i]:totable(), p[3][i]:item(), codes, labels, options)
+  end
+  close(got[1], want[1], tolerance or 1e-5)
+  close(got[2], want[2], tolerance or 2 * support.TOLERANCE[dx:dtype()])
+end
+
+local function seed()
+  math.randomseed(6)
+  gk.seed(6)
+end
+
+support.on_each_device("gather_lse", function(device)
+  before_each(seed)
+
+  describe("on one row", function()
+    local LOSS, SLOPE = 0.3132617, 0.2689414
+
+    local function single(values, bits, bit)
+      local x = gk.zeros({ 1, bits or 8, 2 })
+      x[1][(bit or 0) + 1] = values
+      return { x, { 1 << (bit or 0), 0 }, { 0 }, { 0, 1 } }
+    end
+
+    local function expect(p, loss, slope, bit)
+      local got, dx = run(p)
+      local want = gk.zeros(dx:shape())
+      want[1][(bit or 0) + 1] = { slope, -slope }
+      close(got, { loss })
+      close(dx, want)
+    end
+
+    it("depends only on the difference of a bit's two values", function()
+      for _, low in ipairs({ 0, 200, -100000 }) do
+        expect(single({ low, low + 1 }), LOSS, SLOPE)
+      end
+    end)
+
+    it("reads every bit of a code", function()
+      for _, bit in ipairs({ 31, 32, 62, 63 }) do
+        expect(single({ 0, 1 }, 64, bit), LOSS, SLOPE, bit)
+      end
+    end)
+
+    it("takes long stretches with no negative", function()
+      local p = single({ 0, 1 })
+      p[2] = integers(4097, function(j)
+        return j <= 4096 and 1 or 0
+      end)
+      p[4] = 1 - p[2]
+      expect(p, LOSS, SLOPE)
+      p[1][1][1] = { 500, 0 }
+      expect(p, 500, 1)
+    end)
+
+    it("keeps a tiny loss, and a huge one", function()
+      expect(single({ 0, 20 }), 2.0611536e-9, 2.0611536e-9)
+      expect(single({ 0, 1000 }), 0, 0)
+      expect(single({ 3e30, 0 }), 3e30, 1)
+    end)
+
+    it("gives 0 without a positive, or without a negative", function()
+      local p = single({ 0, 1 })
+      expect({ p[1], p[2], { 2 }, p[4] }, 0, 0)
+      expect({ p[1], p[2], p[3], { 0, 0 } }, 0, 0)
+    end)
+
+    it("compares all 64 bits of a label", function()
+      local p = single({ 0, 1 })
+      expect({ p[1], p[2], { -1 }, { -1, 0xFFFFFFFF } }, LOSS, SLOPE)
+      expect({ p[1], p[2], { math.mininteger }, { math.mininteger, 0 } }, LOSS, SLOPE)
+    end)
+  end)
+
+  it("matches the definition at every length of code", function()
+    for bits = 1, 64 do
+      local options = { scale = (math.random() - 0.3) * 3, use_count = bits % 3 > 0 }
+      check(problem(math.random(3, 20), math.random(20, 70), bits, 3), options, 3e-5)
+    end
+  end)
+
+  it("matches it with few rows and many codes, and with scores of any size", function()
+    for _, bits in ipairs({ 5, 31, 64 }) do
+      local p = problem(3, 17001, bits, 4)
+      check(p, { scale = 0.5 })
+      check(p, { scale = -40 }, 3e-4)
+    end
+  end)
+
+  it("takes 16-bit values, and integers of both widths", function()
+    for _, dtype in ipairs(support.FLOAT_TYPES) do
+      local p = problem(19, 100, 40, 3)
+      p = { p[1]:to(dtype), p[2]:to("i32"), (-p[3]):to(dtype == "f16" and "i64" or "i32"), -p[4] }
+      p[4] = p[4]:to(dtype == "f32" and "i64" or "i32")
+      local loss, dx = run(p)
+      assert.same({ "f32", dtype }, { loss:dtype(), dx:dtype() })
+      check(p, {})
+    end
+  end)
+
+  it("takes strided views", function()
+    local p = problem(14, 120, 9, 3)
+    local function every_other(t)
+      return t:reshape({ -1, 2 }):transpose(1, 2)[2]
+    end
+    p = { gk.randn({ 2, 9, 7 }):permute({ 3, 2, 1 }), table.unpack(p, 2) }
+    p[2], p[3], p[4] = every_other(p[2]), every_other(p[3]), every_other(p[4])
+    check(p, {})
+    local _, ctx = gk.gather_lse.forward(table.unpack(p))
+    local dy = every_other(gk.randn({ 14 }))
+    close(gk.gather_lse.backward(ctx, dy), select(2, run(p)) * dy:reshape({ 7, 1, 1 }), 0)
+  end)
+
+  it("takes no rows, and no codes", function()
+    local loss, dx = run({ gk.zeros({ 0, 4, 2 }), { 1 }, {}, { 0 } })
+    assert.same({ { 0 }, { 0, 4, 2 } }, { loss:shape(), dx:shape() })
+    loss, dx = run({ gk.ones({ 2, 1, 2 }), {}, { 0, 1 }, {} })
+    close({ loss:totable(), dx:totable() }, { 0, 0, 0, 0, 0, 0 }, 0)
+  end)
+
+  it("keeps NaN and infinity to their own rows", function()
+    for _, count in ipairs({ 50, 17000 }) do
+      local p = problem(5, count, 12, 2)
+      local loss, dx = run(p)
+      p[1][2][3], p[1][4][12] = { 0 / 0, 0 }, { 0, math.huge }
+      for _, row in ipairs({ 2, 4 }) do
+        loss[row], dx[row] = 0 / 0, 0 / 0
+      end
+      local got, gradient = run(p)
+      close(got, loss)
+      close(gradient, dx)
+    end
+  end)
+
+  it("passes gradcheck", function()
+    local p = problem(3, 20, 5, 2)
+    assert.is_true(gk.gradcheck(gk.gather_lse, p[1], p[2], p[3], p[4], { scale = 0.7 }))
+  end)
+
+  it("ignores the order of the codes, and which state of a bit is 1", function()
+    local p = problem(40, 900, 23, 5)
+    local loss, dx = run(p)
+    local _, order = gk.rand({ 900 }):topk(900)
+    local swapped = p[1]:index_select(3, { 1, 0 })
+    local got, gradient =
+      run({ swapped, ~p[2]:index_select(1, order), p[3], p[4]:index_select(1, order) })
+    close(got, loss)
+    close(gradient, -dx)
+  end)
+
+  it("gives the same bits on every run, and as a graph", function()
+    local p = problem(70, 5000, 20, 7)
+    local step = gk.capture(function()
+      return run(p)
+    end)
+    for i = 1, 4 do
+      p[1]:copy_(gk.randn(p[1]:shape()) * (i % 2 == 0 and 30 or 1))
+      p[3]:copy_(gk.randint(8, { 70 }))
+      local loss, dx = step()
+      local want, gradient = run(p)
+      close(loss, want, 0)
+      close(dx, gradient, 0)
+    end
+  end)
+
+  it("says what is wrong with an argument", function()
+    local f, x = gk.gather_lse, gk.zeros({ 1, 8, 2 })
+    for _, shape in ipairs({ { 1, 65, 2 }, { 1, 0, 2 }, { 1, 8, 3 }, { 8, 2 } }) do
+      local text = "1 to 64 bits, got shape [" .. table.concat(shape, ", ")
+      refuses(text, f, gk.zeros(shape), { 1 }, { 0 }, { 0 })
+    end
+    refuses("x_labels must have shape [1], got [2]", f, x, { 1 }, { 0, 1 }, { 0 })
+    refuses("code_labels must have shape [2], got [1]", f, x, { 1, 2 }, { 0 }, { 0 })
+    refuses("codes must", f, x, gk.zeros({ 1 }), { 0 }, { 0 })
+    refuses("codes must", f, x, { { 1 } }, { 0 }, { 0 })
+    refuses("scale must be finite in f32, got 1e+300", f, x, { 1 }, { 0 }, { 0 }, { scale = 1e300 })
+    refuses("use_count", f, x, { 1 }, { 0 }, { 0 }, { count = true })
+    local endless = gk.arange(1):expand({ 1 << 31 })
+    refuses("fewer than 2^31, got 2147483648", f, x, endless, { 0 }, endless)
+  end)
+
+  it("scores 8192 x 262144 x 31 in under 64 MiB" .. (device == "cpu" and " #slow" or ""), function()
+    local labels = gk.randint(1024, { 262144 })
+    local codes = gk.randint(1 << 31, { 262144 })
+    local p = { gk.rand({ 8192, 31, 2 }), codes, labels:narrow(1, 1, 8192), labels }
+    local inputs = support.live_bytes()
+    gk.reset_peak()
+    check(p, {}, nil, { 1, 4242, 8192 })
+    assert.is_true(gk.memory().peak - inputs < 64 << 20)
+  end)
+end)
+
+support.on_gpu("gather_lse against the CPU", function()
+  before_each(seed)
+
+  local function on_cpu(p)
+    return { p[1]:to("cpu"), p[2]:to("cpu"), p[3]:to("cpu"), p[4]:to("cpu") }
+  end
+
+  local function agrees(got, want, tolerance)
+    local miss = (got:to("cpu") - want):abs():max():item() / want:abs():max():item()
+    assert(miss <= tolerance, ("off by %g of the largest value"):format(miss))
+  end
+
+  -- From short blocks with one part of the codes to tall ones with several.
+  local SIZES = { { 2100, 300 }, { 1, 60000 }, { 250, 9000 }, { 17000, 200 }, { 1500, 30000 } }
+  for _, sizes in ipairs(SIZES) do
+    it(("agrees at %d x %d"):format(table.unpack(sizes)), function()
+      for i, bits in ipairs({ 16, 31, 32, 48, 64 }) do
+        local p = problem(sizes[1], sizes[2], bits, i % 2 == 0 and 2 or 300)
+        for scale, tolerance in pairs({ [0.5] = 2e-5, [16] = 3e-4 }) do
+          local loss, dx = run(p, { scale = scale })
+          local want, gradient = run(on_cpu(p), { scale = scale })
+          agrees(loss, want, 1e-5)
+          agrees(dx, gradient, tolerance)
+        end
+      end
+    end)
+  end
+end)
