@@ -75,7 +75,7 @@ end
 -- "first..last (count)" of the positions, from 0, at which a vector is not 0.
 local function extent(counts)
   local hit = counts:gt(0):to("f32")
-  local last = (hit * gk.arange(#hit)):max():item()
+  local last = (hit * gk.arange(#hit, { device = hit:device() })):max():item()
   return ("%d..%d (%d)"):format(hit:argmax():item(), last, hit:sum():item())
 end
 

@@ -5,9 +5,6 @@ local support = require("support")
 local agree, case, fails = products.agree, products.case, support.fails
 local attention, layouts, sparse = gk.attention, gk.layout, gk.sparse
 
--- The weights and the result are each rounded to the dtype on their way into a gradient.
-local SLACK = 4
-
 -- ---- Problems ----
 
 local function normal(shape, dtype)
@@ -113,16 +110,22 @@ local function run(p)
   return { y, dq, dk, dv, dbias and dbias:blocks() }, forward_path, gk.info().last_path
 end
 
+-- The weights and the result are each rounded on their way into a gradient. A query with few keys
+-- has large values and errors to match, so the tolerance also grows with the largest value.
+local function tolerance_for(want, dtype)
+  local typical = want:numel() > 0 and (want * want):mean():item() ^ 0.5 or 0
+  local spread = typical > 0 and want:abs():max():item() / typical or 0
+  return (4 + spread / 2) * support.TOLERANCE[dtype]
+end
+
 local function verify(p)
   local got, forward_path, backward_path = run(p)
-  local want, checks = reference(p), {}
-  for i, name in ipairs(NAMES) do
-    checks[i] = { name, got[i] and got[i]:to("cpu"), want[i] }
-    if got[i] then
-      assert.equal((name == "dbias" and p.options.bias or p.q):dtype(), got[i]:dtype(), name)
-    end
+  local want = reference(p)
+  assert.equal(#want, #got)
+  for i, result in ipairs(got) do
+    assert.equal((NAMES[i] == "dbias" and p.options.bias or p.q):dtype(), result:dtype(), NAMES[i])
+    agree({ { NAMES[i], result:to("cpu"), want[i] } }, tolerance_for(want[i], p.q:dtype()))
   end
-  agree(checks, SLACK * support.TOLERANCE[p.q:dtype()])
   return got, forward_path, backward_path
 end
 
@@ -184,7 +187,8 @@ support.on_each_device("attention agrees with the sparse ops", function()
       end,
     }) do
       case(("%s, over many tiles of head size %d"):format(name, dim), function()
-        verify(problem({ dtype = "bf16", dim = dim, layout = build(515), kv_heads = 1 }))
+        local dtype = name == "causal" and "bf16" or "f16"
+        verify(problem({ dtype = dtype, dim = dim, layout = build(515), kv_heads = 1 }))
       end)
     end
   end
@@ -275,7 +279,8 @@ support.on_each_device("attention", function(device)
   end
 
   case("keeps to a window that is no multiple of the block", function()
-    assert_mean_keys(layouts.window({ rows = 48, block = 16, left = 19, right = 0 }), { [31] = 21.5 })
+    local window = layouts.window({ rows = 48, block = 16, left = 19, right = 0 })
+    assert_mean_keys(window, { [31] = 21.5 })
   end)
 
   case("keeps documents apart", function()
@@ -320,14 +325,16 @@ support.on_each_device("attention", function(device)
     for _, dtype in ipairs(support.FLOAT_TYPES) do
       local q = gk.full({ 1, 1, 2, 64 }, 8, { dtype = dtype })
       q[1][1][2] = -8
-      local k = gk.zeros({ 1, 1, 200, 64 }, { dtype = dtype }):copy_(gk.arange(200):reshape({ 200, 1 }))
+      local k = gk.zeros({ 1, 1, 200, 64 }, { dtype = dtype })
+      k:copy_(gk.arange(200):reshape({ 200, 1 }))
       local y = attention(q, k, k, layouts.full({ rows = 2, cols = 200, block = 8 }))
       support.close(y:narrow(4, 1, 1), { 199, 0 }, 1e-3)
     end
   end)
 
   case("keeps a NaN to the queries that see it", function()
-    local p = problem({ dtype = "bf16", dim = 64, layout = layouts.causal({ rows = 300, block = 16 }) })
+    local causal = layouts.causal({ rows = 300, block = 16 })
+    local p = problem({ dtype = "bf16", dim = 64, layout = causal })
     p.k[1][1][200] = 0 / 0
     p.v[1][2][257] = 0 / 0
     local y = attention(p.q, p.k, p.v, p.layout)
