@@ -37,7 +37,7 @@ local RANGES = { bits = { 1, 64 }, steps = { 0, 1 << 40 }, seed = { 0, 1 << 40 }
 
 ---@param name string
 ---@param value string?
----@return integer|string
+---@return (integer|string)?
 local function flag_value(name, value)
   local range = RANGES[name]
   if name == "device" then
@@ -105,7 +105,8 @@ local function load_data(features_path, labels_path)
     fail("%s must hold one integer a row, but is %s [%s]", labels_path, labels:dtype(), shape)
   end
   features = features:to("f32"):reshape({ rows, -1 })
-  if not (features:abs():max():item() < math.huge) then
+  local largest = features:abs():max():item()
+  if largest ~= largest or largest == math.huge then
     fail("%s holds NaN, infinite or huge values", features_path)
   end
   return features, labels:to("i64"):reshape({ rows })
@@ -165,7 +166,7 @@ local function in_chunks(rows, length, fn)
   return gk.cat(parts, 1)
 end
 
----@param encoder fun(x: gk.Tensor): gk.Tensor gives two values for each bit
+---@param encoder gk.Module|function gives two values for each bit
 ---@param features gk.Tensor
 ---@return gk.Tensor codes
 local function encode(encoder, features)
@@ -178,7 +179,7 @@ end
 ---@param features gk.Tensor
 ---@param labels gk.Tensor
 ---@param settings hash.Settings
----@return gk.nn.Module encoder
+---@return gk.Module encoder
 local function train(features, labels, settings)
   local nn, bits = gk.nn, settings.bits
   local encoder = nn.Sequential(

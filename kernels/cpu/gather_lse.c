@@ -124,7 +124,7 @@ VECTORISED static void find_shifts(task *t) {
 VECTORISED static void weigh_run(const task *t, int64_t first) {
   code_run run;
   score_run(t, first, &run);
-  float weights[RUN * LANES];
+  float weights[RUN * LANES] = {0};
   for (int64_t j = 0; j < run.count; j++) {
     EACH_LANE(lane) {
       double negative = run.scores[j][lane] - t->shift[NEGATIVES][lane];

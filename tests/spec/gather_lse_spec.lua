@@ -106,8 +106,8 @@ support.on_each_device("gather_lse", function(device)
       local got, dx = run(p)
       local want = gk.zeros(dx:shape())
       want[1][(bit or 0) + 1] = { slope, -slope }
-      close(got, { loss })
-      close(dx, want)
+      close(got, { loss }, 2e-5)
+      close(dx, want, 2e-5)
     end
 
     it("depends only on the difference of a bit's two values", function()
