@@ -2,7 +2,7 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS runtime/*.c layout/*.c ops/*.c io/*.c)
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.c layout/*.c ops/*.c io/*.c dist/*.c)
 add_library(gk SHARED ${sources})
 add_library(gk::gk ALIAS gk)
 target_include_directories(gk PRIVATE . PUBLIC
@@ -10,7 +10,7 @@ target_include_directories(gk PRIVATE . PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>)
 target_include_directories(gk SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(gk PRIVATE GK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(gk PRIVATE gk_kernels PkgConfig::JANSSON Threads::Threads m)
+target_link_libraries(gk PRIVATE gk_kernels PkgConfig::JANSSON Threads::Threads m ${CMAKE_DL_LIBS})
 target_link_options(gk PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL LINKER:--as-needed)
 set_target_properties(gk PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINKER_LANGUAGE C)

@@ -50,6 +50,7 @@ typedef struct queue queue;
 struct queue {
   // Set by the back end when it opens the device.
   char model[256];
+  char identity[16];  // a GPU's UUID
   const char *best_path;
   int processors, capability;
   size_t capacity;

@@ -50,6 +50,9 @@ need_build_tools() {
 
 need_cmocka() { need "cmocka with its headers" libcmocka-dev pkg-config --exists cmocka; }
 
+# gk opens MPI at run time, so only the tests need it, and they need no headers.
+need_mpi() { need "an MPI with its mpirun" openmpi-bin have "${GK_MPIRUN:-mpirun}"; }
+
 install_missing() {
   ((${#missing_packages[@]} > 0)) || return 0
   if ! have apt-get; then

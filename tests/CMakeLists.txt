@@ -18,6 +18,11 @@ target_include_directories(strips_test PRIVATE ../core)
 # It lends the CPU the calls of a device with graphs.
 target_include_directories(graph_test PRIVATE ../core)
 
+# It compares gk's declarations with NCCL's header, and is skipped where there is none.
+target_include_directories(nccl_test PRIVATE ../core)
+target_include_directories(nccl_test SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+set_tests_properties(nccl_test PROPERTIES SKIP_RETURN_CODE 77)
+
 target_compile_definitions(repl_test PRIVATE GK_PROGRAM="$<TARGET_FILE:gk_program>")
 add_dependencies(repl_test gk_program)
 

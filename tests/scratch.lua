@@ -48,7 +48,7 @@ function scratch.folder_per_test()
 end
 
 -- GK_PROGRAM, else build/gk, else gk on the PATH; in a form that works from any folder.
-local function find_program()
+function scratch.program()
   local program = os.getenv("GK_PROGRAM") or lfs.attributes("build/gk") and "build/gk" or "gk"
   return program:find("^[^/].*/") and lfs.currentdir() .. "/" .. program or program
 end
@@ -56,7 +56,7 @@ end
 -- Runs gk with these arguments, after the shell text `before`, and with the text `input` to read.
 -- Returns out, err and status.
 function scratch.run_gk(arguments, before, input)
-  local words = { scratch.quote(find_program()) }
+  local words = { scratch.quote(scratch.program()) }
   for i, argument in ipairs(arguments) do
     words[i + 1] = scratch.quote(argument)
   end

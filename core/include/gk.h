@@ -22,6 +22,7 @@
 #include "gk/attention.h"
 #include "gk/backward.h"
 #include "gk/context.h"
+#include "gk/dist.h"
 #include "gk/elementwise.h"
 #include "gk/files.h"
 #include "gk/groups.h"

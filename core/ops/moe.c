@@ -6,7 +6,11 @@
 //
 // Of the [T k, ...] tensors only h is saved. With p = gathered dy times down, a weight's gradient
 // is the dot product of p and s, so backward has no need of the experts' results.
+//
+// Where the experts are divided among ranks, the sorted rows travel before the products and return
+// after them. Everything between is the same, on the rows that have arrived.
 #include "ops/matmul.h"
+#include "ops/moe_ranks.h"
 #include "ops/products.h"
 #include "ops/routing.h"
 #include "runtime/saved.h"
@@ -18,16 +22,31 @@ enum {
   KEPT_DOWN,
   KEPT_LOGITS,
   KEPT_WEIGHTS,
-  KEPT_H,
-  KEPT_OFFSETS,
-  KEPT_BY_SIZE,
   KEPT_ORDER,
   KEPT_INVERSE,
   KEPT_SOURCE,
+  KEPT_H,  // from here on, as this rank's experts see the rows
+  KEPT_OFFSETS,
+  KEPT_BY_SIZE,
+  KEPT_ROWS,
+  KEPT_ROWS_SOURCE,
+  KEPT_ROWS_INVERSE,
   KEPT_IDS,
   KEPT_COUNTS,
 };
 enum { GRAD_X, GRAD_ROUTER, GRAD_UP, GRAD_DOWN };
+
+typedef struct {
+  gk_gate gate;
+  double balance;
+  uint64_t serial;   // of the forward call, so that all ranks go back through the same one
+  int ranks;         // among which the experts are divided, or 0
+  int64_t counts[];  // the traffic: the rows sent to each rank, then those received
+} moe_params;
+
+static traffic traffic_of(const moe_params *params) {
+  return (traffic){params->counts, params->counts + params->ranks};
+}
 
 // `t` as a contiguous [T, D] of this dtype.
 static gk_tensor *as_tokens(op_frame *op, const gk_tensor *t, gk_dtype dtype) {
@@ -42,18 +61,36 @@ static const gk_tensor *transposed(op_frame *op, const gk_tensor *t) {
                  (int64_t[]){t->stride[1], t->stride[0]});
 }
 
+// Each sorted row's weight, where its expert is.
+static const gk_tensor *row_weights(op_frame *op, const backward_call *call) {
+  const moe_params *params = call->params;
+  const gk_tensor *const *kept = call->tensor;
+  const gk_tensor *weights = op_view(op, kept[KEPT_WEIGHTS], 0, kept[KEPT_ORDER]->shape, NULL);
+  const gk_tensor *order = kept[KEPT_ORDER];
+  if (params->ranks > 0) {
+    weights = op_send_rows(op, traffic_of(params), weights, order);
+    order = kept[KEPT_ROWS_SOURCE];
+  }
+  gk_tensor *sorted = op_temporary(op, GK_F32, order->shape);
+  return op_take_rows(op, sorted, weights, order) ? sorted : NULL;
+}
+
+// What the experts have computed by sorted row, back on the rank of its token.
+static const gk_tensor *at_home(op_frame *op, const backward_call *call, const gk_tensor *rows) {
+  const moe_params *params = call->params;
+  if (params->ranks == 0) return rows;
+  return op_return_rows(op, traffic_of(params), rows, call->tensor[KEPT_ROWS_INVERSE]);
+}
+
 // What the product of dy and down leaves, by sorted row.
 typedef struct {
   gk_tensor *dh, *weighted, *dweights;  // `weighted` is s times the row's weight
 } hidden_gradient;
 
 static hidden_gradient backward_to_hidden(op_frame *op, const gk_tensor *const *kept,
-                                          partition groups, matrix dy) {
+                                          partition groups, matrix dy, const gk_tensor *scale) {
   const gk_tensor *h = kept[KEPT_H];
   int64_t rows = h->shape.size[0], hidden = h->shape.size[1] / 2;
-  gk_tensor *scale = op_temporary(op, GK_F32, SHAPE(rows));
-  op_take_rows(op, scale, op_view(op, kept[KEPT_WEIGHTS], 0, SHAPE(rows), NULL), kept[KEPT_ORDER]);
-
   hidden_gradient g = {op_temporary(op, h->dtype, h->shape),
                        op_temporary(op, h->dtype, SHAPE(rows, hidden)),
                        op_temporary(op, GK_F32, SHAPE(rows, ceil_div(hidden, DOT_COLUMNS)))};
@@ -69,7 +106,7 @@ static hidden_gradient backward_to_hidden(op_frame *op, const gk_tensor *const *
 
 static const gk_tensor *backward_to_logits(op_frame *op, const backward_call *call,
                                            const gk_tensor *dweights) {
-  const gk_moe_options *o = call->params;
+  const moe_params *o = call->params;
   const gk_tensor *const *kept = call->tensor;
   route_gradient g = {.logits = kept[KEPT_LOGITS],
                       .ids = kept[KEPT_IDS],
@@ -83,8 +120,9 @@ static const gk_tensor *backward_to_logits(op_frame *op, const backward_call *ca
   return op_route_backward(op, &g, dlogits) ? dlogits : NULL;
 }
 
-static void backward_to_x(op_frame *op, const gk_tensor *const *kept, partition groups, matrix dh,
-                          const gk_tensor *dlogits, gk_tensor *grad) {
+static void backward_to_x(op_frame *op, const backward_call *call, partition groups, matrix dh,
+                          const gk_tensor *dlogits) {
+  const gk_tensor *const *kept = call->tensor, *grad = call->grad[GRAD_X];
   gk_tensor *dx = as_tokens(op, grad, grad->dtype);
   if (!dx) return;
   const gk_tensor *router = kept[KEPT_ROUTER];
@@ -95,7 +133,7 @@ static void backward_to_x(op_frame *op, const gk_tensor *const *kept, partition 
   gk_tensor *rows = op_temporary(op, dx->dtype, SHAPE(dh.rows, dx->shape.size[1]));
   product p = {dh, op_matrix(op, "up", kept[KEPT_UP]), output_of(rows)};
   op_grouped_product(op, (product_kind){dx->dtype, FORM_NN}, groups, p);
-  op_combine(op, dx, rows, kept[KEPT_INVERSE], NULL, dx);
+  op_combine(op, dx, at_home(op, call, rows), kept[KEPT_INVERSE], NULL, dx);
 }
 
 static void moe_backward(op_frame *op, const backward_call *call) {
@@ -103,28 +141,39 @@ static void moe_backward(op_frame *op, const backward_call *call) {
   gk_tensor *const *grad = call->grad;
   const gk_tensor *x = kept[KEPT_X];
   partition groups = {kept[KEPT_OFFSETS], kept[KEPT_BY_SIZE]};
-  matrix dy = op_gathered(op, "dy", call->dy[0], kept[KEPT_SOURCE]);
-  hidden_gradient hidden = backward_to_hidden(op, kept, groups, dy);
+  const moe_params *params = call->params;
+  const gk_tensor *dy_rows = call->dy[0];
+  if (params->ranks > 0) {
+    OP_AGREE(op, 0, "backward, %s dx, number %" PRIu64, grad[GRAD_X] ? "with" : "without",
+             params->serial);
+    dy_rows =
+        op_send_rows(op, traffic_of(params), as_tokens(op, dy_rows, x->dtype), kept[KEPT_SOURCE]);
+  }
+  matrix dy = op_gathered(op, "dy", dy_rows, kept[KEPT_ROWS_SOURCE]);
+  hidden_gradient hidden = backward_to_hidden(op, kept, groups, dy, row_weights(op, call));
   matrix dh = op_matrix(op, "h", hidden.dh);
-  const gk_tensor *dlogits = backward_to_logits(op, call, hidden.dweights);
+  const gk_tensor *dlogits = backward_to_logits(op, call, at_home(op, call, hidden.dweights));
 
+  // What can run out of memory comes before what adds to the caller's buffers.
+  if (grad[GRAD_X]) backward_to_x(op, call, groups, dh, dlogits);
+  const gk_tensor *tokens = grad[GRAD_ROUTER] ? as_tokens(op, x, kept[KEPT_ROUTER]->dtype) : NULL;
+  if (params->ranks > 0) op_agree(op);
   if (grad[GRAD_DOWN]) {
     op_weight_gradient(op, x->dtype, groups, dy, op_matrix(op, "h", hidden.weighted),
                        grad[GRAD_DOWN], call->add[GRAD_DOWN]);
   }
   if (grad[GRAD_UP]) {
-    op_weight_gradient(op, x->dtype, groups, dh, op_gathered(op, "x", x, kept[KEPT_SOURCE]),
-                       grad[GRAD_UP], call->add[GRAD_UP]);
+    op_weight_gradient(op, x->dtype, groups, dh,
+                       op_gathered(op, "x", kept[KEPT_ROWS], kept[KEPT_ROWS_SOURCE]), grad[GRAD_UP],
+                       call->add[GRAD_UP]);
   }
   if (grad[GRAD_ROUTER]) {
-    op_matmul(op, grad[GRAD_ROUTER], transposed(op, dlogits),
-              as_tokens(op, x, kept[KEPT_ROUTER]->dtype), call->add[GRAD_ROUTER]);
+    op_matmul(op, grad[GRAD_ROUTER], transposed(op, dlogits), tokens, call->add[GRAD_ROUTER]);
   }
-  if (grad[GRAD_X]) backward_to_x(op, kept, groups, dh, dlogits, grad[GRAD_X]);
 }
 
 static bool check_layer(op_frame *op, const gk_tensor *x, const gk_tensor *router,
-                        const gk_tensor *up, const gk_tensor *down) {
+                        const gk_tensor *up, const gk_tensor *down, gk_parallel parallel) {
   if (!op_input(op, "x", x, FLOAT_TYPES) ||
       !op_input(op, "router", router, TYPE(GK_F32) | TYPE(x->dtype)) ||
       !op_input(op, "up", up, FLOAT_TYPES) || !op_input(op, "down", down, FLOAT_TYPES) ||
@@ -135,9 +184,10 @@ static bool check_layer(op_frame *op, const gk_tensor *x, const gk_tensor *route
   }
   int64_t experts = router->shape.size[0], width = shape_last(x->shape);
   int64_t hidden = down->shape.size[2];
+  int64_t own = parallel == GK_PARALLEL_EXPERTS ? op_own_experts(op, experts) : experts;
   return op_shape(op, "router", router, SHAPE(experts, width)) &&
-         op_shape(op, "down", down, SHAPE(experts, width, hidden)) &&
-         op_shape(op, "up", up, SHAPE(experts, 2 * hidden, width));
+         op_shape(op, "down", down, SHAPE(own, width, hidden)) &&
+         op_shape(op, "up", up, SHAPE(own, 2 * hidden, width));
 }
 
 typedef struct {
@@ -163,14 +213,26 @@ static bool route_tokens(op_frame *op, const gk_tensor *x, const gk_tensor *rout
          op_sort(op, "ids", r->ids, experts, top_k, &r->sorted);
 }
 
-// Each sorted row's result from its expert. `h` receives the first product, unless it is NULL.
-static const gk_tensor *run_experts(op_frame *op, const gk_tensor *x, const gk_tensor *up,
-                                    const gk_tensor *down, const sorted_ids *sorted, gk_tensor *h) {
+// The rows for this rank's experts: x itself, or what has arrived from all ranks.
+typedef struct {
+  const gk_tensor *x;
+  sorted_ids sorted;
+  traffic plan;  // if they have travelled
+  gk_tensor *h;  // receives the first product, unless it is NULL
+} expert_work;
+
+// Each sorted row's result from its expert.
+static const gk_tensor *run_experts(op_frame *op, const gk_tensor *up, const gk_tensor *down,
+                                    expert_work *work, bool saves) {
+  if (!op_ok(op)) return NULL;
+  const gk_tensor *x = work->x;
+  const sorted_ids *sorted = &work->sorted;
   int64_t rows = sorted->source->shape.size[0];
+  work->h = saves ? op_temporary(op, x->dtype, SHAPE(rows, up->shape.size[1])) : NULL;
   gk_tensor *s = op_temporary(op, x->dtype, SHAPE(rows, down->shape.size[2]));
   product first = {op_gathered(op, "x", x, sorted->source), op_matrix(op, "up", up), output_of(s)};
   first.out.n = (int32_t)up->shape.size[1];
-  first.out.raw = data_or_null(h);
+  first.out.raw = data_or_null(work->h);
   op_grouped_product(op, (product_kind){x->dtype, FORM_NT, EPILOGUE_SWIGLU}, sorted->partition,
                      first);
 
@@ -180,21 +242,69 @@ static const gk_tensor *run_experts(op_frame *op, const gk_tensor *x, const gk_t
   return results;
 }
 
-static void save_routing(op_frame *op, const routing *r, const gk_tensor *h, int64_t top_k) {
+static const gk_tensor *visit_experts(op_frame *op, const gk_tensor *up, const gk_tensor *down,
+                                      const routing *r, expert_work *work, bool saves) {
+  if (!op_plan_traffic(op, r->sorted.sizes, &work->plan, &work->sorted)) return NULL;
+  work->x = op_send_rows(op, work->plan, as_tokens(op, work->x, up->dtype), r->sorted.source);
+  const gk_tensor *results = run_experts(op, up, down, work, saves);
+  return op_return_rows(op, work->plan, results, work->sorted.inverse);
+}
+
+typedef struct {
+  const gk_tensor *counts, *loss;
+  double factor;  // on the loss's gradient
+} balance;
+
+static balance measure_balance(op_frame *op, const routing *r, int64_t top_k, bool pools) {
   gk_tensor *loss = op_temporary(op, GK_F32, SCALAR_SHAPE);
-  op_balance_loss(op, r->logits, r->sorted.sizes, top_k, loss);
+  if (!pools) {
+    op_balance_loss(op, r->logits, r->sorted.sizes, top_k, 1, loss);
+    return (balance){r->sorted.sizes, loss, 1};
+  }
+  gk_tensor *counts = op_temporary(op, GK_I32, r->sorted.sizes->shape);
+  return (balance){counts, loss,
+                   op_pooled_balance(op, r->logits, r->sorted.sizes, top_k, counts, loss)};
+}
+
+static bool start_saving(op_frame *op, gk_saved **saved, gk_gate gate, double weight,
+                         traffic plan) {
+  moe_params fixed = {gate, weight};
+  if (!plan.sent) return op_save(op, saved, moe_backward, &fixed, sizeof fixed);
+  job *j = op->cx->job;
+  fixed.ranks = j->place.size;
+  fixed.serial = j->agreements;
+  size_t each = (size_t)fixed.ranks * sizeof *plan.sent;
+  moe_params *params = op_host_memory(op, sizeof fixed + 2 * each, 1);
+  if (!params) return false;
+  *params = fixed;
+  memcpy(params->counts, plan.sent, each);
+  memcpy(params->counts + fixed.ranks, plan.received, each);
+  return op_save(op, saved, moe_backward, params, sizeof fixed + 2 * each);
+}
+
+static void save_routing(op_frame *op, const routing *r, const expert_work *work, balance b) {
   const gk_tensor *own[] = {r->logits,
                             r->weights,
-                            h,
-                            r->sorted.offsets,
-                            r->sorted.partition.by_size,
                             r->sorted.order,
                             r->sorted.inverse,
-                            r->sorted.source};
+                            r->sorted.source,
+                            work->h,
+                            work->sorted.offsets,
+                            work->sorted.partition.by_size,
+                            work->x,
+                            work->sorted.source,
+                            work->sorted.inverse};
   for (size_t i = 0; i < sizeof own / sizeof own[0]; i++) save_tensor(op, "the routing", own[i]);
   save_by_product(op, "ids", r->ids);
-  save_by_product(op, "counts", r->sorted.sizes);
-  save_report(op, "balance_loss", loss);
+  save_by_product(op, "counts", b.counts);
+  save_report(op, "balance_loss", b.loss);
+}
+
+static bool check_options(op_frame *op, const gk_tensor *router, int64_t top_k, gk_moe_options o) {
+  return op_check_router(op, router->shape.size[0], top_k, o.gate) &&
+         OP_REQUIRE(op, isfinite(o.balance), "balance must be finite, got %g", o.balance) &&
+         OP_REQUIRE(op, (unsigned)o.parallel <= GK_PARALLEL_EXPERTS,
+                    "parallel is %d, which is no gk_parallel", (int)o.parallel);
 }
 
 gk_status gk_moe(gk_context *cx, const gk_tensor *x, const gk_tensor *router, const gk_tensor *up,
@@ -202,20 +312,30 @@ gk_status gk_moe(gk_context *cx, const gk_tensor *x, const gk_tensor *router, co
                  gk_saved **saved) {
   op_frame op = op_begin(cx, "moe");
   gk_moe_options o = options ? *options : (gk_moe_options){0};
+  bool divides = o.parallel == GK_PARALLEL_EXPERTS;
+  bool is_collective = divides || (o.parallel == GK_PARALLEL_DATA && saved);
   routing r;
-  if (!check_layer(&op, x, router, up, down) ||
-      !op_check_router(&op, router->shape.size[0], top_k, o.gate) ||
-      !OP_REQUIRE(&op, isfinite(o.balance), "balance must be finite, got %g", o.balance) ||
-      !route_tokens(&op, x, router, top_k, o.gate, &r)) {
-    return op_end(&op);
+  bool is_routed = check_layer(&op, x, router, up, down, o.parallel) &&
+                   check_options(&op, router, top_k, o) &&
+                   route_tokens(&op, x, router, top_k, o.gate, &r);
+  if (is_collective) {
+    OP_AGREE(&op, 0, "%s%s, %s router %s, hidden %" PRId64 ", top_k %" PRId64 ", on %s",
+             saved ? "forward, " : "", divides ? "experts" : "data", gk_dtype_name(x->dtype),
+             SHAPE_TEXT(router->shape), down->shape.size[2], top_k, device_kind_name(op.device));
+    is_collective = op_transport(&op) != TRANSPORT_LOCAL;
+    if (!op_ok(&op)) op_agree(&op);
   }
-  gk_shape h_shape = SHAPE(gk_tensor_numel(r.ids), up->shape.size[1]);
-  gk_tensor *h = saved ? op_temporary(&op, x->dtype, h_shape) : NULL;
-  const gk_tensor *results = run_experts(&op, x, up, down, &r.sorted, h);
+  if (!is_routed || !op_ok(&op)) return op_end(&op);
+
+  expert_work work = {x, r.sorted};
+  const gk_tensor *results = divides && is_collective
+                                 ? visit_experts(&op, up, down, &r, &work, saved)
+                                 : run_experts(&op, up, down, &work, saved);
   gk_tensor *out = op_result(&op, "y", y, x->dtype, x->shape);
   op_combine(&op, out, results, r.sorted.inverse, r.weights, NULL);
 
-  if (op_save(&op, saved, moe_backward, &o, sizeof o)) {
+  balance b = saved ? measure_balance(&op, &r, top_k, is_collective) : (balance){0};
+  if (saved && start_saving(&op, saved, o.gate, o.balance * b.factor, work.plan)) {
     const gk_tensor *arguments[] = {x, router, up, down};
     static const char *const names[] = {"x", "router", "up", "down"};
     save_result(&op, out);
@@ -223,7 +343,8 @@ gk_status gk_moe(gk_context *cx, const gk_tensor *x, const gk_tensor *router, co
       (i == GRAD_X ? save_gradient : save_weight_gradient)(&op, names[i], arguments[i]);
       save_tensor(&op, names[i], arguments[i]);
     }
-    save_routing(&op, &r, h, top_k);
+    save_routing(&op, &r, &work, b);
   }
+  if (is_collective) op_agree(&op);
   return op_end(&op);
 }

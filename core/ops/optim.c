@@ -1,7 +1,7 @@
 // AdamW and SGD. Everything that can fail comes before the one kernel that writes.
 #include <stdlib.h>
 
-#include "runtime/op.h"
+#include "dist/transfer.h"
 
 // A strided tensor is updated in a contiguous copy, which is then written back.
 typedef struct {
@@ -116,6 +116,25 @@ static bool check_rule(op_frame *op, const update_rule *rule) {
          OP_REQUIRE(op, rule->clip >= 0, "clip must be at least 0, got %g", rule->clip);
 }
 
+// The squared norm of the gradients that every rank has, and that of the divided ones over all
+// ranks. Each rank gets the same bits, so that their copies of a parameter stay alike. NULL if no
+// parameter is divided.
+static const double *pooled_squares(op_frame *op, const gk_parameter *parameters,
+                                    const parameter_arrays *arrays, int count) {
+  int divided = 0;
+  for (int i = 0; i < count; i++) divided += parameters[i].divided;
+  if (divided == 0) return NULL;
+  int whole = count - divided, next[2] = {0, whole};
+  parameter_arrays *sorted = op_host_memory(op, (size_t)count, sizeof *sorted);
+  for (int i = 0; i < count && sorted; i++) sorted[next[parameters[i].divided]++] = arrays[i];
+  gk_tensor *squares = op_temporary(op, GK_F64, SHAPE(2));
+  gk_tensor *pooled = op_view(op, squares, 1, SCALAR_SHAPE, NULL);
+  OP_RUN(op, grad_squares, sorted, whole, squares->data);
+  OP_RUN(op, grad_squares, sorted + whole, divided, pooled->data);
+  OP_AGREE(op, 0, "%d divided parameters on %s", divided, device_kind_name(op->device));
+  return op_all_reduce(op, pooled, GK_SUM) ? squares->data : NULL;
+}
+
 static gk_status take_step(gk_context *cx, const gk_parameter *parameters, int count,
                            const gk_optimizer_state *state, update_rule rule) {
   step_frame step = {op_begin(cx, rule.adam ? "AdamW" : "SGD")};
@@ -130,7 +149,9 @@ static gk_status take_step(gk_context *cx, const gk_parameter *parameters, int c
     arrays[i] = prepare(&step, &parameters[i], &rule);
     if (!op_ok(op)) blame(op, i, count);
   }
-  if (check_distinct(op, parameters, count)) OP_RUN(op, optimizer_step, arrays, count, rule);
+  check_distinct(op, parameters, count);
+  const double *squares = rule.clip > 0 ? pooled_squares(op, parameters, arrays, count) : NULL;
+  OP_RUN(op, optimizer_step, arrays, count, rule, squares);
   for (int64_t i = 0; i < step.staged_count; i++) {
     op_copy(op, step.staged[i].tensor, step.staged[i].copy);
   }

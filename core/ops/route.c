@@ -44,9 +44,9 @@ bool op_route(op_frame *op, const gk_tensor *logits, gk_gate gate, gk_tensor *id
 }
 
 bool op_balance_loss(op_frame *op, const gk_tensor *logits, const gk_tensor *counts, int64_t top_k,
-                     gk_tensor *loss) {
+                     double factor, gk_tensor *loss) {
   return OP_RUN(op, balance_loss, .logits = logits_of(logits), .counts = counts->data,
-                .scale = balance_scale(logits, top_k), .loss = loss->data);
+                .scale = (float)factor * balance_scale(logits, top_k), .loss = loss->data);
 }
 
 bool op_route_backward(op_frame *op, const route_gradient *g, gk_tensor *dlogits) {
@@ -126,7 +126,7 @@ gk_status gk_balance_loss(gk_context *cx, const gk_tensor *logits, const gk_tens
     return op_end(&op);
   }
   gk_tensor *out = op_result(&op, "loss", loss, GK_F32, SCALAR_SHAPE);
-  op_balance_loss(&op, op_contiguous(&op, logits), sorted.sizes, top_k, out);
+  op_balance_loss(&op, op_contiguous(&op, logits), sorted.sizes, top_k, 1, out);
   if (op_save(&op, saved, balance_loss_backward, &top_k, sizeof top_k)) {
     save_result(&op, out);
     save_gradient(&op, "logits", logits);

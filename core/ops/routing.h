@@ -17,9 +17,9 @@ bool op_check_router(op_frame *op, int64_t experts, int64_t top_k, gk_gate gate)
 bool op_route(op_frame *op, const gk_tensor *logits, gk_gate gate, gk_tensor *ids,
               gk_tensor *weights);
 
-// `counts` is i32 [E], and `loss` an f32 scalar.
+// `counts` is i32 [E], and `loss` an f32 scalar, which gets `factor` times the loss.
 bool op_balance_loss(op_frame *op, const gk_tensor *logits, const gk_tensor *counts, int64_t top_k,
-                     gk_tensor *loss);
+                     double factor, gk_tensor *loss);
 
 typedef struct {
   const gk_tensor *logits, *ids, *weights;  // as op_route left them

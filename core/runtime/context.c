@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "dist/job.h"
+
 const char *gk_version(void) {
   return GK_VERSION;
 }
@@ -26,6 +28,7 @@ gk_context *gk_context_retain(gk_context *cx) {
 
 void gk_context_release(gk_context *cx) {
   if (!cx || atomic_fetch_sub(&cx->references, 1) > 1) return;
+  job_close(cx->job);
   for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
     if (cx->devices[slot]) device_close(cx->devices[slot]);
   }

@@ -18,6 +18,8 @@ typedef struct {
   bool is_timing;
 } device;
 
+typedef struct job job;
+
 struct gk_context {
   atomic_int references;
   device *devices[DEVICE_SLOTS];  // the CPU, then the GPUs; each is opened on first use
@@ -28,6 +30,7 @@ struct gk_context {
   atomic_size_t lent_bytes;
   gk_graph *recording;
   uint64_t recordings;  // numbers the graphs
+  job *job;             // from the first use of gk/dist.h
   const char *path;
   char message[1024];
 };

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "runtime/context.h"
+#include "runtime/launcher.h"
 
 static const char *const DEVICE_NAMES[DEVICE_SLOTS] = {
     "cpu",    "cuda",   "cuda:1",  "cuda:2",  "cuda:3",  "cuda:4",  "cuda:5",  "cuda:6", "cuda:7",
@@ -135,12 +136,21 @@ gk_status gk_set_stream(gk_context *cx, gk_device id, void *stream) {
                       gk_device_name(id));
 }
 
-int gk_gpu_count(gk_context *cx) {
-  device *first;
-  if (context_device(cx, (gk_device){GK_CUDA, 0}, &first) != GK_OK) return 0;
+static int count_gpus(void) {
   char why[512];
-  int count = first->backend->count(why, sizeof why);
+  int count = cuda_backend()->count(why, sizeof why);
   return count < MAX_GPUS ? count : MAX_GPUS;
+}
+
+// The ranks of one machine take its GPUs in turn.
+static gk_device own_gpu(int count) {
+  return (gk_device){GK_CUDA, count > 0 ? find_launcher().local_rank % count : 0};
+}
+
+int gk_gpu_count(gk_context *cx) {
+  device *own;
+  int count = count_gpus();
+  return context_device(cx, own_gpu(count), &own) == GK_OK ? count : 0;
 }
 
 gk_status gk_set_default_device(gk_context *cx, gk_device id) {
@@ -157,9 +167,8 @@ static gk_status choose_default(gk_context *cx) {
   const char *name = getenv("GK_DEVICE");
   gk_device id = {GK_CPU, 0};
   if (!name || !*name) {
-    char why[512];
-    if (cuda_backend()->count(why, sizeof why) > 0) id.kind = GK_CUDA;
-    return gk_set_default_device(cx, id);
+    int count = count_gpus();
+    return gk_set_default_device(cx, count > 0 ? own_gpu(count) : id);
   }
   gk_status status = gk_device_parse(cx, name, &id);
   if (status == GK_OK) status = gk_set_default_device(cx, id);

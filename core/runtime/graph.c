@@ -1,7 +1,7 @@
 // Recording ops as a graph, and replaying it.
 #include <stdlib.h>
 
-#include "runtime/tensor.h"
+#include "dist/job.h"
 
 typedef struct {
   storage *storage;
@@ -13,13 +13,17 @@ struct gk_graph {
   uint64_t number;
   pool *pool;
   void *runnable;
-  bool has_run;
+  bool has_run, has_collective;
   held_storage *held;  // what its ops touched outside the pool
   size_t count, capacity;
 };
 
 device *graph_device(const gk_graph *graph) {
   return graph->device;
+}
+
+void graph_note_collective(gk_graph *graph) {
+  graph->has_collective = true;
 }
 
 bool graph_hold(gk_graph *graph, storage *s, bool written) {
@@ -119,10 +123,12 @@ gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
   if (cx->recording) {
     return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph cannot run inside a recording");
   }
+  gk_status status = graph->has_collective ? agree_on_replay(cx) : GK_OK;
+  if (status != GK_OK) return status;
   count_writes(graph);
   device *dev = graph->device;
   dev->backend->enter(dev->queue);
-  gk_status status = dev->backend->graph_launch(dev->queue, graph->runnable);
+  status = dev->backend->graph_launch(dev->queue, graph->runnable);
   dev->backend->leave(dev->queue);
   return device_status(dev, "capture", status);
 }

@@ -42,6 +42,7 @@ typedef struct {
   device *device;
   const char *device_source;  // the argument that set the device
   bool copies_results;        // some destination is written only at the end
+  bool ranks_know;            // of the failure, in a collective
   int count, capacity;
   held_tensor inline_held[INLINE_HELD], *spilled;
   block *blocks;  // the kernels' scratch memory

@@ -66,4 +66,7 @@ bool tensors_coincide(const gk_tensor *a, const gk_tensor *b);
 bool graph_hold(gk_graph *graph, storage *s, bool written);
 device *graph_device(const gk_graph *graph);
 
+// Makes the ranks agree before each replay of the graph.
+void graph_note_collective(gk_graph *graph);
+
 #endif

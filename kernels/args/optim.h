@@ -27,13 +27,21 @@ typedef struct {
   const parameter_arrays *parameters;
   int count;
   update_rule rule;
+  const double *squares;  // on the device: two parts of the squared norm. NULL to measure it here
 } optimizer_step_args;
+
+// The sum of the squares of all gradients.
+typedef struct {
+  const parameter_arrays *parameters;
+  int count;
+  double *sum;
+} grad_squares_args;
 
 typedef struct {
   const parameter_arrays *parameters;
   int count;
 } zero_grad_args;
 
-#define OPTIM_KERNELS(X) X(optimizer_step) X(zero_grad)
+#define OPTIM_KERNELS(X) X(optimizer_step) X(grad_squares) X(zero_grad)
 
 #endif

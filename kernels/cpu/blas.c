@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "cpu/cpu.h"
+#include "symbol.h"
 
 #define LIBRARY "libopenblas.so.0"
 
@@ -25,12 +26,6 @@ struct cpu_blas {
   int host_threads;  // to put back when the kernel ends, or 0
 };
 
-static bool find(void *library, const char *name, void *function) {
-  void *address = dlsym(library, name);
-  memcpy(function, &address, sizeof address);
-  return address != NULL;
-}
-
 // Returns the count that it replaced, or 0. The OpenMP build needs no help, and setting its count
 // would set gk's own.
 static int use_one_thread(const cpu_blas *blas) {
@@ -44,10 +39,10 @@ static int use_one_thread(const cpu_blas *blas) {
 static bool load(cpu_blas *blas) {
   void *loaded = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
   void *library = loaded ? loaded : dlopen(LIBRARY, RTLD_LAZY);
-  bool complete = library && find(library, "cblas_sgemm", &blas->sgemm) &&
-                  find(library, "openblas_get_parallel", &blas->get_parallel) &&
-                  find(library, "openblas_get_num_threads", &blas->get_threads) &&
-                  find(library, "openblas_set_num_threads", &blas->set_threads);
+  bool complete = library && find_symbol(library, "cblas_sgemm", &blas->sgemm) &&
+                  find_symbol(library, "openblas_get_parallel", &blas->get_parallel) &&
+                  find_symbol(library, "openblas_get_num_threads", &blas->get_threads) &&
+                  find_symbol(library, "openblas_set_num_threads", &blas->set_threads);
   if (complete && !loaded) use_one_thread(blas);
   return complete;
 }

@@ -81,14 +81,24 @@ VECTORISED static void update_span(parameter_arrays p, int64_t position, void *s
   store_span(p.value, p.dtype, 1, weight, p.count);
 }
 
-gk_status cpu_optimizer_step(queue *q, const optimizer_step_args *args) {
-  double squares = 0;
+gk_status cpu_grad_squares(queue *q, const grad_squares_args *args) {
+  *args->sum = 0;
   int64_t spans = total_spans(args->parameters, args->count);
-  if (args->rule.clip > 0 && spans > 0) {
+  if (spans > 0) {
     double *sums = queue_scratch(q, (size_t)spans * sizeof *sums);
     if (!sums) return GK_ERROR_MEMORY;
     for_each_parameter_span(args->parameters, args->count, square_span, sums);
-    for (int64_t i = 0; i < spans; i++) squares += sums[i];
+    for (int64_t i = 0; i < spans; i++) *args->sum += sums[i];
+  }
+  return GK_OK;
+}
+
+gk_status cpu_optimizer_step(queue *q, const optimizer_step_args *args) {
+  double squares = args->squares ? args->squares[0] + args->squares[1] : 0;
+  if (args->rule.clip > 0 && !args->squares) {
+    gk_status status =
+        cpu_grad_squares(q, &(grad_squares_args){args->parameters, args->count, &squares});
+    if (status != GK_OK) return status;
   }
   update_plan plan = plan_update(&args->rule, squares);
   if (!plan.skip) for_each_parameter_span(args->parameters, args->count, update_span, &plan);

@@ -57,6 +57,7 @@ gk_status describe(cuda_queue *cuda) {
   cudaDeviceProp properties;
   TRY(cuda_check(q, cudaGetDeviceProperties(&properties, cuda->index)));
   snprintf(q->model, sizeof q->model, "%s", properties.name);
+  memcpy(q->identity, properties.uuid.bytes, sizeof q->identity);
   q->processors = properties.multiProcessorCount;
   q->capability = properties.major * 10 + properties.minor;
   q->capacity = properties.totalGlobalMem;

@@ -51,11 +51,21 @@ __global__ void sum_squares(const __grid_constant__ parameter_batch batch, doubl
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
-__global__ void __launch_bounds__(PLAN_THREADS)
-    make_plan(update_rule rule, const double *sums, int64_t count, update_plan *plan) {
+__device__ double total_of(const double *sums, int64_t count) {
   double sum = 0;
   GRID_LOOP(i, count) sum += sums[i];
-  sum = block_fold(sum, fold_sum());
+  return block_fold(sum, fold_sum());
+}
+
+__global__ void __launch_bounds__(PLAN_THREADS)
+    add_up(const double *sums, int64_t count, double *total) {
+  double sum = total_of(sums, count);
+  if (threadIdx.x == 0) *total = sum;
+}
+
+__global__ void __launch_bounds__(PLAN_THREADS)
+    make_plan(update_rule rule, const double *sums, int64_t count, update_plan *plan) {
+  double sum = total_of(sums, count);
   if (threadIdx.x == 0) *plan = plan_update(&rule, sum);
 }
 
@@ -115,27 +125,43 @@ gk_status for_each_batch(const parameter_arrays *parameters, int count, Run run)
   return GK_OK;
 }
 
+// Each chunk's sum of squares.
+struct chunk_sums {
+  const double *data;
+  int64_t count;
+};
+
+gk_status square_chunks(queue *q, const parameter_arrays *parameters, int count, chunk_sums *out) {
+  int64_t total = 0;
+  for (int i = 0; i < count; i++) total += ceil_div(parameters[i].count, CHUNK);
+  auto *sums = static_cast<double *>(queue_scratch(q, max64(total, 1) * sizeof(double)));
+  if (!sums) return GK_ERROR_MEMORY;
+  *out = {sums, total};
+  return for_each_batch(parameters, count,
+                        [&](const parameter_batch &batch, int64_t chunks, int64_t before) {
+                          return launch(q, sum_squares, {chunks, THREADS}, batch, sums + before);
+                        });
+}
+
 }  // namespace
 
-gk_status cuda_optimizer_step(queue *q, const optimizer_step_args *args) {
-  int64_t summed = 0;
-  for (int i = 0; i < args->count && args->rule.clip > 0; i++) {
-    summed += ceil_div(args->parameters[i].count, CHUNK);
-  }
-  auto *sums =
-      static_cast<double *>(queue_scratch(q, summed * sizeof(double) + sizeof(update_plan)));
-  if (!sums) return GK_ERROR_MEMORY;
-  auto *plan = reinterpret_cast<update_plan *>(sums + summed);
+gk_status cuda_grad_squares(queue *q, const grad_squares_args *args) {
+  chunk_sums sums;
+  TRY(square_chunks(q, args->parameters, args->count, &sums));
+  return launch(q, add_up, {1, PLAN_THREADS}, sums.data, sums.count, args->sum);
+}
 
-  auto square = [&](const parameter_batch &batch, int64_t chunks, int64_t before) {
-    return launch(q, sum_squares, {chunks, THREADS}, batch, sums + before);
-  };
-  auto apply = [&](const parameter_batch &batch, int64_t chunks, int64_t) {
-    return launch(q, update, {chunks, THREADS}, batch, plan);
-  };
-  if (summed > 0) TRY(for_each_batch(args->parameters, args->count, square));
-  TRY(launch(q, make_plan, {1, PLAN_THREADS}, args->rule, sums, summed, plan));
-  return for_each_batch(args->parameters, args->count, apply);
+gk_status cuda_optimizer_step(queue *q, const optimizer_step_args *args) {
+  auto *plan = static_cast<update_plan *>(queue_scratch(q, sizeof(update_plan)));
+  if (!plan) return GK_ERROR_MEMORY;
+  chunk_sums sums = {args->squares, args->squares ? 2 : 0};
+  if (args->rule.clip > 0 && !args->squares)
+    TRY(square_chunks(q, args->parameters, args->count, &sums));
+  TRY(launch(q, make_plan, {1, PLAN_THREADS}, args->rule, sums.data, sums.count, plan));
+  return for_each_batch(args->parameters, args->count,
+                        [&](const parameter_batch &batch, int64_t chunks, int64_t) {
+                          return launch(q, update, {chunks, THREADS}, batch, plan);
+                        });
 }
 
 gk_status cuda_zero_grad(queue *q, const zero_grad_args *args) {

@@ -24,6 +24,7 @@ typedef struct handle handle;
 // One per Lua state.
 typedef struct {
   gk_context *cx;
+  bool made_context;            // and is therefore the one to leave its job
   size_t survived;              // tensor bytes after the last full collection
   size_t handles, handle_mark;  // handles not yet collected, and how many call for a collection
   bool recording;               // a graph
@@ -85,6 +86,7 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b);
   X(attention)      \
   X(hashing)        \
   X(matmul)         \
+  X(dist)           \
   X(optim)          \
   X(groups) X(routing) X(products) X(layout) X(sparse) X(sparse_matmul) X(sparse_rows) X(files)
 #define DECLARE_FAMILY(name) void open_##name(const tables *t);

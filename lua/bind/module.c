@@ -19,6 +19,7 @@ module_state *module_of(lua_State *L) {
 static int close_state(lua_State *L) {
   module_state *module = lua_touserdata(L, 1);
   if (module->recording) gk_capture_end(module->cx, NULL);  // a script may exit while it records
+  if (module->made_context && module->cx) gk_dist_leave(module->cx);
   gk_context_release(module->cx);
   module->cx = NULL;
   return 0;
@@ -26,7 +27,7 @@ static int close_state(lua_State *L) {
 
 static void create_state(lua_State *L, gk_context *cx) {
   module_state *module = lua_newuserdatauv(L, sizeof *module, 0);
-  *module = (module_state){0};
+  *module = (module_state){.made_context = !cx};
   lua_createtable(L, 0, 1);
   lua_pushcfunction(L, close_state);
   lua_setfield(L, -2, "__gc");

@@ -21,6 +21,14 @@ static double number_field(call *c, int table, const char *name) {
   return value;
 }
 
+static bool flag_field(call *c, int table, const char *name) {
+  lua_pushstring(c->L, name);
+  lua_rawget(c->L, table);
+  bool is_set = lua_toboolean(c->L, -1);
+  lua_pop(c->L, 1);
+  return is_set;
+}
+
 // Pushes a userdata that holds the list.
 static gk_parameter *arg_parameters(call *c, int index, int *count) {
   lua_State *L = c->L;
@@ -36,11 +44,10 @@ static gk_parameter *arg_parameters(call *c, int index, int *count) {
                              .grad = tensor_field(c, entry, "grad"),
                              .master = tensor_field(c, entry, "master"),
                              .momentum = tensor_field(c, entry, "momentum"),
-                             .variance = tensor_field(c, entry, "variance")};
-    lua_pushliteral(L, "no_decay");
-    lua_rawget(L, entry);
-    list[i].no_decay = lua_toboolean(L, -1);
-    lua_pop(L, 2);
+                             .variance = tensor_field(c, entry, "variance"),
+                             .no_decay = flag_field(c, entry, "no_decay"),
+                             .divided = flag_field(c, entry, "divided")};
+    lua_pop(L, 1);
   }
   return list;
 }

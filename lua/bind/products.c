@@ -45,13 +45,18 @@ static int gmm(call *c) {
   return c->results;
 }
 
+static gk_parallel arg_parallel(call *c, int index, const char *name) {
+  return (gk_parallel)(GK_PARALLEL_DATA + arg_choice(c, index, name, NAMES("data", "experts")));
+}
+
 static int moe(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x"), *router = arg_tensor(c, 2, "router");
   const gk_tensor *up = arg_tensor(c, 3, "up"), *down = arg_tensor(c, 4, "down");
-  int at = arg_options(c, 5, NAMES("top_k", "gate", "balance"));
+  int at = arg_options(c, 5, NAMES("top_k", "gate", "balance", "parallel"));
   int64_t top_k = arg_integer(c, at, "top_k");
   gk_moe_options options = {OR_DEFAULT(arg_gate, c, at + 1, "gate", GK_GATE_SOFTMAX),
-                            OR_DEFAULT(arg_number, c, at + 2, "balance", 0)};
+                            OR_DEFAULT(arg_number, c, at + 2, "balance", 0),
+                            OR_DEFAULT(arg_parallel, c, at + 3, "parallel", GK_PARALLEL_NONE)};
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_moe(c->cx, x, router, up, down, top_k, &options, y, saved));

@@ -10,7 +10,7 @@ local WIDTH = 80
 
 local INTRODUCTION = [[
 help(gk.gmm)    a function or op: its signature, shapes, options and an example
-help(gk)        what a module has; also gk.sparse, gk.layout, gk.nn and gk.optim
+help(gk)        what a module has; also gk.sparse, gk.layout, gk.nn, gk.optim, gk.dist
 help(x)         the methods of a tensor, layout or layer; help(x.reshape) for one
 help("Dtype")   a type, or anything above, by name
 

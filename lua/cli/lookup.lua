@@ -14,6 +14,7 @@ local function holders()
   local list = {
     { "gk", gk },
     { "gk.sparse", gk.sparse },
+    { "gk.dist", gk.dist },
     { "gk.layout", gk.layout },
     { "gk.Tensor", gk.empty({ 0 }, { device = "cpu" }) },
     { "gk.Sparse", registry["gk.Sparse"].__index },

@@ -10,12 +10,31 @@
 #include "options.h"
 #include "parts.h"
 
+// This process's place among the ranks of a launcher's job. A rank that fails ends them all.
+static gk_dist_info place = {.size = 1};
+
+// Joining at the start lets the others notice even a rank that ends before its first collective.
+// If it fails, the first use of gk.dist says why.
+static void join_job(lua_State *L) {
+  if (gk_dist_join(gk_lua_context(L), &place) != GK_OK || place.size == 1) return;
+  setenv("GK_ALONE", "1", 1);        // for a gk that the script starts, which is no rank
+  setvbuf(stdout, NULL, _IOLBF, 0);  // or a rank that is ended loses what it has printed
+}
+
+static void end_job(lua_State *L, int exit_status) {
+  if (place.size == 1) return;
+  fflush(NULL);
+  gk_dist_abort(gk_lua_context(L), exit_status);
+}
+
 // Prints and pops the message of a failed call. Returns whether the call succeeded.
 static bool report(lua_State *L, int status) {
   if (status == LUA_OK) return true;
   const char *message = lua_tostring(L, -1);
   fflush(stdout);  // keeps the order where both streams go to one place
-  fprintf(stderr, "gk: %s\n", message ? message : "an error with no message");
+  char rank[32] = "";
+  if (place.size > 1) snprintf(rank, sizeof rank, "rank %d: ", place.rank);
+  fprintf(stderr, "gk: %s%s\n", rank, message ? message : "an error with no message");
   lua_pop(L, 1);
   return false;
 }
@@ -48,13 +67,12 @@ static bool finish(lua_State *L) {
 // os.exit, with the same last checks before a successful end. Upvalue: the original.
 static int checked_exit(lua_State *L) {
   lua_settop(L, 2);
-  bool succeeds = lua_isboolean(L, 1) ? lua_toboolean(L, 1) : luaL_optinteger(L, 1, 0) == 0;
+  int status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
+  if (status == EXIT_SUCCESS && !finish(L)) status = EXIT_FAILURE;
+  if (status != EXIT_SUCCESS) end_job(L, status);
+  if (!lua_toboolean(L, 2)) gk_dist_leave(gk_lua_context(L));  // closing the state does it too
   lua_pushvalue(L, lua_upvalueindex(1));
-  if (succeeds && !finish(L)) {
-    lua_pushboolean(L, false);
-  } else {
-    lua_pushvalue(L, 1);
-  }
+  lua_pushinteger(L, status);
   lua_pushvalue(L, 2);
   lua_call(L, 2, 0);
   return 0;
@@ -159,6 +177,7 @@ static bool run_part(lua_State *L, const char *name) {
 static bool run_command_line(lua_State *L, const command_line *line) {
   open_libraries(L, line);
   set_arg(L, line);
+  join_job(L);
   const flag *device = find_flag(line, FLAG_DEVICE);
   if (device && !call_gk(L, "set_device", device->value)) return false;
   bool wants_info = find_flag(line, FLAG_INFO) != NULL;
@@ -187,6 +206,7 @@ static bool interpret(command_line *line) {
   lua_pushcfunction(L, protected_run);
   lua_pushlightuserdata(L, line);
   bool succeeded = report(L, lua_pcall(L, 1, 1, 0)) && lua_toboolean(L, -1);
+  if (!succeeded) end_job(L, EXIT_FAILURE);
   lua_close(L);
   return succeeded;
 }

@@ -5,6 +5,7 @@ local gk, internal = ...
 ---@type table<string, string> a field of gk, and the file under lua/gk that returns it
 local PARTS = {
   capture = "capture",
+  dist = "dist",
   gradcheck = "gradcheck",
   layout = "layout/init",
   nn = "nn/init",

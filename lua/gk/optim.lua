@@ -1,6 +1,7 @@
 -- gk.optim: AdamW and SGD. This file owns the state; the steps are the core's.
 local gk, internal = ...
 local check = internal.load("check")
+local divided = internal.load("divided")
 local load_state = internal.load("state")
 
 ---@class gk.Optimizer
@@ -75,6 +76,7 @@ local function make_slots(who, parameters, no_decay)
         value = gk.keep(parameter.value),
         grad = gk.keep(parameter.grad),
         no_decay = no_decay and no_decay(parameter),
+        divided = divided.whole(parameter.value),
       }
     end
   end
@@ -91,9 +93,11 @@ local function new(name, parameters, settings, moments)
   local device = slots[1].value:device()
   for _, slot in ipairs(slots) do
     for _, field in ipairs(moments) do
-      slot[field] = lasting_zeros(slot.value:shape(), device)
+      slot[field] = divided.mark(lasting_zeros(slot.value:shape(), device), slot.divided)
     end
-    slot.master = slot.value:dtype() ~= "f32" and gk.keep(slot.value:to("f32")) or nil
+    if slot.value:dtype() ~= "f32" then
+      slot.master = divided.mark(gk.keep(slot.value:to("f32")), slot.divided)
+    end
   end
   settings.lr = gk.keep(gk.full({}, settings.lr, { device = device, dtype = "f32" }))
   settings.step = lasting_zeros({}, device, "i64")

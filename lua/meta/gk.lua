@@ -31,6 +31,7 @@
 ---@field capture fun(fn: function): function
 ---@field gradcheck function
 ---@field op fun(definition: table): gk.Op
+---@field dist gk.dist
 ---@field nn gk.nn
 ---@field optim gk.optim
 local gk = {}

@@ -18,6 +18,7 @@ local gk = {}
 
 ---@class gk.MoeOptions: gk.RouteOptions
 ---@field balance? number backward adds this many times the gradient of the balance loss
+---@field parallel? "data"|"experts" what the ranks divide among them
 
 ---Each group's rows of x [rows, K], times its matrix of w [G, K, N].
 ---sizes [G] counts the rows of each group, in order. The result is [rows, N].

@@ -124,7 +124,7 @@ describe("help", function()
 
   it("has a page of the right name for every public function", function()
     local out = session({
-      "for _, module in ipairs({ 'gk', 'gk.sparse', 'gk.layout', 'gk.optim' }) do",
+      "for _, module in ipairs({ 'gk', 'gk.sparse', 'gk.layout', 'gk.optim', 'gk.dist' }) do",
       "  for key, value in pairs(load('return ' .. module)()) do",
       "    if type(value) ~= 'string' then io.write('@', module, '.', key, ' ') help(value) end",
       "  end",

@@ -38,7 +38,8 @@ GK_API gk_status gk_device_parse(gk_context *cx, const char *name, gk_device *ou
 // "cpu", "cuda" for the first GPU, "cuda:1" and so on. The string is static.
 GK_API const char *gk_device_name(gk_device device);
 
-// The one that was set, else the one that GK_DEVICE names, else the first GPU, else the CPU.
+// The one that was set, else the one that GK_DEVICE names, else the first GPU, else the CPU. Under
+// mpirun or srun, the GPU is that of the process's local rank.
 GK_API gk_status gk_default_device(gk_context *cx, gk_device *out);
 GK_API gk_status gk_set_default_device(gk_context *cx, gk_device device);
 

@@ -16,6 +16,10 @@ typedef struct {
   gk_tensor *momentum;  // f32: AdamW's first moment, or the velocity of SGD with momentum
   gk_tensor *variance;  // f32: AdamW's second moment
   bool no_decay;
+
+  // Each rank holds a part of it. The norm for `clip` is then over all parts, and the step is a
+  // collective: see gk/dist.h.
+  bool divided;
 } gk_parameter;
 
 // What all parameters of an optimiser share. The tensors have no axes.

@@ -45,9 +45,20 @@ GK_API gk_status gk_group_gemm(gk_context *cx, const gk_problem *problems, int c
                                const gk_group_gemm_options *options, gk_tensor **y,
                                gk_saved **saved);
 
+// What the ranks of a job (gk/dist.h) divide among them. With either, "counts" and "balance_loss"
+// are those of all ranks' tokens, and a call that saves its state is a collective.
+typedef enum {
+  GK_PARALLEL_NONE,
+  GK_PARALLEL_DATA,  // the tokens
+  // The tokens and the experts: up and down hold this rank's gk_dist_share of them, and their
+  // gradients are sums over all ranks' tokens. Every call and its backward are collectives.
+  GK_PARALLEL_EXPERTS,
+} gk_parallel;
+
 typedef struct {
   gk_gate gate;
   double balance;  // backward adds this many times the gradient of the balance loss
+  gk_parallel parallel;
 } gk_moe_options;
 
 // Sends each token of x [..., D] to the `top_k` experts with the highest logits x router^T, and

@@ -2,6 +2,7 @@
 local gk, internal = ...
 local check = internal.load("check")
 local common = internal.load("nn/common")
+local divided = internal.load("divided")
 
 ---@class gk.MoE: gk.Module
 ---@field router gk.Tensor [n_experts, width]
@@ -10,16 +11,40 @@ local common = internal.load("nn/common")
 ---@field top_k integer
 ---@field gate string
 ---@field balance number backward adds this many times the gradient of the balance loss
+---@field parallel ("data"|"experts")? with "experts", up and down hold only this rank's
 local MoE = internal.load("nn/module"):extend("MoE")
 
 ---@class gk.MoELoadOptions
 ---@field balance number?
+---@field parallel ("data"|"experts")? what the ranks divide among them
 ---@field dtype string?
 ---@field device string?
 
 ---@class gk.MoEOptions: gk.MoELoadOptions
 ---@field top_k integer? 2 by default, or 1 if there is one expert
 ---@field gate ("softmax"|"softmax_all"|"sigmoid")?
+
+local parallel_kind = check.choice("data", "experts")
+
+-- The generator makes four numbers at a time, so draws of four experts continue each other.
+local EXPERTS_PER_DRAW = 4
+
+---This rank's rows of what common.uniform would give, with no room needed for the others'.
+local function own_uniform(shape, fan_in, placement)
+  local first, length = gk.dist.share(shape[1])
+  local own = gk.empty({ length, shape[2], shape[3] }, placement)
+  for at = 1, shape[1], EXPERTS_PER_DRAW do
+    local count = math.min(EXPERTS_PER_DRAW, shape[1] - at + 1)
+    local from, to = math.max(at, first), math.min(at + count, first + length)
+    gk.scope(function()
+      local drawn = common.uniform({ count, shape[2], shape[3] }, fan_in, placement)
+      if from < to then
+        own:narrow(1, from - first + 1, to - from):copy_(drawn:narrow(1, from - at + 1, to - from))
+      end
+    end)
+  end
+  return divided.mark(own, shape[1])
+end
 
 ---@param width integer
 ---@param hidden integer
@@ -32,14 +57,17 @@ function MoE:init(width, hidden, n_experts, options)
     top_k = { check.count, math.min(2, experts) },
     gate = { check.choice("softmax", "softmax_all", "sigmoid"), "softmax" },
     balance = { check.non_negative, 0 },
+    parallel = { parallel_kind },
   })
   if chosen.top_k > experts then
     check.fail(self.name, "top_k must be at most n_experts, %d, got %d", experts, chosen.top_k)
   end
   self.top_k, self.gate, self.balance = chosen.top_k, chosen.gate, chosen.balance
+  self.parallel = chosen.parallel
+  local draw = chosen.parallel == "experts" and own_uniform or common.uniform
   self:add_parameter("router", common.uniform({ experts, width }, width, placement))
-  self:add_parameter("up", common.uniform({ experts, 2 * hidden, width }, width, placement))
-  self:add_parameter("down", common.uniform({ experts, width, hidden }, hidden, placement))
+  self:add_parameter("up", draw({ experts, 2 * hidden, width }, width, placement))
+  self:add_parameter("down", draw({ experts, width, hidden }, hidden, placement))
 end
 
 ---Reads the experts of one layer from a Hugging Face checkpoint.
@@ -53,6 +81,7 @@ function MoE.load(folder, layer, options)
   check.string(who, "layer", layer)
   local chosen = check.options(who, options, {
     balance = { check.non_negative },
+    parallel = { parallel_kind },
     dtype = { check.float_type },
     device = { check.string, gk.device() },
   })
@@ -61,9 +90,13 @@ function MoE.load(folder, layer, options)
   -- With a width of 0, no time or memory goes on first values.
   local moe = MoE(0, 0, stored.router:size(1), chosen)
   for _, name in ipairs({ "router", "up", "down" }) do
-    moe:add_parameter(name, stored[name])
+    moe:add_parameter(name, divided.mark(stored[name], divided.whole(moe[name])))
   end
   return moe
+end
+
+local function routing_options(self)
+  return { top_k = self.top_k, gate = self.gate, balance = self.balance, parallel = self.parallel }
 end
 
 ---@param x gk.Tensor [..., width]
@@ -72,8 +105,7 @@ end
 function MoE:forward(x)
   common.check_input(self, x, self.router:size(2))
   local router, up, down = self:cast("router", x), self:cast("up", x), self:cast("down", x)
-  local options = { top_k = self.top_k, gate = self.gate, balance = self.balance }
-  return gk.moe.forward(x, router, up, down, options)
+  return gk.moe.forward(x, router, up, down, routing_options(self))
 end
 
 ---@param ctx gk.Ctx
@@ -85,9 +117,8 @@ function MoE:backward(ctx, dy)
 end
 
 function MoE:settings()
-  local experts, width, hidden = table.unpack(self.down:shape())
-  local options = { top_k = self.top_k, gate = self.gate, balance = self.balance }
-  return common.settings({ width, hidden, experts }, options, self.down)
+  local sizes = { self.down:size(2), self.down:size(3), self.router:size(1) }
+  return common.settings(sizes, routing_options(self), self.down)
 end
 
 return MoE

@@ -160,24 +160,38 @@ function Block:refuse_the_rest()
   end
 end
 
-local function take_fused(block, names, experts, width, placement)
+---The experts to keep are `own.length` from `own.first` on.
+local function take_fused(block, names, experts, width, placement, own)
   local hidden = block:find(names.down, 3):size(3)
   local up = block:take(names.up, { experts, 2 * hidden, width })
-  return up:to(placement), block:take(names.down, { experts, width, hidden }):to(placement)
+  local function kept(t)
+    if own.length == experts then
+      return t:to(placement)
+    end
+    local part = t:narrow(1, own.first, own.length)
+    local copy = gk.empty(part:shape(), placement)
+    copy:copy_(part)
+    return copy
+  end
+  return kept(up), kept(block:take(names.down, { experts, width, hidden }))
 end
 
-local function take_each(block, names, experts, width, placement)
+local function take_each(block, names, experts, width, placement, own)
   local function name(expert, part)
     return ("experts.%d.%s.weight"):format(expert - 1, names.each[part])
   end
   local hidden = block:find(name(1, 1), 2):size(1)
-  local up = gk.empty({ experts, 2 * hidden, width }, placement)
-  local down = gk.empty({ experts, width, hidden }, placement)
+  local up = gk.empty({ own.length, 2 * hidden, width }, placement)
+  local down = gk.empty({ own.length, width, hidden }, placement)
+  local shapes = { { hidden, width }, { hidden, width }, { width, hidden } }
   for e = 1, experts do
-    local targets = { up[e]:narrow(1, 1, hidden), up[e]:narrow(1, hidden + 1, hidden), down[e] }
-    for part, target in ipairs(targets) do
-      local source = block:take(name(e, part), target:shape())
-      target:copy_(source)
+    local at = e - own.first + 1
+    for part, shape in ipairs(shapes) do
+      local source = block:take(name(e, part), shape)
+      if at >= 1 and at <= own.length then
+        local target = part == 3 and down[at] or up[at]:narrow(1, (part - 1) * hidden + 1, hidden)
+        target:copy_(source)
+      end
       source:free()
     end
   end
@@ -196,7 +210,7 @@ end
 
 ---@param folder string
 ---@param layer string
----@param options {dtype: string?, device: string}
+---@param options {dtype: string?, device: string, parallel: string?}
 ---@return {router: gk.Tensor, up: gk.Tensor, down: gk.Tensor, top_k: integer, gate: string}
 return function(folder, layer, options)
   local namings, top_k, gate = read_config(folder)
@@ -217,7 +231,12 @@ return function(folder, layer, options)
   end
   local placement = { dtype = options.dtype or stored_dtype(block), device = options.device }
   local is_fused = not names.each or tensors[prefix .. names.up] or tensors[prefix .. names.down]
-  local up, down = (is_fused and take_fused or take_each)(block, names, experts, width, placement)
+  local own = { first = 1, length = experts }
+  if options.parallel == "experts" then
+    own.first, own.length = gk.dist.share(experts)
+  end
+  local take = is_fused and take_fused or take_each
+  local up, down = take(block, names, experts, width, placement, own)
   block:refuse_the_rest()
   return { router = router:to(placement), up = up, down = down, top_k = top_k, gate = gate }
 end

@@ -1,0 +1,73 @@
+-- gk.dist: the core's collectives, and what training on several ranks builds on them.
+local gk, internal = ...
+local check = internal.load("check")
+local divided = internal.load("divided")
+
+---One script on several ranks, as `mpirun -n N gk script.lua` starts it. Ranks count from 0, and
+---with no launcher there is one. All ranks must make the same collective calls in the same order.
+---@class gk.dist
+local dist = internal.collectives()
+
+---Calls visit(tensor, parameter) once on each distinct `field` of the parameters.
+local function each_distinct(who, parameters, field, visit)
+  local seen = {}
+  for i = 1, #check.table(who, "parameters", parameters) do
+    local place = ("parameters[%d]"):format(i)
+    local parameter = check.table(who, place, parameters[i])
+    local t = check.tensor(who, place .. "." .. field, parameter[field])
+    if not seen[t] then
+      seen[t] = true
+      visit(t, parameter)
+    end
+  end
+  if not next(seen) then
+    check.fail(who, "parameters must be a list such as module:parameters() gives, and not empty")
+  end
+end
+
+---Makes each gradient that of the mean of the ranks' losses. Call it once before each step.
+---@param parameters gk.Parameter[]
+function dist.average_gradients(parameters)
+  local copies, parts = {}, {}
+  each_distinct("dist.average_gradients", parameters, "grad", function(grad, parameter)
+    table.insert(divided.whole(parameter.value) and parts or copies, grad)
+  end)
+  dist.all_reduce_(copies, { reduce = "mean" })
+  -- An expert's gradient already holds the sum over all ranks' tokens.
+  for _, grad in ipairs(dist.size() > 1 and parts or {}) do
+    grad:mul_(1 / dist.size())
+  end
+end
+
+---Gives every rank the values that rank 0 has, except for those that are divided among the ranks.
+---@param parameters gk.Parameter[]
+function dist.broadcast_parameters(parameters)
+  each_distinct("dist.broadcast_parameters", parameters, "value", function(value)
+    if not divided.whole(value) then
+      dist.broadcast_(value)
+    end
+  end)
+end
+
+local function gather_rows(part)
+  local counts = {}
+  for rank = 1, dist.size() do
+    counts[rank] = rank == 1 and part:size(1) or 0
+  end
+  return (dist.all_to_all(part:to("cpu"), counts))
+end
+
+---The state of a layer or an optimiser as one process would have it, for saving. Rank 0 gets it,
+---with the divided tensors joined on the CPU, and the others get nil.
+---@param state table<string, gk.Tensor>
+---@return table<string, gk.Tensor>?
+function dist.gather_state(state)
+  local who, whole = "dist.gather_state", {}
+  for _, name in ipairs(check.sorted_keys(check.table(who, "state", state))) do
+    local t = check.tensor(who, tostring(name), state[name])
+    whole[name] = divided.whole(t) and gk.scope(gather_rows, t) or t
+  end
+  return dist.rank() == 0 and whole or nil
+end
+
+return dist
