@@ -12,9 +12,9 @@ launch.ENVIRONMENT = table.concat({
   "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
   "OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
   "OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1",
-  "OMPI_MCA_plm_rsh_agent=false OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_odls_base_sigkill_timeout=0",
+  "OMPI_MCA_plm_rsh_agent=false OMPI_MCA_oob_tcp_if_include=lo",
   "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_btl_vader_single_copy_mechanism=none",
-  "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 OMP_NUM_THREADS=1",
+  "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 OMP_NUM_THREADS=1 OMPI_MCA_odls_base_sigkill_timeout=0",
   'ASAN_OPTIONS="$ASAN_OPTIONS:detect_leaks=0"', -- MPI keeps memory to the end
 }, " ")
 

@@ -25,6 +25,7 @@ typedef struct handle handle;
 typedef struct {
   gk_context *cx;
   bool made_context;            // and is therefore the one to leave its job
+  bool no_ranks;                // the host has left out access to other processes
   size_t survived;              // tensor bytes after the last full collection
   size_t handles, handle_mark;  // handles not yet collected, and how many call for a collection
   bool recording;               // a graph
@@ -204,6 +205,8 @@ int arg_options(call *c, int index, const char *const *keys);
   (lua_isnoneornil((c)->L, index) ? (fallback) : reader(c, index, name))
 
 gk_device default_device(call *c);
+
+gk_dist_info join_job(call *c);  // (dist.c)
 
 void push_shape(lua_State *L, const gk_shape *shape);  // as an array (table.c)
 

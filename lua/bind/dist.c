@@ -3,7 +3,8 @@
 
 #include "bind/bind.h"
 
-static gk_dist_info join(call *c) {
+gk_dist_info join_job(call *c) {
+  if (c->module->no_ranks) raise_error(c, "the host has left out process access");
   gk_dist_info place;
   CORE(c, gk_dist_join(c->cx, &place));
   return place;
@@ -12,14 +13,14 @@ static gk_dist_info join(call *c) {
 enum { RANK, SIZE, LOCAL_RANK };
 
 static int place(call *c) {
-  gk_dist_info p = join(c);
+  gk_dist_info p = join_job(c);
   lua_pushinteger(c->L, (const int[]){p.rank, p.size, p.local_rank}[c->variant]);
   return 1;
 }
 
 static int arg_rank(call *c, int index, const char *name) {
   int64_t rank = arg_integer(c, index, name);
-  int size = join(c).size;
+  int size = join_job(c).size;
   if (rank >= 0 && rank < size) return (int)rank;
   raise_error(c, "%s must be from 0 to %d, got %I", name, size - 1, (lua_Integer)rank);
 }
@@ -27,7 +28,7 @@ static int arg_rank(call *c, int index, const char *name) {
 static int share(call *c) {
   int64_t count = arg_integer(c, 1, "count"), first, length;
   if (count < 0) raise_argument(c, 1, "count", "at least 0");
-  gk_dist_info p = join(c);
+  gk_dist_info p = join_job(c);
   gk_dist_share(count, OR_DEFAULT(arg_rank, c, 2, "rank", p.rank), p.size, &first, &length);
   lua_pushinteger(c->L, first + 1);
   lua_pushinteger(c->L, length);
@@ -35,6 +36,7 @@ static int share(call *c) {
 }
 
 static int transport(call *c) {
+  join_job(c);
   gk_device device = OR_DEFAULT(arg_device, c, 1, "device", default_device(c));
   const char *name, *why;
   CORE(c, gk_dist_transport(c->cx, device, &name, &why));
@@ -44,6 +46,7 @@ static int transport(call *c) {
 }
 
 static int barrier(call *c) {
+  join_job(c);
   CORE(c, gk_dist_barrier(c->cx));
   return 0;
 }
@@ -65,6 +68,7 @@ static gk_tensor *push_target(call *c) {
 }
 
 static int broadcast(call *c) {
+  join_job(c);
   arg_tensor(c, 1, "x");
   int options = arg_options(c, 2, NAMES("root"));
   int root = OR_DEFAULT(arg_rank, c, options, "root", 0);
@@ -93,6 +97,7 @@ static gk_tensor **arg_tensor_list(call *c, int index, int *count) {
 }
 
 static int all_reduce(call *c) {
+  join_job(c);
   bool is_list = c->variant == IN_PLACE && lua_istable(c->L, 1);
   if (!is_list) arg_tensor(c, 1, "x");
   int options = arg_options(c, 2, NAMES("reduce")), count = 1;
@@ -130,7 +135,7 @@ enum { ALL_GATHER, ALL_TO_ALL };
 
 static int move_rows(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
-  int size = join(c).size;
+  int size = join_job(c).size;
   const int64_t *sent = c->variant == ALL_TO_ALL ? arg_counts(c, 2, size) : NULL;
   int64_t *received = push_counts(c, size);
   gk_tensor **y = push_tensor(c);
@@ -166,7 +171,14 @@ static int make_table(lua_State *L) {
   return 1;
 }
 
+static int leave_out_ranks(call *c) {
+  c->module->no_ranks = true;
+  return 0;
+}
+
 void open_dist(const tables *t) {
+  static const binding functions[] = {{"leave_out_ranks", leave_out_ranks}, {0}};
+  add_functions(t->L, t->internal, functions);
   lua_pushcfunction(t->L, make_table);
   lua_setfield(t->L, t->internal, "collectives");
 }

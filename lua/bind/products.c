@@ -46,6 +46,7 @@ static int gmm(call *c) {
 }
 
 static gk_parallel arg_parallel(call *c, int index, const char *name) {
+  join_job(c);
   return (gk_parallel)(GK_PARALLEL_DATA + arg_choice(c, index, name, NAMES("data", "experts")));
 }
 

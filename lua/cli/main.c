@@ -15,7 +15,7 @@ static gk_dist_info place = {.size = 1};
 
 // Joining at the start lets the others notice even a rank that ends before its first collective.
 // If it fails, the first use of gk.dist says why.
-static void join_job(lua_State *L) {
+static void join_at_start(lua_State *L) {
   if (gk_dist_join(gk_lua_context(L), &place) != GK_OK || place.size == 1) return;
   setenv("GK_ALONE", "1", 1);        // for a gk that the script starts, which is no rank
   setvbuf(stdout, NULL, _IOLBF, 0);  // or a rank that is ended loses what it has printed
@@ -177,7 +177,7 @@ static bool run_part(lua_State *L, const char *name) {
 static bool run_command_line(lua_State *L, const command_line *line) {
   open_libraries(L, line);
   set_arg(L, line);
-  join_job(L);
+  join_at_start(L);
   const flag *device = find_flag(line, FLAG_DEVICE);
   if (device && !call_gk(L, "set_device", device->value)) return false;
   bool wants_info = find_flag(line, FLAG_INFO) != NULL;

@@ -45,6 +45,7 @@ function leave_out.process()
   refuse(access, os, "os.", "execute exit getenv setlocale")
   refuse(access, io, "io.", "popen")
   refuse(access, package, "package.", "loadlib")
+  internal.leave_out_ranks()
   drop_searchers(C_SEARCHER)
 end
 

@@ -174,6 +174,9 @@ static void access_can_be_left_out(void **state) {
   RAISES(run(lua, "os.exit(1)"), GK_ERROR_SCRIPT, "os.exit: the host has left out process access");
   RAISES(run(lua, "os.execute('true')"), GK_ERROR_SCRIPT, "process access");
   RAISES(run(lua, "io.popen('true')"), GK_ERROR_SCRIPT, "process access");
+  RAISES(run(lua, "gk.dist.barrier()"), GK_ERROR_SCRIPT, "process access");
+  RAISES(run(lua, "gk.nn.MoE(1, 1, 1, {parallel = 'data'})(gk.ones({1}))"), GK_ERROR_SCRIPT,
+         "process access");
   gk_interpreter_close(lua);
 }
 

@@ -74,7 +74,8 @@ t.case("all_gather and all_to_all move uneven rows, and none", function()
         counts[to] = math.random(0, 1) * math.random(1, 4)
         parts[to] = small_integers({ counts[to], width }, dtype)
       end
-      inputs[from], arriving[from], from_each[from] = gk.cat(parts, 1), parts[rank + 1], counts[rank + 1]
+      inputs[from] = gk.cat(parts, 1)
+      arriving[from], from_each[from] = parts[rank + 1], counts[rank + 1]
       sent = from == rank + 1 and counts or sent
     end
     local strided = inputs[rank + 1]:transpose(1, 2):contiguous():transpose(1, 2)
@@ -92,7 +93,8 @@ t.case("a wrong argument on one rank is an error on all, and the job goes on", f
   local x, counts = gk.ones({ size }), gk.ones({ size }, { dtype = "i64" }):totable()
   counts[1] = is_last and 0 or 1
   local sum = ("counts add up to %d, but x has %d rows"):format(size - 1, size)
-  t.refuses(is_last and sum or ("%s (on rank %d)"):format(sum, size - 1), dist.all_to_all, x, counts)
+  local whose = is_last and "" or (" (on rank %d)"):format(size - 1)
+  t.refuses(sum .. whose, dist.all_to_all, x, counts)
   counts[1] = -1
   t.refuses("counts holds -1, outside 0 .. " .. size, dist.all_to_all, x, counts)
   t.refuses("x must be f32", dist.all_reduce, is_last and x:to("i32") or x, { reduce = "mean" })
