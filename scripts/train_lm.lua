@@ -1,6 +1,7 @@
 -- Trains a small transformer of sparse attention and expert layers to predict a text's next byte.
 --
 --   gk scripts/train_lm.lua [TEXT_FILE] [--steps N] [--pattern NAME]     --help lists all flags
+--   mpirun -n 4 gk scripts/train_lm.lua --parallel experts
 --
 -- This file holds the settings and the loop. The model, its batches and a step are in lm/, and
 -- docs/tutorial.md goes through them all.
@@ -44,6 +45,21 @@ end
 
 -- ---- The loop ----
 
+---A graph cannot hold what passes through the host: tensors that MPI moves, or the experts' counts.
+---@param flags lm.Flags
+local function can_capture(flags)
+  local transport = gk.dist.transport()
+  local stays_on_gpu = transport == "local" or transport == "nccl" and flags.parallel ~= "experts"
+  return stays_on_gpu and not flags.no_capture
+end
+
+---Rank 0's answer, since the ranks' clocks differ and they must save together.
+---@param saved_at integer
+local function is_time_to_save(saved_at)
+  local seconds = gk.tensor(os.time() - saved_at, { device = "cpu" })
+  return gk.dist.broadcast(seconds):item() >= SECONDS_PER_SAVE
+end
+
 ---@param run lm.Run
 ---@param layout gk.Layout
 ---@param text gk.Tensor
@@ -56,7 +72,7 @@ local function train(run, layout, text, flags)
     end)
   end
   -- On a GPU, its kernels are recorded once, and from then on launched as one graph.
-  take_step = flags.no_capture and take_step or gk.capture(take_step)
+  take_step = can_capture(flags) and gk.capture(take_step) or take_step
 
   local loss, balance
   local function train_until(last)
@@ -83,7 +99,7 @@ local function train(run, layout, text, flags)
       count * BATCH * CONTEXT / seconds,
       cli.duration((flags.steps - run.step) * seconds / count)
     )
-    if run.step == flags.steps or os.time() - saved_at >= SECONDS_PER_SAVE then
+    if run.step == flags.steps or is_time_to_save(saved_at) then
       cli.try(checkpoint.save, flags.checkpoint, run)
       saved_at = os.time()
     end
@@ -105,6 +121,7 @@ local text = cli.try(corpus.read, flags.text_file, here .. "/..")
 local info = gk.info()
 
 gk.seed(flags.seed)
+CONFIG.parallel = flags.parallel
 local model = Model(CONFIG, info.device == "cpu" and "f32" or "bf16")
 local run = {
   model = model,
@@ -119,10 +136,16 @@ local layout = pattern.build(CONTEXT)
 run.pattern = pattern.name
 
 cli.say("device      %s (%s), %s kernels, %s", info.device, info.model, info.path, model.dtype)
+if flags.parallel then
+  local transport, why = gk.dist.transport()
+  local way = why and ("%s (%s)"):format(transport, why) or transport
+  cli.say("ranks       %d, which divide the %s; transport: %s", gk.dist.size(), flags.parallel, way)
+end
 cli.say("text        %s: %d bytes, and %d held out", text.name, #text.train, #text.held_out)
 cli.say(
-  "model       %d parameters: %d blocks of %d heads and %d experts, %d for each byte",
+  "model       %d parameters%s: %d blocks of %d heads and %d experts, %d for each byte",
   model:parameter_count(),
+  flags.parallel == "experts" and " on rank 0" or "",
   CONFIG.blocks,
   CONFIG.heads,
   CONFIG.experts,

@@ -6,6 +6,7 @@ local batches = {}
 ---@class lm.Batch
 ---@field inputs gk.Tensor [count, length]
 ---@field targets gk.Tensor the token after each input
+---@field weight number? on several ranks: this one's sequences over the mean rank's
 
 ---@return lm.Batch
 local function starting_at(text, starts, length)
@@ -16,13 +17,17 @@ local function starting_at(text, starts, length)
   }
 end
 
----Sequences from anywhere, drawn on the device: a replayed graph gets new ones.
+---Sequences from anywhere, drawn on the device: a replayed graph gets new ones. All ranks draw the
+---same `count`, and each keeps its share.
 ---@param text gk.Tensor longer than `length`
 ---@param count integer
 ---@param length integer
 ---@return lm.Batch
 function batches.random(text, count, length)
-  return starting_at(text, gk.randint(#text - length, { count }), length)
+  local starts = gk.randint(#text - length, { count }):narrow(1, gk.dist.share(count))
+  local batch = starting_at(text, starts, length)
+  batch.weight = gk.dist.size() > 1 and #starts * gk.dist.size() / count or nil
+  return batch
 end
 
 ---Evenly spaced sequences that do not overlap: as many as fit, up to `most`.

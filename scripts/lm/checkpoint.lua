@@ -1,6 +1,6 @@
 -- Saving and resuming a run of train_lm.lua. To go on exactly, it needs the parameters, the
 -- optimiser's state, the random generator's state, the step and the pattern; all go into one
--- safetensors file.
+-- safetensors file. That is the same for any number of ranks: rank 0 writes it, and all read it.
 local gk = require("gk")
 
 local checkpoint = {}
@@ -38,7 +38,9 @@ end
 ---@param run lm.Run
 ---@return string what happens, for the user
 function checkpoint.begin(path, run)
-  if not exists(path) then
+  if gk.dist.rank() > 0 then
+    return "a new run"
+  elseif not exists(path) then
     local file, problem = io.open(path, "ab")
     assert(file, ("cannot save to %s; name another place with --checkpoint"):format(problem))
     assert(file:close() and os.remove(path))
@@ -54,9 +56,12 @@ end
 function checkpoint.save(path, run)
   local tensors = { rng = gk.rng_state() }
   for _, part in ipairs(PARTS) do
-    for name, tensor in pairs(run[part]:state()) do
+    for name, tensor in pairs(gk.dist.gather_state(run[part]:state()) or {}) do
       tensors[part .. "." .. name] = tensor
     end
+  end
+  if gk.dist.rank() > 0 then
+    return
   end
   if run.displaces and exists(path) then
     assert(os.rename(path, path .. ".old"))
@@ -73,7 +78,7 @@ end
 
 local function load_part(path, run, part)
   local state = {}
-  for name, tensor in pairs((gk.load(path, { only = part .. "." }))) do
+  for name, tensor in pairs((gk.load(path, { only = part .. ".", device = "cpu" }))) do
     state[name:sub(#part + 2)] = tensor
   end
   local fits, problem = pcall(run[part].load_state, run[part], state)

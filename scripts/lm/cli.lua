@@ -1,4 +1,6 @@
 -- The command line of train_lm.lua: its flags, its output and its errors.
+local gk = require("gk")
+
 local cli = {}
 
 ---@class lm.Flags
@@ -7,6 +9,7 @@ local cli = {}
 ---@field seed integer
 ---@field checkpoint string
 ---@field pattern string?
+---@field parallel ("data"|"experts")?
 ---@field resume boolean?
 ---@field no_capture boolean?
 
@@ -24,6 +27,7 @@ on gk's own docs and sources. The last tenth of the text is held out.
   --checkpoint FILE  where the run is saved (default %s)
   --resume           go on from the checkpoint, with the losses of an unbroken run
   --no-capture       on a GPU, launch each step's kernels one by one, not as a graph
+  --parallel KIND    under mpirun: the ranks divide the batch (data), or the experts too (experts)
   -h, --help         print this
 
 Without --resume a run starts afresh, and keeps the checkpoint before it as FILE.old.]]):format(
@@ -34,16 +38,19 @@ Without --resume a run starts afresh, and keeps the checkpoint before it as FILE
 
 -- ---- Output ----
 
----Prints a line at once, into a pipe or a log too.
+---Prints a line at once, into a pipe or a log too. Rank 0 speaks for all.
 ---@param format string
 ---@param ... any
 function cli.say(format, ...)
-  io.stdout:write(format:format(...), "\n")
-  io.stdout:flush()
+  if gk.dist.rank() == 0 then
+    io.stdout:write(format:format(...), "\n")
+    io.stdout:flush()
+  end
 end
 
 local function fail(format, ...)
-  io.stderr:write("train_lm: ", format:format(...), "\n")
+  local rank = gk.dist.size() > 1 and ("rank %d: "):format(gk.dist.rank()) or ""
+  io.stderr:write("train_lm: " .. rank .. format:format(...) .. "\n")
   os.exit(1)
 end
 
@@ -98,11 +105,19 @@ local function as_given(_, word)
   return word
 end
 
+local function parallel_kind(flag, word)
+  if word ~= "data" and word ~= "experts" then
+    fail('%s must be data or experts, got "%s"', flag, word)
+  end
+  return word
+end
+
 local READERS = {
   ["--steps"] = whole_number,
   ["--seed"] = whole_number,
   ["--checkpoint"] = as_given,
   ["--pattern"] = as_given,
+  ["--parallel"] = parallel_kind,
 }
 local SWITCHES = { ["--resume"] = "resume", ["--no-capture"] = "no_capture" }
 
@@ -169,6 +184,9 @@ function cli.parse(words, patterns)
     end
   end
   cli.pattern(patterns, flags.pattern, "--pattern")
+  if gk.dist.size() > 1 and not flags.parallel then
+    fail("%d ranks need --parallel data or --parallel experts", gk.dist.size())
+  end
   return flags
 end
 

@@ -17,6 +17,7 @@ local nn = gk.nn
 ---@field hidden integer the width of an expert; multiples of 64 suit the Hopper kernel
 ---@field top_k integer
 ---@field balance number the weight of the loss that spreads tokens over the experts
+---@field parallel ("data"|"experts")? what the ranks divide among them
 ---@field deterministic boolean? the same bits on every run, at some cost in speed on a GPU
 
 -- x = x + attention(norm(x)), and then x = x + experts(norm(x))
@@ -34,6 +35,7 @@ function Block:init(config)
   self.experts = nn.MoE(config.width, config.hidden, config.experts, {
     top_k = config.top_k,
     balance = config.balance,
+    parallel = config.parallel,
   })
 end
 
@@ -128,6 +130,7 @@ function Model:decode(tokens, layout, caches)
   return self.head(self.norm(x[1][#tokens]))
 end
 
+---Of this rank.
 ---@return integer
 function Model:parameter_count()
   local count = 0

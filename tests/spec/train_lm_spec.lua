@@ -1,5 +1,6 @@
 -- scripts/train_lm.lua, run as a user runs it: by the real program, from another folder.
 local gk = require("gk")
+local launch = require("launch")
 local lfs = require("lfs")
 local scratch = require("scratch")
 local support = require("support")
@@ -69,6 +70,42 @@ support.on_each_device("train_lm.lua", function(device)
   end)
 end)
 
+launch.describe("train_lm.lua on several ranks", function()
+  local path = scratch.folder_per_test()
+
+  local function start(ranks, name, ...)
+    local words = { "--device", "cpu", SCRIPT, path("text"), "--checkpoint", path(name), ... }
+    return ranks == 1 and scratch.run_gk(words) or launch.run_gk(ranks, words)
+  end
+
+  it("has the losses and the state of one process, and resumes on any number", function()
+    write_text(path("text"))
+    local alone = output_of(start(1, "alone", "--steps=4"))
+    output_of(start(3, "shared", "--steps=1", "--parallel=experts"))
+    output_of(start(1, "shared", "--steps=2", "--resume"))
+    output_of(start(3, "shared", "--steps=3", "--resume", "--parallel=data"))
+    local shared = output_of(start(2, "shared", "--steps=4", "--resume", "--parallel=experts"))
+    assert.matches("ranks +2, which divide the experts; transport: mpi\n", shared)
+    assert.equal(1, select(2, shared:gsub("held%-out loss", "")))
+    for _, label in ipairs({ "4/4 +loss", "balance", "held%-out loss" }) do
+      assert.near(number_after(label, alone), number_after(label, shared), 2e-4)
+    end
+    local state = gk.load(path("shared"), { device = "cpu" })
+    for name, want in pairs((gk.load(path("alone"), { device = "cpu" }))) do
+      local got, whole = state[name]:to("f32"), want:to("f32")
+      assert.is_true(((got - whole) ^ 2):sum():item() <= 1e-8 * (whole ^ 2):sum():item(), name)
+    end
+  end)
+
+  it("ends all ranks if it lacks --parallel, or if rank 0 cannot save", function()
+    write_text(path("text"))
+    local unasked, unsaved = start(2, "run"), start(2, "absent/run", "--parallel=data")
+    assert.same({ 1, 1 }, { unasked.status, unsaved.status })
+    assert.matches("2 ranks need --parallel", unasked.err, 1, true)
+    assert.matches("train_lm: rank 0: cannot save to", unsaved.err, 1, true)
+  end)
+end)
+
 describe("train_lm.lua", function()
   local path = scratch.folder_per_test()
 
@@ -91,6 +128,7 @@ describe("train_lm.lua", function()
       '--pattern must be one of window, causal, sinks, strided, chunks, got "%s"',
       "--pattern=%s"
     )
+    refuses('--parallel must be data or experts, got "both"', "--parallel", "both")
     refuses("put it before the script's name", "--device", "cpu")
     refuses('got "a" and "b"', "a", "b")
   end)
