@@ -46,8 +46,8 @@ endif()
 # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later cards.
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
-# This file asks __CUDA_ARCH__ for Hopper's overlapped launches.
-set_source_files_properties(cuda/gather_lse.cu PROPERTIES COMPILE_OPTIONS
+# These files ask __CUDA_ARCH__ for Hopper's overlapped launches.
+set_source_files_properties(cuda/gather_lse.cu cuda/group_norm_streamed.cu PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=[sm_80,compute_80];-gencode=arch=compute_90,code=sm_90")
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_90a,code=sm_90a")

@@ -9,6 +9,7 @@
 #include "args/attention.h"
 #include "args/copy.h"
 #include "args/elementwise.h"
+#include "args/group_norm.h"
 #include "args/groups.h"
 #include "args/hashing.h"
 #include "args/indexing.h"
@@ -30,6 +31,7 @@
   ATTENTION_KERNELS(X)   \
   COPY_KERNELS(X)        \
   ELEMENTWISE_KERNELS(X) \
+  GROUP_NORM_KERNELS(X)  \
   GROUPS_KERNELS(X)      \
   HASHING_KERNELS(X)     \
   INDEXING_KERNELS(X)    \

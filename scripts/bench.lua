@@ -6,6 +6,7 @@ local FAMILIES = {
   "gather_lse",
   "gmm",
   "group_gemm",
+  "group_norm",
   "moe",
   "sparse",
   "sparse_matmul",

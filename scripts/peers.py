@@ -4,8 +4,8 @@ Before each sample a 256 MiB buffer is read, which empties L2, and the GPU then 
 host queues the work, so that launch overhead is hidden. The median is reported.
 
 OUT.json gets {case: {peer: microseconds}}, and keeps the times that are not measured again. A peer
-whose name starts with "limit" is a yardstick that does not do the case's work. blksprs is timed if
-it is installed.
+whose name starts with "limit" is a yardstick that does not do the case's work. blksprs and apex's
+GroupNorm are timed if they are installed.
 """
 
 import argparse
@@ -393,6 +393,52 @@ def transformer(bench: Bench) -> None:
     list(transformer_peers(bench))
 
 
+# ---- group_norm ----
+
+
+def norm_and_silu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return silu(torch.group_norm(x, 32, weight, bias))
+
+
+def time_apex(bench: Bench, name: str, passes: int, inputs: Sequence[Tensor]) -> None:
+    apex = importlib.import_module("group_norm_cuda")
+    x, weight, bias = inputs
+    arguments = (x, 32, weight, bias, 1e-5, passes, True)
+    peer, forward = f"apex {passes}-pass", partial(apex.forward, *arguments)
+    if bench.time(f"{name}/fwd", peer, forward):
+        backward = partial(apex.backward, torch.randn_like(x), forward()[1], *arguments)
+        bench.time(f"{name}/bwd", peer, backward)
+
+
+def group_norm_case(bench: Bench, samples: int, side: int, channels: int) -> None:
+    name = f"group_norm/{samples}x{side}x{side}x{channels}"
+    x = randn(samples, side, side, channels).permute(0, 3, 1, 2)
+    inputs = [x, randn(channels), randn(channels)]
+    bench.time_copy(f"{name}/fwd", 2 * x.nbytes)
+    bench.time_copy(f"{name}/bwd", 3 * x.nbytes)
+    bench.time_both(name, "torch eager", norm_and_silu, inputs)
+    torch.compiler.reset()
+    bench.time_both(name, "torch.compile", torch.compile(norm_and_silu, dynamic=False), inputs)
+    if importlib.util.find_spec("group_norm_cuda"):
+        time_apex(bench, name, 2, inputs)
+        if side <= 128:  # on a larger image its one pass ends the process
+            time_apex(bench, name, 1, inputs)
+
+
+def group_norm(bench: Bench) -> None:
+    torch._functorch.config.donated_buffer = False  # as for moe
+    for samples, side, channels in (
+        (2, 64, 320),
+        (2, 16, 1280),
+        (16, 64, 320),
+        (32, 32, 640),
+        (32, 16, 2560),
+        (4, 128, 512),
+        (1, 1024, 128),
+    ):
+        group_norm_case(bench, samples, side, channels)
+
+
 FAMILIES = {
     f.__name__: f
     for f in (
@@ -400,6 +446,7 @@ FAMILIES = {
         gather_lse,
         gmm,
         group_gemm,
+        group_norm,
         moe,
         sparse,
         sparse_matmul,
@@ -435,6 +482,8 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     if not blksprs_ops():
         print("blksprs is not installed, so it is left out")
+    if not importlib.util.find_spec("group_norm_cuda"):
+        print("apex's GroupNorm is not installed, so it is left out")
     torch.manual_seed(0)
     for family in arguments.families or FAMILIES:
         FAMILIES[family](bench)

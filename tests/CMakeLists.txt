@@ -11,7 +11,8 @@ foreach(source IN LISTS sources)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-# The library does not export its planner.
+# The library does not export its planners.
+target_sources(image_tiles_test PRIVATE ../kernels/image_tiles.c)
 target_sources(strips_test PRIVATE ../core/layout/strip_plan.c)
 target_include_directories(strips_test PRIVATE ../core)
 

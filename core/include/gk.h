@@ -25,6 +25,7 @@
 #include "gk/dist.h"
 #include "gk/elementwise.h"
 #include "gk/files.h"
+#include "gk/group_norm.h"
 #include "gk/groups.h"
 #include "gk/hashing.h"
 #include "gk/indexing.h"

@@ -1,22 +1,12 @@
 // LayerNorm, and RMSNorm, which is the same without the mean and the bias.
+#include "ops/norm.h"
+
 #include <float.h>
 
 #include "ops/rows.h"
-#include "runtime/saved.h"
 
 enum { KEPT_X, KEPT_WEIGHT, KEPT_MOMENTS };
 enum { GRAD_X, GRAD_WEIGHT, GRAD_BIAS };
-
-static column_vector columns_of(const gk_tensor *t) {
-  return t ? (column_vector){t->data, t->dtype} : (column_vector){0};
-}
-
-static column_vector column_gradient(const backward_call *call, int which) {
-  if (which >= call->grads) return columns_of(NULL);
-  column_vector gradient = columns_of(call->grad[which]);
-  gradient.add = call->add[which];
-  return gradient;
-}
 
 static void norm_backward(op_frame *op, const backward_call *call) {
   const gk_tensor *x = op_contiguous(op, call->tensor[KEPT_X]);

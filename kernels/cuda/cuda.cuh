@@ -10,6 +10,8 @@
 ALL_KERNELS(DECLARE_KERNEL)
 #undef DECLARE_KERNEL
 
+constexpr int ARRIVAL_COUNTERS = 1024;
+
 struct cuda_queue {
   queue base;
   int index, outer_index;  // this device, and the thread's current one before `enter`
@@ -19,6 +21,9 @@ struct cuda_queue {
   bool capturing;
   bool hopper;              // the sm_90a kernels may run
   unsigned *tile_counter;   // hands out a persistent kernel's tiles; 0 between launches
+  unsigned *arrivals;       // ARRIVAL_COUNTERS counts of finished blocks; 0 between launches
+  size_t shared_bytes;      // the most that a block can have
+  int largest_cluster;      // of GroupNorm's blocks; 0 until it is needed
   void *encode_tensor_map;  // the driver's cuTensorMapEncodeTiled
   struct {
     const void *kernel;
@@ -53,6 +58,8 @@ struct launch_shape {
   size_t shared_bytes = 0;
   int cluster = 0;        // blocks per cluster, for a kernel that uses them
   bool overlaps = false;  // the kernel starts early, and itself waits for the one before
+  // A kernel whose shared_bytes vary gives their bound, since all contexts share its one limit.
+  size_t most_shared_bytes = 0;
 };
 
 // Queues a kernel on the context's stream.
@@ -69,7 +76,8 @@ gk_status launch(queue *q, void (*kernel)(Params...), launch_shape shape, const 
       cuda_of(q)->stream,           attributes,          shape.cluster > 0 ? 2U : 0U};
   if (shape.overlaps && shape.cluster == 0) config.attrs = &attributes[1], config.numAttrs = 1;
   if (shape.shared_bytes > 48 << 10) {
-    TRY(allow_shared_memory(q, reinterpret_cast<const void *>(kernel), shape.shared_bytes));
+    size_t limit = shape.most_shared_bytes ? shape.most_shared_bytes : shape.shared_bytes;
+    TRY(allow_shared_memory(q, reinterpret_cast<const void *>(kernel), limit));
   }
   return cuda_check(q, cudaLaunchKernelEx(&config, kernel, args...));
 }

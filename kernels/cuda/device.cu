@@ -61,6 +61,7 @@ gk_status describe(cuda_queue *cuda) {
   q->processors = properties.multiProcessorCount;
   q->capability = properties.major * 10 + properties.minor;
   q->capacity = properties.totalGlobalMem;
+  cuda->shared_bytes = properties.sharedMemPerBlockOptin;
   if (q->capability < 80) {
     return queue_fail(q, GK_ERROR_DEVICE, "the %s is sm_%d, and gk needs sm_80 or later", q->model,
                       q->capability);
@@ -78,6 +79,7 @@ gk_status describe(cuda_queue *cuda) {
 struct resident_state {
   rng_state rng;
   unsigned tile_counter;
+  unsigned arrivals[ARRIVAL_COUNTERS];
 };
 
 gk_status acquire(cuda_queue *cuda) {
@@ -93,6 +95,7 @@ gk_status acquire(cuda_queue *cuda) {
   TRY(cuda_check(q, cudaMalloc(&state, sizeof *state)));
   q->rng = &state->rng;
   cuda->tile_counter = &state->tile_counter;
+  cuda->arrivals = state->arrivals;
   TRY(cuda_check(q, cudaMemsetAsync(state, 0, sizeof *state, cuda->stream)));
   if (!cuda->hopper) return GK_OK;
   return cuda_check(q, cudaGetDriverEntryPointByVersion(

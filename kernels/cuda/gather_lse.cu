@@ -8,6 +8,7 @@
 // A block with a row whose scores could leave the range of f32 weights goes over its codes twice,
 // first for the largest exponents.
 #include "cuda/gather_lse_warp.cuh"
+#include "cuda/overlap.cuh"
 
 namespace {
 
@@ -281,12 +282,6 @@ launch_shape overlapping_grid(queue *q, int64_t count) {
   launch_shape shape = grid_for(q, count, SHORT_THREADS);
   shape.overlaps = cuda_of(q)->hopper;
   return shape;
-}
-
-__device__ void follow_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 __global__ void __launch_bounds__(SHORT_THREADS)

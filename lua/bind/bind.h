@@ -86,6 +86,7 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b);
   X(rowwise)        \
   X(attention)      \
   X(hashing)        \
+  X(group_norm)     \
   X(matmul)         \
   X(dist)           \
   X(optim)          \

@@ -6,6 +6,7 @@
 ---@field Module gk.Module
 ---@field Attention gk.Attention|fun(width: integer, heads: integer, options?: gk.AttentionLayerOptions): gk.Attention
 ---@field Embedding gk.Embedding|fun(count: integer, width: integer, options?: {dtype: string?, device: string?}): gk.Embedding
+---@field GroupNorm gk.GroupNorm|fun(n_groups: integer, channels: integer, options?: gk.GroupNormLayerOptions): gk.GroupNorm
 ---@field GroupedLinear gk.GroupedLinear|fun(in_features: integer, out_features: integer, n_groups: integer, options?: {bias: boolean?, act: string?, dtype: string?, device: string?}): gk.GroupedLinear
 ---@field LayerNorm gk.LayerNorm|fun(width: integer, options?: {eps: number?, bias: boolean?, dtype: string?, device: string?}): gk.LayerNorm
 ---@field Linear gk.Linear|fun(in_features: integer, out_features: integer, options?: {bias: boolean?, dtype: string?, device: string?}): gk.Linear

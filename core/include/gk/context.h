@@ -28,6 +28,7 @@ GK_API void gk_context_release(gk_context *cx);
 GK_API const char *gk_last_error(const gk_context *cx);
 
 // Which kernels ran the latest grouped product: "hopper", "portable", "cpu", or "" before any.
+// gk_group_norm sets it too, on a GPU to "one_pass" or "two_pass".
 GK_API const char *gk_last_path(const gk_context *cx);
 
 // ---- Devices ----

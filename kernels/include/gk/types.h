@@ -37,6 +37,9 @@ typedef enum {
   GK_GATE_SIGMOID,      // sigmoids of the chosen logits, divided by their sum
 } gk_gate;
 
+// How often a GPU reads the input of a norm. Where one pass cannot hold the data, two run.
+typedef enum { GK_NORM_AUTO, GK_NORM_ONE_PASS, GK_NORM_TWO_PASS } gk_norm_algo;
+
 #define GK_MAX_AXES 8
 
 typedef struct {

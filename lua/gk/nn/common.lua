@@ -45,18 +45,17 @@ end
 ---"4, 8, bias = true, dtype = f32, device = cpu"
 ---@param sizes integer[]
 ---@param options table<string, any>
----@param weight gk.Tensor gives the dtype and the device
+---@param weight gk.Tensor? gives the dtype and the device
 ---@return string
 function common.settings(sizes, options, weight)
   local parts = { table.concat(sizes, ", ") }
   for _, key in ipairs(check.sorted_keys(options)) do
     parts[#parts + 1] = ("%s = %s"):format(key, options[key])
   end
-  return ("%s, dtype = %s, device = %s"):format(
-    table.concat(parts, ", "),
-    weight:dtype(),
-    weight:device()
-  )
+  if weight then
+    parts[#parts + 1] = ("dtype = %s, device = %s"):format(weight:dtype(), weight:device())
+  end
+  return table.concat(parts, ", ")
 end
 
 return common

@@ -5,6 +5,7 @@ local _, internal = ...
 local CLASSES = {
   Attention = "nn/attention",
   Embedding = "nn/embedding",
+  GroupNorm = "nn/group_norm",
   GroupedLinear = "nn/grouped_linear",
   LayerNorm = "nn/layer_norm",
   Linear = "nn/linear",
