@@ -88,6 +88,7 @@ transport op_transport(op_frame *op) {
   if (op->device->backend->is_host) return is_alone ? TRANSPORT_LOCAL : TRANSPORT_MPI;
   if (is_alone && j->wanted != TRANSPORT_NCCL) return TRANSPORT_LOCAL;
   if (!j->gpu) connect_gpu(op, j);
+  if (!j->gpu) return TRANSPORT_LOCAL;
   bool is_ready = OP_REQUIRE(op, j->gpu == op->device, "this rank communicates from %s, not %s",
                              gk_device_name(j->gpu->id), gk_device_name(op->device->id));
   return is_ready ? j->of_gpu : TRANSPORT_LOCAL;

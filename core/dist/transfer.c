@@ -54,7 +54,7 @@ static bool start(transfer *t, op_frame *op, gk_tensor *target, const gk_tensor 
     t->in = x->data;
     t->out = target->data;
   }
-  if (!op_agree(op)) return false;
+  if (!op_agree(op) || !t->out) return false;
   if (t->way == TRANSPORT_LOCAL && x != target) op_copy(op, target, x);
   if (t->way != TRANSPORT_NCCL) return t->way == TRANSPORT_MPI;
   if (op->cx->recording) graph_note_collective(op->cx->recording);

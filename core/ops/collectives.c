@@ -128,8 +128,11 @@ gk_status gk_dist_all_reduce(gk_context *cx, gk_tensor *const *tensors, int coun
 // ---- all_gather and all_to_all ----
 
 static bool agree_on_rows(op_frame *op, const gk_tensor *x) {
-  return OP_AGREE(op, x->shape.size[0], "rows of " KIND_FORMAT,
-                  KIND(x, shape_without(x->shape, 0)));
+  if (x)
+    return OP_AGREE(op, x->shape.size[0], "rows of " KIND_FORMAT,
+                    KIND(x, shape_without(x->shape, 0)));
+  op_agree(op);
+  return false;
 }
 
 // The result for these rows from each rank.
