@@ -156,13 +156,13 @@ cli.say("checkpoint  %s: %s\n", flags.checkpoint, start)
 
 if run.step < flags.steps then
   train(run, layout, text.train, flags)
-  cli.say("\nAttention ran on the %s path.", gk.info().last_path)
-  cli.say("Saved %s. To go on, add: --resume --steps %d", flags.checkpoint, 2 * run.step)
+  cli.say("\nSaved %s. To go on, add: --resume --steps %d", flags.checkpoint, 2 * run.step)
 else
   cli.say("No steps are left; a higher --steps than %d trains on.", run.step)
 end
 
 local held_out_loss = gk.scope(evaluate, model, pattern, text.held_out)
+cli.say("The experts ran on the %s path.", gk.info().last_path)
 cli.say("\nheld-out loss    %.4f nats per byte", held_out_loss)
 cli.say("unigram entropy  %.4f: what byte frequencies alone achieve", text.entropy)
 if held_out_loss > text.entropy then
