@@ -36,6 +36,14 @@ __device__ inline void prefetch_to_l2(const void *pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
+// The block brings an array into L2, which may be a kernel's parameter. Each thread takes a line.
+template <typename T>
+__device__ void prefetch_array(const T *array, int count) {
+  const size_t offset = threadIdx.x * size_t(128);
+  if (offset >= count * sizeof(T)) return;
+  asm volatile("prefetch.L2 [%0];" ::"l"(reinterpret_cast<const char *>(array) + offset));
+}
+
 // Loads four 8x8 matrices of 16-bit elements. Lane 8 i + r gives the address of row r of matrix i.
 template <bool TRANSPOSE>
 __device__ void load_matrices(uint32_t (&to)[4], uint32_t row_address) {

@@ -23,12 +23,11 @@ struct dense_op {
 
   // The search in `find` would otherwise wait for memory at each of its first steps.
   static __device__ void prefetch_schedule(const plan &p) {
-    constexpr unsigned LINE = 128;
-    const schedule &s = p.order;
-    const void *table = p.listed ? static_cast<const void *>(s.first_slot) : s.offsets;
-    const size_t bytes = s.count * (p.listed ? sizeof *s.first_slot : sizeof *s.offsets);
-    if (threadIdx.x * LINE < bytes)
-      prefetch_to_l2(static_cast<const char *>(table) + threadIdx.x * LINE);
+    if (p.listed) {
+      prefetch_array(p.order.first_slot, p.order.count);
+    } else {
+      prefetch_array(p.order.offsets, p.order.count);
+    }
   }
 
   static __device__ bool find_among(const schedule &order, const product *products,

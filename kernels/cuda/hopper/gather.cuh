@@ -5,76 +5,78 @@
 
 constexpr int GATHER_THREADS = 2 * WARP;
 
-// Eight threads copy a line, so the two warps copy eight lines at a time, and a thread has one
-// chunk of every eighth line. Each lane looks up one of its warp's 32 lines of a panel for all the
-// others.
-constexpr int GATHER_PASS = GATHER_THREADS / 8;
+// Eight threads copy a line, so a thread has one chunk of every eighth line. While the tensor cores
+// run, other instructions issue slowly, and these two warps set the pace unless a copy takes only
+// about two of them.
+constexpr int GATHER_PASS = GATHER_THREADS / 8, PANEL_CHUNKS = PANEL / GATHER_PASS;
 
-// The stored row of this lane's line in the panel from line `first` on. Outside the window
-// any valid row will do.
-__device__ inline int look_up_row(const matrix &x, window w, int first) {
-  int line = first + lane() / 4 * GATHER_PASS + threadIdx.x / WARP % 2 * 4 + lane() % 4;
+__device__ inline int own_line() {
+  return threadIdx.x % GATHER_THREADS / 8;
+}
+
+// Outside the window, any valid row will do.
+__device__ inline uint32_t stored_row(const matrix &x, window w, int line) {
   return unsigned(line) < unsigned(w.rows) ? __ldg(x.gather + w.row + line) : 0;
 }
 
-// A thread's chunks of one panel.
-struct gathered_chunks {
-  static constexpr int COUNT = PANEL / GATHER_PASS;
-  const char *from[COUNT];
+// The address of a thread's chunk in any row, for the panel from a column on. The empty asm
+// statements hide where values come from: the compiler would otherwise take them apart or widen
+// them, and spend two or three instructions on each address.
+struct chunk_source {
   int col;
+  const char *in_row_0;
+  mutable uint32_t pitch;
 
-  // What its own line `i` has in `lane_value`, which holds a value for each of the warp's lines.
-  static __device__ int of_line(int i, int lane_value) {
-    return __shfl_sync(ALL_LANES, lane_value, i * 4 + lane() / 8);
+  __device__ chunk_source(const matrix &x, int first_col)
+      : col(first_col + lane() % 8 * 8),
+        in_row_0(static_cast<const char *>(x.data) + col * int64_t(2)),
+        pitch(uint32_t(x.pitch) * 2) {
+    asm volatile("" : "+l"(in_row_0));
   }
 
-  __device__ void aim(const matrix &x, int lane_row, int first_col) {
-    col = first_col + lane() % 8 * 8;
-    const char *first = static_cast<const char *>(x.data) + col * int64_t(2);
-    asm("" : "+l"(first));  // or the compiler takes it apart, and adds the parts to every address
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      from[i] = first + uint64_t(uint32_t(of_line(i, lane_row))) * (uint32_t(x.pitch) * 2);
-    }
-  }
-
-  // Copies chunk `i` of the panel that lies `right` panels further on, or writes zeros.
-  __device__ void copy(const void *first_panel, int i, int right, bool present) const {
-    uint32_t to =
-        shared_address(first_panel) + swizzled(threadIdx.x % GATHER_THREADS / 8, lane() % 8);
-    copy_async_or_zero(to + right * PANEL_BYTES + i * GATHER_PASS * LINE_BYTES,
-                       from[i] + right * LINE_BYTES, present);
-  }
-
-  // A copy is slow to let go of its address register, and the compiler would use one for them all.
-  // This use after the last copy never happens, but gives each address its own.
-  __device__ void keep_addresses(const matrix &x) const {
-    if (x.cols >= 0) return;
-#pragma unroll
-    for (const char *address : from) prefetch_to_l2(address);
+  __device__ const char *in_row(uint32_t row) const {
+    asm volatile("" : "+r"(row), "+r"(pitch));
+    return in_row_0 + uint64_t(row) * pitch;
   }
 };
+
+// Where a thread's `i`th chunk goes in consecutive panels.
+__device__ inline uint32_t chunk_target(const void *panels, int i) {
+  return shared_address(panels) + swizzled(own_line(), lane() % 8) + i * GATHER_PASS * LINE_BYTES;
+}
+
+// A copy is slow to let go of its address register, and the compiler would use one for them all.
+// This use after the last copy never happens, but gives each address its own.
+template <int COUNT>
+__device__ void keep_addresses(const matrix &x, const char *const (&from)[COUNT]) {
+  if (x.cols >= 0) return;
+#pragma unroll
+  for (const char *address : from) prefetch_to_l2(address);
+}
 
 // The gathered rows are the output's: the same ones in every step.
 __device__ inline void gather_output_rows(pipeline &shared, ring<STAGES> &place, const matrix &x,
                                           window w, int steps) {
-  const int4 rows = {look_up_row(x, w, 0), look_up_row(x, w, PANEL), look_up_row(x, w, 2 * PANEL),
-                     look_up_row(x, w, 3 * PANEL)};
+  constexpr int COUNT = TILE_HEIGHT / GATHER_PASS;
+  uint32_t row[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) row[i] = stored_row(x, w, own_line() + i * GATHER_PASS);
 #pragma unroll 1
   for (int step = 0; step < steps; step++, place.advance()) {
-    stage &to = empty_stage(shared, place);
-#pragma unroll 1
-    for (int panel = 0; panel * PANEL < w.rows; panel++) {
-      gathered_chunks chunks;
-      chunks.aim(x,
-                 panel == 0   ? rows.x
-                 : panel == 1 ? rows.y
-                 : panel == 2 ? rows.z
-                              : rows.w,
-                 step * PANEL);
+    const chunk_source source(x, step * PANEL);
+    const uint32_t to = chunk_target(empty_stage(shared, place).wide, 0);
 #pragma unroll
-      for (int i = 0; i < chunks.COUNT; i++) chunks.copy(to.wide[panel], i, 0, chunks.col < x.cols);
-      chunks.keep_addresses(x);
+    for (int first = 0; first < COUNT; first += PANEL_CHUNKS) {
+      if (first * GATHER_PASS >= w.rows) break;
+      const char *from[PANEL_CHUNKS];
+#pragma unroll
+      for (int i = 0; i < PANEL_CHUNKS; i++) from[i] = source.in_row(row[first + i]);
+#pragma unroll
+      for (int i = 0; i < PANEL_CHUNKS; i++) {
+        copy_async_or_zero(to + (first + i) * GATHER_PASS * LINE_BYTES, from[i],
+                           source.col < x.cols);
+      }
+      keep_addresses(x, from);
     }
     shared.loaded[place.index()].arrive_after_copies();
   }
@@ -86,24 +88,34 @@ template <gathered_operand GATHER>
 __device__ void gather_reduction(pipeline &shared, ring<STAGES> &place, const matrix &x, window w,
                                  int end, int steps) {
   constexpr int PANELS = GATHER == GATHER_A ? TILE_HEIGHT / PANEL : CONSUMERS;
-  const int own_line = threadIdx.x % GATHER_THREADS / 8;
-  int row = look_up_row(x, w, first_line(w, steps, 0));
+  // Each lane looks up one of its warp's 32 lines, for the eight that copy it.
+  const int lane_line = lane() / 4 * GATHER_PASS + own_line() / 4 * 4 + lane() % 4;
+  const chunk_source source(x, w.col);
+  uint32_t lane_row = stored_row(x, w, first_line(w, steps, 0) + lane_line);
 #pragma unroll 1
   for (int step = 0; step < steps; step++, place.advance()) {
-    gathered_chunks chunks;
-    chunks.aim(x, row, w.col);
+    const char *from[PANEL_CHUNKS];
+#pragma unroll
+    for (int i = 0; i < PANEL_CHUNKS; i++)
+      from[i] = source.in_row(__shfl_sync(ALL_LANES, lane_row, i * 4 + lane() / 8));
     const int first = first_line(w, steps, step);
     stage &to = empty_stage(shared, place);
-    row = look_up_row(x, w, first + PANEL);
+    lane_row = stored_row(x, w, first + PANEL + lane_line);
+    auto copy_all = [&](bool whole) {
 #pragma unroll
-    for (int i = 0; i < chunks.COUNT; i++) {
+      for (int i = 0; i < PANEL_CHUNKS; i++) {
 #pragma unroll
-      for (int panel = 0; panel < PANELS; panel++) {
-        chunks.copy(GATHER == GATHER_A ? to.wide[0] : to.narrow[0], i, panel,
-                    first + own_line + i * GATHER_PASS >= 0 && chunks.col + panel * PANEL < end);
+        for (int panel = 0; panel < PANELS; panel++) {
+          const bool present = (whole || first + own_line() + i * GATHER_PASS >= 0) &&
+                               source.col + panel * PANEL < end;
+          copy_async_or_zero(chunk_target(GATHER == GATHER_A ? to.wide[0] : to.narrow[0],
+                                          panel * PANEL_CHUNKS + i),
+                             from[i] + panel * LINE_BYTES, present);
+        }
       }
-    }
-    chunks.keep_addresses(x);
+    };
+    first >= 0 ? copy_all(true) : copy_all(false);  // whole steps need no test for each line
+    keep_addresses(x, from);
     shared.loaded[place.index()].arrive_after_copies();
   }
 }

@@ -19,7 +19,7 @@
 constexpr int PIPELINE_THREADS = (1 + CONSUMERS) * WARPGROUP;
 
 // The three warpgroups start with 168 each.
-constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
 
 // Both blocks of a cluster write to a stage, so both must learn that it is free.
 __device__ inline void release_stage(pipeline &shared, int index) {

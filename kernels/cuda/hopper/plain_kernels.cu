@@ -8,7 +8,11 @@ using stores = drain<store_finisher<true>>;
 struct carried_list_op : dense_op<FORM_NT, GATHER_NONE, stores> {
   using plan = carried_plan;
 
-  static __device__ void prefetch_schedule(const plan &) {}
+  static __device__ void prefetch_schedule(const plan &p) {
+    prefetch_array(p.first_slot, p.order.count);
+    prefetch_array(p.carried, p.order.count);
+    prefetch_array(p.carried_maps, p.order.count);
+  }
 
   static __device__ bool find(const plan &p, int slot, job &j) {
     schedule order = p.order;

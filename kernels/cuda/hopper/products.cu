@@ -33,10 +33,13 @@ gk_status encode_stack(queue *q, const matrix_stack &x, int lines, int length, C
   const CUtensorMapSwizzle swizzle = length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
+  // The neighbours of a short line are mostly absent blocks, which are not worth fetching with it.
+  const CUtensorMapL2promotion promotion =
+      length == PANEL ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
   CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(x.data),
                            sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                           promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return GK_OK;
   return queue_fail(q, GK_ERROR_DEVICE, "the driver refuses to map a %d by %d matrix (error %d)",
                     x.rows, x.cols, int(result));
