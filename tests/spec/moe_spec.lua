@@ -52,6 +52,21 @@ local function scripted(p)
   return { dx, drouter, dup, ddown, y = y, ids = route_ctx.ids, counts = groups.sizes, loss = loss }
 end
 
+-- Keeps the experts that have tokens in a check of their gradients: the others' zeros would pass for
+-- its typical value. Those must be exact.
+local function of_used_experts(check, counts)
+  local name, got, want = table.unpack(check)
+  local used, unused = {}, {}
+  for e, count in ipairs(counts:totable()) do
+    table.insert(count > 0 and used or unused, e - 1)
+  end
+  if #used == 0 or #unused == 0 then
+    return check
+  end
+  agree({ { name, gk.index_select(got, 1, unused), gk.index_select(want, 1, unused) } }, 0)
+  return { name, gk.index_select(got, 1, used), gk.index_select(want, 1, used) }
+end
+
 -- Checks the call, forward, backward, and backward into f32 buffers. Returns the paths of the last
 -- product of forward and of backward. `slack` multiplies the tolerance.
 local function verify(p, slack)
@@ -72,8 +87,13 @@ local function verify(p, slack)
   }
   for i, name in ipairs(ARGUMENTS) do
     assert.equal(p[name]:dtype(), grads[i]:dtype())
-    table.insert(checks, 2 + i, { "d" .. name, grads[i], want[i] })
-    table.insert(checks, { "added d" .. name, sums[i] - want[i], want[i] })
+    local plain = { "d" .. name, grads[i], want[i] }
+    local added = { "added d" .. name, sums[i] - want[i], want[i] }
+    if name == "up" or name == "down" then
+      plain, added = of_used_experts(plain, want.counts), of_used_experts(added, want.counts)
+    end
+    table.insert(checks, 2 + i, plain)
+    table.insert(checks, added)
   end
   agree(checks, TOLERANCE[p.x:dtype()] * (slack or 1))
   close(ctx.balance_loss, want.loss)
