@@ -91,6 +91,10 @@ static gk_layout *plan_pass(op_frame *op, attention_args *a, const gk_layout *gi
   gk_layout *tiled = op_layout_reblock(op, layout, plan.tile);
   device_table orders;
   op_layout(op, tiled, &a->layout);
+  if (plan.transposes) {
+    SCOPED_LAYOUT transposed = op_layout_transpose(op, tiled);
+    op_layout(op, transposed, &a->transposed);
+  }
   if (!op_layout_table(op, tiled, make_orders, (layout_key){0}, &orders)) return tiled;
   a->plan = plan;
   a->row_order = orders.data;

@@ -23,7 +23,8 @@ typedef struct {
   int32_t tile;    // a power of two up to 128
   int32_t splits;  // how many thread blocks share the keys of one row of tiles
   size_t scratch_bytes;
-  bool hopper;  // the sm_90a kernels run it
+  bool hopper;      // the sm_90a kernels run it
+  bool transposes;  // the kernels read `transposed`
 } attention_plan;
 
 typedef struct {
@@ -45,7 +46,7 @@ typedef struct {
 
   // While a plan is made, this is the caller's layout, of which only the counts may be read, and
   // the fields after it are unset.
-  layout_view layout;
+  layout_view layout, transposed;
   attention_plan plan;
   void *scratch;
 

@@ -1,12 +1,25 @@
-// The GPU paths of attention, and what the portable one's launchers share.
+// The GPU paths of attention, and what their launchers share.
 #pragma once
 
-#include "cuda/cuda.cuh"
+#include "cuda/attention_order.cuh"
+
+bool hopper_takes(queue *q, const attention_args &a, bool backward);
+attention_plan hopper_plan(const attention_args &a, bool backward);
+gk_status hopper_attention(queue *q, const attention_args &a);
+gk_status hopper_attention_backward(queue *q, const attention_args &a);
 
 attention_plan portable_forward_plan(const queue *q, const attention_args &a);
 attention_plan portable_backward_plan(const attention_args &a);
 gk_status portable_attention(queue *q, const attention_args &a);
 gk_status portable_attention_backward(queue *q, const attention_args &a);
+
+// Fills the backward pass's scratch memory with a float4 for each two rows of lse: their lse, then
+// their deltas.
+gk_status gather_statistics(queue *q, const attention_args &a);
+
+inline size_t statistics_bytes(const attention_args &a) {
+  return attention_lse_offset(&a, a.batch, 0) / 2 * sizeof(float4);
+}
 
 // Whether every row starts and ends on 16 bytes.
 __host__ __device__ inline bool has_aligned_rows(const attention_args &a, const head_stack &x) {

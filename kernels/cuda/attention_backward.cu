@@ -10,7 +10,7 @@ namespace {
 struct backward_plan {
   attention_args args;
   line_order order;
-  float4 *statistics;  // for each two rows of lse: their lse, then their deltas
+  const float4 *statistics;
 
   // The heads that share a bias are dealt to this many blocks. Several write f32 parts.
   int32_t bias_teams;
@@ -30,36 +30,9 @@ struct backward_shape {
   static constexpr int BLOCKS = HELD && !BY_KEYS && F::DIM == 64 ? 3 : 2;  // on a multiprocessor
 };
 
-// ---- Each query's lse and delta ----
+// ---- Weights and ds ----
 
-constexpr int ROW_LANES = 8;
-
-__global__ void gather_statistics(const __grid_constant__ backward_plan p) {
-  const attention_args &a = p.args;
-  const int64_t padded = attention_lse_rows(&a);
-  GRID_LOOP(i, attention_lse_offset(&a, a.batch, 0) * ROW_LANES) {
-    const int64_t at = i / ROW_LANES;
-    const int32_t heads = int32_t(at / padded), batch = heads / a.heads, head = heads % a.heads;
-    const int64_t row = at - heads * padded;
-    const int64_t out = head_offset(&a.out, batch, head, row);
-    const int64_t dout = head_offset(&a.dout, batch, head, row);
-    float delta = 0;
-#pragma unroll 1
-    for (int d = threadIdx.x % ROW_LANES * VECTOR; row < a.rows && d < a.dim;
-         d += ROW_LANES * VECTOR) {
-      const float8 x = load_some(a.out.data, a.dtype, out + d, a.dim - d);
-      const float8 y = load_some(a.dout.data, a.dtype, dout + d, a.dim - d);
-      EACH_OF(e, VECTOR) delta += x.at[e] * y.at[e];
-    }
-    for (int gap = 1; gap < ROW_LANES; gap *= 2) delta += __shfl_xor_sync(ALL_LANES, delta, gap);
-    if (threadIdx.x % ROW_LANES != 0) continue;
-    float *to = &p.statistics[at / 2].x + at % 2;
-    to[0] = a.lse[at];
-    to[2] = delta;
-  }
-}
-
-// Those of a thread's own two queries, in the order of `statistics`.
+// The statistics of a thread's own two queries.
 __device__ float4 own_statistics(const backward_plan &p, head_place at, int32_t first_row) {
   const int64_t row = attention_lse_offset(&p.args, at.batch, at.head) + first_row + own_row(0);
   const float *upper = &p.statistics[row / 2].x + row % 2, *lower = upper + 16;
@@ -325,22 +298,21 @@ template <typename F, bool BY_KEYS>
 gk_status launch_lines(queue *q, void (*kernel)(backward_plan), backward_plan p) {
   using shape = backward_shape<F, BY_KEYS>;
   p.order = order_lines(p.args, BY_KEYS);
-  const int64_t blocks = int64_t(p.order.heads) * p.order.lines * shape::PARTS;
+  const int64_t blocks = p.order.slots() * shape::PARTS;
   return launch(q, kernel, {blocks, F::THREADS, shape::BYTES}, p);
 }
 
 }  // namespace
 
 attention_plan portable_backward_plan(const attention_args &a) {
-  return {tile_for(a), 1, attention_lse_offset(&a, a.batch, 0) / 2 * sizeof(float4)};
+  return {tile_for(a), 1, statistics_bytes(a)};
 }
 
 gk_status portable_attention_backward(queue *q, const attention_args &a) {
   q->path = "portable";
   backward_plan p = {a, {}, static_cast<float4 *>(a.scratch)};
   TRY(align_inputs(q, p.args));
-  const int64_t rows = attention_lse_offset(&a, a.batch, 0);
-  TRY(launch(q, gather_statistics, grid_for(q, rows * ROW_LANES), p));
+  TRY(gather_statistics(q, p.args));
   return with_form(a, [&](auto f) {
     using F = decltype(f);
     TRY((launch_lines<F, true>(q, differentiate_keys<F>, p)));

@@ -208,7 +208,7 @@ gk_status portable_attention(queue *q, const attention_args &a) {
     p.parts = static_cast<float *>(a.scratch);
     p.part_logs = p.parts + query_count(a) * a.plan.splits * part_width(a);
   }
-  const int64_t blocks = int64_t(p.order.heads) * p.order.lines * a.plan.splits;
+  const int64_t blocks = p.order.slots() * a.plan.splits;
   TRY(with_form(a, [&](auto f) {
     using F = decltype(f);
     return launch(q, attend<F>, {blocks, F::THREADS, forward_shape<F>::BYTES}, p);

@@ -72,40 +72,6 @@ __device__ int sum_column(int j) {
   return F::IS_F32 ? j / 2 * 16 + lane() % 4 * 4 + j % 2 * 2 : 8 * j + lane() % 4 * 2;
 }
 
-__device__ inline float power_of_2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-// ---- The order of the thread blocks ----
-
-// Heads are taken a section at a time, so that the rows they stream stay in L2. Within a section
-// the longest lines go first.
-struct line_order {
-  int32_t heads, lines, section;  // `heads` counts the whole batch
-
-  struct place {
-    int32_t head, rank;
-  };
-
-  __device__ place operator[](uint32_t index) const {
-    const uint32_t first = index / (section * lines) * section, rest = index % (section * lines);
-    const uint32_t width = min(uint32_t(section), heads - first);
-    return {int32_t(first + rest % width), int32_t(rest / width)};
-  }
-};
-
-inline line_order order_lines(const attention_args &a, bool by_keys) {
-  constexpr int64_t CACHED_BYTES = 16 << 20;
-  const int32_t heads = a.batch * (by_keys ? a.kv_heads : a.heads);
-  const int64_t bytes = 2 * int64_t(by_keys ? a.rows : a.cols) * a.dim * dtype_size(a.dtype);
-  const int64_t fit = max64(CACHED_BYTES / bytes, 1), group = attention_group(&a);
-  const int64_t section = by_keys ? ceil_div(fit, group) : fit * group;
-  return {heads, by_keys ? a.layout.block_cols : a.layout.block_rows,
-          int32_t(min64(section, heads))};
-}
-
 // ---- Between global and shared memory ----
 
 // One head of a stack.

@@ -31,10 +31,6 @@ struct pipeline {
   mbarrier job_wanted;
 };
 
-__device__ inline unsigned lane() {
-  return threadIdx.x % WARP;
-}
-
 // Waits for the next job and returns its index. The warp must release it, unless it is the end.
 __device__ inline int next_job(pipeline &shared, ring<JOBS> &place) {
   shared.job_posted[place.index()].wait_published(place.parity());
@@ -72,5 +68,5 @@ struct consumer_seat {
   // Its sums belong to this line of the consumer's panel, and to the one 8 further.
   static __device__ int sum_line() { return thread() / WARP * 16 + lane() / 4; }
 
-  __device__ void sync() const { warpgroup_sync(1 + consumer); }
+  __device__ void sync() const { barrier_sync<WARPGROUP>(1 + consumer); }
 };

@@ -1,7 +1,6 @@
 // The host's side of the Hopper pipeline: which products it takes, their tiles and their maps.
-#include <cudaTypedefs.h>
-
 #include "cuda/hopper/plans.cuh"
+#include "cuda/hopper/tensor_map.cuh"
 #include "cuda/products.cuh"
 
 namespace {
@@ -23,26 +22,9 @@ bool is_loadable(const matrix &x) {
   return is_loadable(stacked(x, 1, x.rows, 0)) && (!x.gather || x.cols % 8 == 0);
 }
 
-// Maps a stack for boxes of `lines` by `length` elements. The origin must be the stack's own: the
-// copy engine touches memory there on behalf of elements that are out of bounds.
 gk_status encode_stack(queue *q, const matrix_stack &x, int lines, int length, CUtensorMap *map) {
-  const cuuint64_t sizes[] = {cuuint64_t(x.cols), cuuint64_t(x.rows), cuuint64_t(x.count)};
-  const cuuint64_t strides[] = {2 * cuuint64_t(x.pitch),
-                                2 * cuuint64_t(x.count > 1 ? x.spacing : x.pitch)};
-  const cuuint32_t box[] = {cuuint32_t(length), cuuint32_t(lines), 1}, steps[] = {1, 1, 1};
-  const CUtensorMapSwizzle swizzle = length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
-                                     : length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
-  // The neighbours of a short line are mostly absent blocks, which are not worth fetching with it.
-  const CUtensorMapL2promotion promotion =
-      length == PANEL ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
-  auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
-  CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(x.data),
-                           sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                           promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return GK_OK;
-  return queue_fail(q, GK_ERROR_DEVICE, "the driver refuses to map a %d by %d matrix (error %d)",
-                    x.rows, x.cols, int(result));
+  return encode_map(q, map, x.data, {x.cols, x.rows, x.count},
+                    {x.pitch, x.count > 1 ? x.spacing : x.pitch}, lines, length);
 }
 
 // operand_box reads these stacks. In FORM_TN a matrix starts at every row.

@@ -5,6 +5,18 @@
 
 #include "cuda/ptx.cuh"
 
+__device__ inline unsigned lane() {
+  return threadIdx.x % WARP;
+}
+
+// True in one lane of a whole warp. The compiler then knows that a single thread goes on.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
 // ---- Clusters ----
 
 __device__ inline int cluster_rank() {
@@ -131,6 +143,42 @@ struct ring {
   static_assert((SIZE & (SIZE - 1)) == 0, "the count may wrap round");
 };
 
+// The same for any SIZE.
+template <int SIZE>
+struct cursor {
+  int index = 0, parity = 0;
+
+  __device__ cursor previous() const {
+    return index == 0 ? cursor{SIZE - 1, parity ^ 1} : cursor{index - 1, parity};
+  }
+  __device__ void advance() {
+    *this = index == SIZE - 1 ? cursor{0, parity ^ 1} : cursor{index + 1, parity};
+  }
+};
+
+// The barriers by which one thread hands a ring of buffers to its readers, and gets them back.
+template <int SIZE>
+struct handoff {
+  mbarrier full[SIZE], empty[SIZE];
+
+  __device__ void init(int readers) {
+    for (int i = 0; i < SIZE; i++) {
+      full[i].init(1);
+      empty[i].init(readers);
+    }
+  }
+
+  __device__ void wait_full(cursor<SIZE> at) { full[at.index].wait(at.parity); }
+  __device__ void wait_empty(cursor<SIZE> at) { empty[at.index].wait(at.parity ^ 1); }
+
+  // Waits for a buffer, and returns the barrier for loads of `bytes` into it.
+  __device__ mbarrier &fill(cursor<SIZE> at, int bytes) {
+    wait_empty(at);
+    full[at.index].arrive_expecting(bytes);
+    return full[at.index];
+  }
+};
+
 // ---- The copy engine ----
 
 // Loads the box at `at` of a tensor map. The barrier counts all of its bytes, also those out of
@@ -150,6 +198,29 @@ __device__ inline void load_box_for_pair(uint32_t to, mbarrier &landed, const CU
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(to),
       "r"(shared_address(&landed)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "h"(uint16_t(3))
+      : "memory");
+}
+
+__device__ inline void load_box_4d(uint32_t to, mbarrier &landed, const CUtensorMap *map, int4 at) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(to),
+      "r"(shared_address(&landed)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "memory");
+}
+
+// Into L2.
+__device__ inline void prefetch_box_4d(const CUtensorMap *map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
+// Both addresses and the size are multiples of 16.
+__device__ inline void load_bytes(uint32_t to, mbarrier &landed, const void *from, int bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed))
       : "memory");
 }
 
@@ -179,10 +250,17 @@ __device__ inline void wait_for_earlier_kernels() {
 
 constexpr int WARPGROUP = 4 * WARP;
 
-// A barrier for one warpgroup. Id 0 belongs to __syncthreads.
-__device__ inline void warpgroup_sync(int id) {
+// A barrier that opens once THREADS threads have come. Id 0 belongs to __syncthreads.
+template <int THREADS>
+__device__ void barrier_sync(int id) {
   __syncwarp();
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(WARPGROUP) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
+
+// Comes to one without waiting.
+template <int THREADS>
+__device__ void barrier_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
 template <int REGISTERS>
