@@ -29,7 +29,6 @@ local CONFIG = {
   hidden = 128,
   top_k = 2,
   balance = 0.01,
-  deterministic = true, -- so that a resumed run has the losses of an unbroken one
 }
 
 local BATCH, CONTEXT = 8, 96 -- sequences in a step, and bytes in a sequence

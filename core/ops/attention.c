@@ -259,7 +259,6 @@ gk_status gk_attention(gk_context *cx, const gk_tensor *q, const gk_tensor *k, c
                       .cols = layout->host.cols,
                       .dim = (int32_t)size[DIM],
                       .scale = (float)scale,
-                      .deterministic = given.deterministic,
                       .has_bias = bias != NULL,
                       .bias_dtype = bias ? bias->dtype : q->dtype};
   assign_entries(&op, &a, layout, given.per);

@@ -30,8 +30,7 @@ typedef struct {
 typedef struct {
   gk_dtype dtype;
   int32_t batch, heads, kv_heads, rows, cols, dim;
-  float scale;         // finite, but it may be 0 or negative
-  bool deterministic;  // the backward pass must give the same bits on every run
+  float scale;  // finite, but it may be 0 or negative
   head_stack q, k, v, out;
   head_stack dout, dq, dk, dv;  // backward only; all three gradients are written
 

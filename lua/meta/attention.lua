@@ -8,7 +8,6 @@ local gk = {}
 ---@field scale? number of the scores; 1 / sqrt(D) by default
 ---@field bias? gk.Sparse on the layout, added after scaling
 ---@field per? "head"|"batch" what the layout's entries stand for, if it has neither 1 nor B H
----@field deterministic? boolean the backward pass gives the same bits on every run
 
 ---softmax(scale q k^T + bias) v over the layout's present elements, with no scores stored.
 ---q is [B, H, Sq, D], k and v are [B, Hkv, Sk, D], and the layout is Sq by Sk.

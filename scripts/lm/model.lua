@@ -18,7 +18,6 @@ local nn = gk.nn
 ---@field top_k integer
 ---@field balance number the weight of the loss that spreads tokens over the experts
 ---@field parallel ("data"|"experts")? what the ranks divide among them
----@field deterministic boolean? the same bits on every run, at some cost in speed on a GPU
 
 -- x = x + attention(norm(x)), and then x = x + experts(norm(x))
 local Block = nn.Module:extend("Block")
@@ -29,7 +28,6 @@ function Block:init(config)
   self.attention = nn.Attention(config.width, config.heads, {
     kv_heads = config.kv_heads,
     head_size = config.head_size,
-    deterministic = config.deterministic,
   })
   self.experts_norm = nn.RMSNorm(config.width)
   self.experts = nn.MoE(config.width, config.hidden, config.experts, {

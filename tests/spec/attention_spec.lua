@@ -47,7 +47,6 @@ local function problem(c)
     options = {
       scale = c.scale,
       per = c.per,
-      deterministic = c.deterministic,
       bias = bias and sparse.from_dense(bias, c.layout),
     },
   }
@@ -164,7 +163,6 @@ support.on_each_device("attention agrees with the sparse ops", function()
       c.batch, c.kv_heads, c.per = any(1, 2), any(1, 2), any("head", "batch")
       c.heads, c.bias = c.kv_heads * any(1, 1, 2, 3), any(nil, nil, c.dtype, "f32")
       c.scale, c.view = any(nil, nil, 0.05, -0.1), any(nil, as_tokens)
-      c.deterministic = any(true, false)
       local entries = any(1, c.batch * c.heads, c.per == "head" and c.heads or c.batch)
       local rows, cols = any(1, math.random(200), math.random(200)), math.random(20, 300)
       c.layout = random_layout(entries, rows, cols, 1 << round % 8, any(0.3, 0.6, 1))
@@ -384,9 +382,9 @@ support.on_each_device("attention", function(device)
     end
   end)
 
-  case("is repeatable on request", function()
+  case("gives the same bits on every run", function()
     local layout = layouts.causal({ rows = 400, block = 128 })
-    local c = { dtype = "bf16", dim = 64, layout = layout, kv_heads = 1, deterministic = true }
+    local c = { dtype = "bf16", dim = 64, layout = layout, kv_heads = 1 }
     local p = problem(c)
     products.repeats_exactly(3, function()
       return (run(p))
@@ -398,7 +396,7 @@ support.on_each_device("attention", function(device)
       { dim = 64, layout = layouts.causal({ rows = 130, block = 16 }) },
       { dim = 12, layout = random_layout(1, 1, 700, 16), bias = "f32" },
     }) do
-      c.dtype, c.deterministic = "bf16", true
+      c.dtype = "bf16"
       local p = problem(c)
       local step = gk.capture(function()
         return table.unpack((run(p)))
@@ -490,6 +488,59 @@ support.on_each_device("attention", function(device)
     refuses("bias must be", { options = { bias = x } })
     refuses("must have the same layout", { options = bias_on(layout:transpose()) })
     refuses("bf16", { options = bias_on(layout, "bf16") })
-    refuses("deterministic", { options = { causal = true } })
+    refuses("scale", { options = { causal = true } })
   end)
+end)
+
+-- More lines than a GPU has multiprocessors, so that a block takes several in a row, and more keys
+-- than its cache holds. The reference is f32, which has kernels of its own.
+support.on_gpu("attention at scale", function()
+  local function with_global_lines(rows, batch)
+    return layouts.from_function(function(row, col)
+      local is_idle = row % 7 == 3 or col % 11 == 5
+      return not is_idle and (row == 2 or col == 1 or math.random() < 0.06)
+    end, { rows = rows, block = 128, batch = batch })
+  end
+
+  local cases = {
+    ["causal and ragged"] = function()
+      return { batch = 3, heads = 5, layout = layouts.causal({ rows = 2100, block = 128 }) }
+    end,
+    ["a window, in [B, S, H, D]"] = function()
+      local layout = layouts.window({ rows = 8100, block = 64, left = 300, right = 20 })
+      return { heads = 11, layout = layout, view = as_tokens }
+    end,
+    ["one tile a line"] = function()
+      local layout = layouts.documents({ lengths = products.repeated(40, 128), block = 128 })
+      return { batch = 4, heads = 8, layout = layout }
+    end,
+    ["long and empty lines"] = function()
+      return { heads = 10, layout = with_global_lines(8192, 1) }
+    end,
+    ["a layout a head, and shared keys"] = function()
+      return { batch = 2, heads = 9, kv_heads = 3, layout = with_global_lines(4000, 9) }
+    end,
+  }
+  for name, build in pairs(cases) do
+    for _, dim in ipairs({ 64, 128 }) do
+      for _, dtype in ipairs({ "f16", "bf16" }) do
+        case(("%s, %s of head size %d"):format(name, dtype, dim), function()
+          local c = build()
+          c.dtype, c.dim = dtype, dim
+          local p = problem(c)
+          local got, forward_path, backward_path = run(p)
+          local path = products.path(dtype, true)
+          assert.same({ path, path }, { forward_path, backward_path })
+          local again = run(p)
+          for _, key in ipairs({ "q", "k", "v", "dy" }) do
+            p[key] = p[key]:to("f32")
+          end
+          for i, want in ipairs((run(p))) do
+            agree({ { NAMES[i], got[i], want } }, tolerance_for(want, dtype))
+            agree({ { NAMES[i] .. " again", again[i], got[i] } }, 0)
+          end
+        end)
+      end
+    end
+  end
 end)

@@ -15,10 +15,6 @@ typedef struct {
   // layout's one entry repeated.
   const gk_sparse *bias;
   gk_attention_per per;
-
-  // Makes the backward pass give the same bits on every run. Without it, the Hopper kernels add up
-  // the gradient of q in an order that varies.
-  bool deterministic;
 } gk_attention_options;
 
 // y = softmax(scale q k^T + bias) v over the layout's present elements; a query with none gives 0.

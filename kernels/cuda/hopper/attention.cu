@@ -16,7 +16,8 @@ struct side {
   int32_t heads, rows;
 };
 
-gk_status encode_side(queue *q, const attention_args &a, const side &x, int lines, CUtensorMap *maps) {
+gk_status encode_side(queue *q, const attention_args &a, const side &x, int lines,
+                      CUtensorMap *maps) {
   for (int i = 0; i < 2 && x.stacks[i]; i++) {
     const head_stack &stack = *x.stacks[i];
     TRY(encode_map(q, &maps[i], stack.data, {a.dim, x.rows, x.heads, a.batch},
@@ -26,7 +27,8 @@ gk_status encode_side(queue *q, const attention_args &a, const side &x, int line
 }
 
 // Fills in all but the results.
-gk_status plan_walk(queue *q, const attention_args &a, bool backward, bool by_keys, attention_walk *p) {
+gk_status plan_walk(queue *q, const attention_args &a, bool backward, bool by_keys,
+                    attention_walk *p) {
   const side queries = {{&a.q, backward ? &a.dout : nullptr}, a.heads, a.rows};
   const side keys = {{&a.k, &a.v}, a.kv_heads, a.cols};
   q->path = "hopper";

@@ -1,8 +1,8 @@
 // Attention's backward pass on Hopper: one kernel for dq, and one for dk and dv.
 //
 // Both work out the weights again. That makes seven products where one kernel would have five, but
-// that one must add up dq with atomics, in an f32 buffer that it has to clear and convert. Here each
-// gradient is written once, with the same bits on every run.
+// that one must add up dq with atomics, in an f32 buffer that it has to clear and convert. Here
+// each gradient is written once, with the same bits on every run.
 #include "cuda/hopper/attention_kernel.cuh"
 
 namespace {
@@ -46,9 +46,11 @@ struct backward_pass {
   // For the queries of sums i and i + 1.
   static __device__ __forceinline__ float2 of_queries(const consumer &c, statistic which, int i) {
     using sums = fragment<SPAN>;
-    const int query = KEYS ? sums::column_of(i) + lane() % 4 * 2 : fragment_row() + 8 * sums::half_of(i);
+    const int query =
+        KEYS ? sums::column_of(i) + lane() % 4 * 2 : fragment_row() + 8 * sums::half_of(i);
     const float *pair = &c.statistics()[unsigned(query) / 2].x + 2 * which;
-    return KEYS ? *reinterpret_cast<const float2 *>(pair) : float2{pair[query & 1], pair[query & 1]};
+    return KEYS ? *reinterpret_cast<const float2 *>(pair)
+                : float2{pair[query & 1], pair[query & 1]};
   }
 
   static __device__ __forceinline__ void consume(consumer c) {
@@ -88,8 +90,7 @@ struct backward_pass {
       wait_products<0>();
       slopes.pin();
       if (!KEYS) c.release_second();
-      const float2 own_deltas = {of_queries(c, DELTA, 0).x,
-                               of_queries(c, DELTA, 2).x};
+      const float2 own_deltas = {of_queries(c, DELTA, 0).x, of_queries(c, DELTA, 2).x};
       c.release_residents_at_end();
 #pragma unroll
       for (int i = 0; i < slopes.SIZE; i += 2) {

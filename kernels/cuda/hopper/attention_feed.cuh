@@ -93,7 +93,8 @@ class attention_scheduler {
       uint16_t *first = static_cast<uint16_t *>(to.data) + lane() % CHUNKS * 8;
 #pragma unroll 1
       for (int row = lane() / CHUNKS; row < rows; row += WARP / CHUNKS) {
-        *reinterpret_cast<uint4 *>(first + head_offset(&to, job.batch, job.head, job.row + row)) = {};
+        *reinterpret_cast<uint4 *>(first +
+                                   head_offset(&to, job.batch, job.head, job.row + row)) = {};
       }
     }
     if (Pass::BACKWARD) return;
@@ -172,7 +173,7 @@ class attention_loader {
 #pragma unroll
     for (int i = 0; i < PANELS; i++) {
       load_box_4d(shared_address(to + i * SIZE / PANELS), landed, &map,
-               {i * PANEL, row, head, batch});
+                  {i * PANEL, row, head, batch});
     }
   }
 
@@ -226,7 +227,8 @@ class attention_loader {
       if (s.flags & ENDS_KERNEL) break;
       if (s.flags & STARTS_JOB) prefetch_residents(s);
 
-      mbarrier &landed = shared.firsts.fill(first, BYTES + (Pass::BY_KEYS ? sizeof(statistics) : 0));
+      mbarrier &landed =
+          shared.firsts.fill(first, BYTES + (Pass::BY_KEYS ? sizeof(statistics) : 0));
       load_rows(shared.first[first.index], landed, p.streamed[0], s.batch, s.streamed_head,
                 s.streamed_row);
       if (Pass::BY_KEYS) {

@@ -133,7 +133,8 @@ class attention_consumer {
     uint2 words[2][SPAN / 64];
 #pragma unroll
     for (int i = 0; i < SPAN / 32; i++) {
-      words[i % 2][i / 2] = __ldg(reinterpret_cast<const uint2 *>(bits + i % 2 * 8 * ROW_BYTES) + i / 2);
+      words[i % 2][i / 2] =
+          __ldg(reinterpret_cast<const uint2 *>(bits + i % 2 * 8 * ROW_BYTES) + i / 2);
     }
 #pragma unroll
     for (int i = 0; i < scores.SIZE; i++) {
@@ -183,8 +184,9 @@ __global__ void __launch_bounds__((1 + TILE_CONSUMERS) * WARPGROUP, 1)
 template <typename Pass>
 gk_status launch_pass(queue *q, const attention_walk &p) {
   static_assert(sizeof(attention_memory<Pass>) <= 227 << 10);
-  const launch_shape shape = {min64(q->processors, p.order.slots()), (1 + TILE_CONSUMERS) * WARPGROUP,
-                              sizeof(attention_memory<Pass>), 1, true};
+  const launch_shape shape = {min64(q->processors, p.order.slots()),
+                              (1 + TILE_CONSUMERS) * WARPGROUP, sizeof(attention_memory<Pass>), 1,
+                              true};
   return launch(q, attention_pass<Pass>, shape, p);
 }
 

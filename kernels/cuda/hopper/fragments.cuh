@@ -141,6 +141,7 @@ __device__ __forceinline__ void store_row(uint16_t *row, bool present, const fra
     trade(w[2], w[3], 1);
     trade(w[0], w[2], 2);
     trade(w[1], w[3], 2);
-    if (present) __stwb(reinterpret_cast<uint4 *>(row + col) + lane() % 4, {w[0], w[1], w[2], w[3]});
+    if (present)
+      __stwb(reinterpret_cast<uint4 *>(row + col) + lane() % 4, {w[0], w[1], w[2], w[3]});
   }
 }

@@ -30,6 +30,7 @@ gk_status encode_map(queue *q, CUtensorMap *map, const void *origin, const int64
                            extents, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                            promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return GK_OK;
-  return queue_fail(q, GK_ERROR_DEVICE, "the driver refuses to map a %lld by %lld matrix (error %d)",
+  return queue_fail(q, GK_ERROR_DEVICE,
+                    "the driver refuses to map a %lld by %lld matrix (error %d)",
                     (long long)sizes[1], (long long)sizes[0], int(result));
 }

@@ -13,7 +13,6 @@ local Linear = internal.load("nn/linear")
 ---@field head_size integer
 ---@field rotary gk.RotarySettings|false
 ---@field scale number?
----@field deterministic boolean?
 local Attention = internal.load("nn/module"):extend("Attention")
 
 ---@class gk.RotarySettings
@@ -27,7 +26,6 @@ local Attention = internal.load("nn/module"):extend("Attention")
 ---@field rotary (boolean|gk.RotarySettings)? true by default
 ---@field bias boolean? of both linear layers; false by default
 ---@field scale number? as for gk.attention
----@field deterministic boolean? as for gk.attention
 ---@field dtype string?
 ---@field device string?
 
@@ -102,7 +100,6 @@ function Attention:init(width, heads, options)
     rotary = { switch_or_table, true },
     bias = { check.boolean, false },
     scale = { finite },
-    deterministic = { check.boolean },
   })
   if not chosen.head_size then
     check.fail(
@@ -116,7 +113,7 @@ function Attention:init(width, heads, options)
   end
   self.heads, self.kv_heads, self.head_size = heads, chosen.kv_heads, chosen.head_size
   self.rotary = rotary_settings(self.name, chosen.rotary, self.head_size)
-  self.scale, self.deterministic = chosen.scale, chosen.deterministic
+  self.scale = chosen.scale
   local linear = { bias = chosen.bias, dtype = chosen.dtype, device = chosen.device }
   self.qkv = Linear(width, (heads + 2 * self.kv_heads) * self.head_size, linear)
   self.out = Linear(heads * self.head_size, width, linear)
@@ -170,7 +167,6 @@ end
 local function attention_options(self, call)
   return {
     scale = self.scale,
-    deterministic = self.deterministic,
     bias = call.bias,
     per = call.per,
   }
@@ -290,7 +286,7 @@ end
 
 function Attention:settings()
   local options = { kv_heads = self.kv_heads, head_size = self.head_size, scale = self.scale }
-  options.rotary, options.deterministic = self.rotary ~= false, self.deterministic
+  options.rotary = self.rotary ~= false
   for key, value in pairs(self.rotary or {}) do
     options["rotary." .. key] = value
   end
