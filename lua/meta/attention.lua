@@ -11,6 +11,7 @@ local gk = {}
 
 ---softmax(scale q k^T + bias) v over the layout's present elements, with no scores stored.
 ---q is [B, H, Sq, D], k and v are [B, Hkv, Sk, D], and the layout is Sq by Sk.
+---Backward gives dq, dk, dv and dbias.
 ---```lua
 ---local q, kv = gk.randn({ 1, 4, 32, 8 }), gk.randn({ 1, 2, 32, 8 })
 ---local layout = gk.layout.causal({ rows = 32, block = 16 })

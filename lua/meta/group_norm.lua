@@ -12,6 +12,7 @@ local gk = {}
 
 ---GroupNorm: normalises each of n_groups runs of channels, over all pixels of a sample.
 ---x and the result are [N, ..., C] or [N, C, ...]; weight and bias are [C].
+---Backward gives dx, dweight and dbias.
 ---```lua
 ---gk.group_norm(gk.tensor({ { 1, 3, 9, 5 } }), 2, nil, nil, { eps = 0 }):totable() --> { { -1, 1, 1, -1 } }
 ---```

@@ -9,7 +9,7 @@ local gk = {}
 ---@field use_count? boolean average over the positives instead of summing; true by default
 
 ---A loss for each row that pulls it toward the codes with its label, and away from the others.
----x is [X, K, 2], codes [Y], the labels [X] and [Y], and the result f32 [X].
+---x is [X, K, 2], codes [Y], the labels [X] and [Y], and the result f32 [X]. Backward gives dx.
 ---```lua
 ---local x = gk.zeros({ 2, 8, 2 })
 ---gk.gather_lse(x, { 5, 200, 7 }, { 0, 1 }, { 0, 1, 0 }):shape() --> { 2 }
