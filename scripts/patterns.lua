@@ -111,6 +111,8 @@ local function read_flags(words, sizes)
       sizes[flag] = value or least
     elseif builders[word] then
       chosen[#chosen + 1] = word
+    elseif flag == "--device" then
+      refuse("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
     else
       refuse("%s is neither a pattern nor a flag; --help lists them", word)
     end

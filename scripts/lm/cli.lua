@@ -105,6 +105,13 @@ local function as_given(_, word)
   return word
 end
 
+local function checkpoint_name(flag, word)
+  if word:find("%.np[yz]$") then
+    fail('%s names a safetensors file, so it cannot end in .npy or .npz, got "%s"', flag, word)
+  end
+  return word
+end
+
 local function parallel_kind(flag, word)
   if word ~= "data" and word ~= "experts" then
     fail('%s must be data or experts, got "%s"', flag, word)
@@ -115,7 +122,7 @@ end
 local READERS = {
   ["--steps"] = whole_number,
   ["--seed"] = whole_number,
-  ["--checkpoint"] = as_given,
+  ["--checkpoint"] = checkpoint_name,
   ["--pattern"] = as_given,
   ["--parallel"] = parallel_kind,
 }

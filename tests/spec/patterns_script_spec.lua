@@ -30,6 +30,7 @@ describe("patterns.lua", function()
     for word, message in pairs({
       ["%s"] = "%s is neither a pattern nor a flag; --help lists them",
       ["--length=15"] = '--length must be a whole number from 16 to 1048576, got "15"',
+      ["--device"] = "--device is a flag of gk: put it before the script's name, or set GK_DEVICE",
       ["--heads"] = '--heads must be a whole number from 1 to 1024, got ""',
       ["--head-size=2.5"] = '--head-size must be a whole number from 1 to 256, got "2.5"',
     }) do
