@@ -395,6 +395,7 @@ support.on_each_device("attention", function(device)
     for _, c in ipairs({
       { dim = 64, layout = layouts.causal({ rows = 130, block = 16 }) },
       { dim = 12, layout = random_layout(1, 1, 700, 16), bias = "f32" },
+      { dim = 64, layout = random_layout(1, 1, 700, 16), heads = 4, kv_heads = 2 },
     }) do
       c.dtype = "bf16"
       local p = problem(c)

@@ -93,11 +93,11 @@ end
 support.on_each_device("gather_lse", function(device)
   before_each(seed)
 
-  describe("on one row", function()
+  local function on_one_row(bits)
     local LOSS, SLOPE = 0.3132617, 0.2689414
 
-    local function single(values, bits, bit)
-      local x = gk.zeros({ 1, bits or 8, 2 })
+    local function single(values, bit)
+      local x = gk.zeros({ 1, bits, 2 })
       x[1][(bit or 0) + 1] = values
       return { x, { 1 << (bit or 0), 0 }, { 0 }, { 0, 1 } }
     end
@@ -117,8 +117,8 @@ support.on_each_device("gather_lse", function(device)
     end)
 
     it("reads every bit of a code", function()
-      for _, bit in ipairs({ 31, 32, 62, 63 }) do
-        expect(single({ 0, 1 }, 64, bit), LOSS, SLOPE, bit)
+      for bit = 0, bits - 1 do
+        expect(single({ 0, 1 }, bit), LOSS, SLOPE, bit)
       end
     end)
 
@@ -150,7 +150,14 @@ support.on_each_device("gather_lse", function(device)
       expect({ p[1], p[2], { -1 }, { -1, 0xFFFFFFFF } }, LOSS, SLOPE)
       expect({ p[1], p[2], { math.mininteger }, { math.mininteger, 0 } }, LOSS, SLOPE)
     end)
-  end)
+  end
+
+  -- A GPU has a kernel for each of these lengths.
+  for _, bits in ipairs({ 8, 31, 32, 48, 64 }) do
+    describe(("on one row of %d bits"):format(bits), function()
+      on_one_row(bits)
+    end)
+  end
 
   it("matches the definition at every length of code", function()
     for bits = 1, 64 do

@@ -42,6 +42,21 @@ support.on_each_device("gk.group_norm", function(device)
     end)
   end)
 
+  it("keeps it, and a constant group's bias, where several blocks share a group", function()
+    local steps = (gk.arange(16384) & 3):reshape({ 1, -1, 1 }) * gk.ones({ 8 })
+    local want, bias = (steps - 1.5) * (RAMP[3] * 2), gk.full({ 8 }, 0.3)
+    for _, algo in ipairs(ALGOS) do
+      for _, format in ipairs(FORMATS) do
+        local function norm(x, shift)
+          local axis, options = format == "nchw" and 2 or 3, { algo = algo, format = format }
+          return gk.group_norm(x:transpose(axis, 3), 2, nil, shift, options):transpose(axis, 3)
+        end
+        assert.near(0, (norm(steps + 10000) - want):abs():max():item(), 2e-5)
+        assert_same_bits(norm(gk.full(steps:shape(), 1234.567), bias), bias)
+      end
+    end
+  end)
+
   it("keeps the variance when the first pixel is far from the rest", function()
     local pixels = 8192
     local x = gk.full({ 1, pixels, 8 }, 0.1)
