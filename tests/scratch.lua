@@ -71,4 +71,17 @@ function scratch.run_gk(arguments, before, input)
   return result
 end
 
+-- Shell text for run_gk, under which no file grows past so many blocks of 512 bytes or more. The
+-- write that tries to fails, as on a full disk.
+function scratch.room_for(blocks)
+  return ("ulimit -f %d; trap '' XFSZ;"):format(blocks)
+end
+
+-- The same, but that write kills the program, with no cleaning up. Its status is scratch.KILLED.
+function scratch.killed_after(blocks)
+  return ("ulimit -c 0; ulimit -f %d; exec env --default-signal=XFSZ"):format(blocks)
+end
+
+scratch.KILLED = 25
+
 return scratch

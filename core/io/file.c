@@ -12,6 +12,7 @@
 #define LONGEST_SHOWN_PATH 400
 
 bool file_fail(op_frame *op, const char *path, const char *format, ...) {
+  if (!op_ok(op)) return false;
   char cause[sizeof op->cx->message];
   va_list values;
   va_start(values, format);
@@ -19,11 +20,14 @@ bool file_fail(op_frame *op, const char *path, const char *format, ...) {
   va_end(values);
   size_t length = strlen(path);
   size_t cut = length > LONGEST_SHOWN_PATH ? length - LONGEST_SHOWN_PATH : 0;
-  return op_fail(op, GK_ERROR_FILE, "%s%s: %s", cut ? "..." : "", path + cut, cause);
+  op_fail(op, GK_ERROR_FILE, "%s%s: %s", cut ? "..." : "", path + cut, cause);
+  for (char *at = op->cx->message; *at; at++) {  // a file's own text must not steer a terminal
+    if ((unsigned char)*at < ' ' || *at == 0x7F) *at = '?';
+  }
+  return false;
 }
 
-// Fails with errno's text unless the system call succeeded.
-static bool system_check(op_frame *op, const char *path, const char *action, bool succeeded) {
+bool system_check(op_frame *op, const char *path, const char *action, bool succeeded) {
   char text[128];
   return FILE_REQUIRE(op, path, succeeded, "cannot %s it: %s", action,
                       strerror_r(errno, text, sizeof text));
@@ -60,7 +64,7 @@ bool ends_with(const char *text, const char *end) {
   return length >= end_length && strcasecmp(text + length - end_length, end) == 0;
 }
 
-static bool is_regular(op_frame *op, const char *path, const struct stat *status) {
+bool is_regular(op_frame *op, const char *path, const struct stat *status) {
   return FILE_REQUIRE(op, path, S_ISREG(status->st_mode), "it is %s",
                       S_ISDIR(status->st_mode) ? "a folder" : "not a regular file");
 }
@@ -119,57 +123,4 @@ bool input_read(op_frame *op, input_file *in, int64_t offset, void *target, size
 char *input_text(op_frame *op, input_file *in, int64_t offset, size_t bytes) {
   char *text = op_host_memory(op, bytes + 1, 1);
   return input_read(op, in, offset, text, bytes) ? text : NULL;
-}
-
-// O_EXCL settles races with other threads and processes, and steps over what a crash left.
-static void create_temporary(op_frame *op, output_file *out, mode_t mode) {
-  for (int attempt = 0; op_ok(op); attempt++) {
-    const char *name = op_format(op, ".gk-%d-%d.tmp", (int)getpid(), attempt);
-    out->temporary = path_beside(op, out->path, name);
-    if (!out->temporary) return;
-    out->descriptor = open(out->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-    if (out->descriptor >= 0) return;
-    system_check(op, out->path, "create", errno == EEXIST);
-  }
-}
-
-output_file output_begin(op_frame *op, const char *path) {
-  output_file out = {.path = path, .descriptor = -1};
-  struct stat old;
-  bool replaces = op_ok(op) && stat(path, &old) == 0 && is_regular(op, path, &old);
-  mode_t mode = replaces ? old.st_mode & 0777 : 0666;
-  create_temporary(op, &out, mode);
-  if (replaces && op_ok(op)) fchmod(out.descriptor, mode);  // undoes the umask, where it can
-  return out;
-}
-
-bool output_write(op_frame *op, output_file *out, const void *source, size_t bytes) {
-  for (size_t done = 0; done < bytes && op_ok(op);) {
-    ssize_t put = write(out->descriptor, (const char *)source + done, bytes - done);
-    if (put < 0 && errno == EINTR) continue;
-    if (system_check(op, out->path, "write", put > 0)) done += (size_t)put;
-  }
-  return op_ok(op);
-}
-
-// Makes a rename last. Not every file system can, and the old file is gone by now: no error.
-static void sync_folder(const char *folder) {
-  int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  fsync(descriptor);
-  close(descriptor);
-}
-
-bool output_end(op_frame *op, output_file *out) {
-  if (out->descriptor < 0) return false;
-  const char *folder = path_beside(op, out->path, ".");
-  if (op_ok(op)) system_check(op, out->path, "write", fsync(out->descriptor) == 0);
-  bool closed = close(out->descriptor) == 0;
-  if (system_check(op, out->path, "write", closed) &&
-      system_check(op, out->path, "replace", rename(out->temporary, out->path) == 0)) {
-    sync_folder(folder);
-    return true;
-  }
-  unlink(out->temporary);
-  return false;
 }

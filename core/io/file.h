@@ -6,10 +6,15 @@
 
 #include "runtime/op.h"
 
-// Fails with GK_ERROR_FILE and "path: message".
+// Fails with GK_ERROR_FILE and "path: message", in which control characters become "?".
 bool file_fail(op_frame *op, const char *path, const char *format, ...) PRINTF_LIKE(3);
 #define FILE_REQUIRE(op, path, condition, ...) \
   (!op_ok(op) ? false : (condition) ? true : (file_fail(op, path, __VA_ARGS__), false))
+
+// Fails with errno's text unless the system call succeeded.
+bool system_check(op_frame *op, const char *path, const char *action, bool succeeded);
+
+bool is_regular(op_frame *op, const char *path, const struct stat *status);
 
 // Fails for lack of host memory unless the condition holds.
 static inline bool have_memory(op_frame *op, bool condition) {
@@ -49,18 +54,5 @@ bool input_read(op_frame *op, input_file *in, int64_t offset, void *target, size
 
 // The bytes and a closing zero, until op_end.
 char *input_text(op_frame *op, input_file *in, int64_t offset, size_t bytes);
-
-// ---- Writing, under a temporary name ----
-
-typedef struct {
-  const char *path, *temporary;
-  int descriptor;
-} output_file;
-
-output_file output_begin(op_frame *op, const char *path);
-bool output_write(op_frame *op, output_file *out, const void *source, size_t bytes);
-
-// Puts the file on disk under its name or, after any failure of the op, removes it.
-bool output_end(op_frame *op, output_file *out);
 
 #endif

@@ -137,8 +137,9 @@ bool is_npy(op_frame *op, input_file *in) {
 static char *read_header_text(op_frame *op, input_file *in, int64_t *begin) {
   uint8_t version[2];
   if (!input_read(op, in, MAGIC_BYTES, version, sizeof version) ||
-      !FILE_REQUIRE(op, in->path, version[0] >= 1 && version[0] <= 3,
-                    "it has npy version %d.%d; gk reads 1 to 3", version[0], version[1])) {
+      !FILE_REQUIRE(op, in->path, version[0] >= 1 && version[0] <= 3 && version[1] == 0,
+                    "it has npy version %d.%d; gk reads 1.0, 2.0 and 3.0", version[0],
+                    version[1])) {
     return NULL;
   }
   uint32_t length = 0;

@@ -148,12 +148,15 @@ static entry *find_entry(const gk_reader *r, const char *name) {
   return name ? bsearch(&name, r->entries, r->count, sizeof *r->entries, compare_names) : NULL;
 }
 
-// A part that is missing is no error until someone asks for the whole.
+// A part that is missing is no error until someone asks for the whole. Nor is a later form, which
+// may keep a tensor under the whole's own name.
 static void list_whole(op_frame *op, gk_reader *r, const char *name, const char *form) {
-  if (!FILE_REQUIRE(op, r->path, !find_entry(r, name),
+  entry *namesake = find_entry(r, name);
+  if (!FILE_REQUIRE(op, r->path, !namesake || form_kind(form) == GK_STORED_UNKNOWN,
                     "\"%.200s\" is a tensor, but its metadata says %.40s", name, form)) {
     return;
   }
+  if (namesake) namesake->is_part = true;
   r->list[r->listed_count++] = (listed){name, form};
   const char *part;
   for (int i = 0; (part = part_name(op, name, form_kind(form), i)); i++) {
@@ -237,12 +240,17 @@ const char *gk_reader_next_key(const gk_reader *r, const char *previous) {
   return json_object_iter_key(at);
 }
 
+bool check_known(op_frame *op, const gk_reader *r, const char *name) {
+  return FILE_REQUIRE(op, r->path, gk_reader_kind(r, name) != GK_STORED_UNKNOWN,
+                      "\"%.200s\" is stored as %.40s, which this version of gk cannot read", name,
+                      find_listed(r, name)->form);
+}
+
 static bool check_plain(op_frame *op, const gk_reader *r, const char *name) {
-  const listed *item = find_listed(r, name);
-  if (!item || !item->form) return true;
-  bool is_known = form_kind(item->form) != GK_STORED_UNKNOWN;
-  return file_fail(op, r->path, "\"%.200s\" is stored as %.40s, %s", name, item->form,
-                   is_known ? "not as a plain tensor" : "which this version of gk cannot read");
+  return check_known(op, r, name) &&
+         FILE_REQUIRE(op, r->path, gk_reader_kind(r, name) == GK_STORED_TENSOR,
+                      "\"%.200s\" is stored as %.40s, not as a plain tensor", name,
+                      find_listed(r, name)->form);
 }
 
 // The tensor, whose file becomes the current one.

@@ -1,7 +1,8 @@
 // Sharded checkpoints: safetensors files, and a JSON index whose weight map says which holds what.
 //
 // A save never touches a file of the old checkpoint. Its shards take names that are free, the
-// index's rename switches over at one stroke, and only then do the old shards go.
+// index's rename switches over at one stroke, and only then do the old shards go. The index is
+// written first, under its temporary name, so that it lists the shards of a save that is killed.
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -42,6 +43,7 @@ typedef struct {
 } shard;
 
 typedef struct {
+  gk_context *cx;
   const char *index_path;
   const char *stem;  // "dir/model" for "dir/model.safetensors.index.json"
   shard *shards;
@@ -65,6 +67,9 @@ static void fill_shards(shard_plan *plan, file_contents all, int64_t limit) {
     }
     plan->shards[plan->count - 1].contents.count++;
     filled += bytes;
+    if (__builtin_add_overflow(plan->total_bytes, bytes, &plan->total_bytes)) {
+      plan->total_bytes = INT64_MAX;  // of expanded views, which no disk will hold
+    }
   }
 }
 
@@ -99,18 +104,14 @@ static json_t *weight_map(op_frame *op, const shard_plan *plan) {
   return map;
 }
 
-static bool write_index(op_frame *op, const shard_plan *plan, json_t *metadata) {
+static const char *index_text(op_frame *op, const shard_plan *plan, json_t *metadata) {
   json_t *index = json_object(), *summary = json_copy(metadata);
   set_member(op, summary, "total_size", json_integer(plan->total_bytes));
   set_member(op, index, INDEX_METADATA_KEY, summary);
   set_member(op, index, WEIGHT_MAP_KEY, weight_map(op, plan));
   const char *text = format_json(op, plan->index_path, index, JSON_INDENT(2) | JSON_SORT_KEYS);
   json_decref(index);
-  if (!text) return false;
-  output_file out = output_begin(op, plan->index_path);
-  output_write(op, &out, text, strlen(text));
-  output_write(op, &out, "\n", 1);
-  return output_end(op, &out);
+  return text;
 }
 
 // Whether try_names could have made this name. An index may also list files that others rely on.
@@ -123,50 +124,71 @@ static bool is_own_shard(const shard_plan *plan, const char *name) {
   return digits >= 5 && strncmp(number + digits, "-of-", 4) == 0 && ends_with(name, SHARD_SUFFIX);
 }
 
-static bool is_in_plan(const shard_plan *plan, const char *path) {
-  for (size_t i = 0; i < plan->count; i++) {
-    if (strcmp(plan->shards[i].path, path) == 0) return true;
+// The shards that an index names, as the keys of an object; NULL if there is no such index.
+static json_t *shard_names(gk_context *cx, const char *path) {
+  op_frame op = op_begin(cx, "save");  // whose failures are not the save's
+  json_t *index = path_exists(path) ? read_shard_index(&op, path) : NULL, *shard;
+  json_t *names = index ? json_object() : NULL;
+  const char *tensor;
+  json_object_foreach(json_object_get(index, WEIGHT_MAP_KEY), tensor, shard) {
+    set_member(&op, names, json_string_value(shard), json_null());
   }
+  json_decref(index);
+  if (op_end(&op) == GK_OK) return names;
+  json_decref(names);
+  return NULL;
+}
+
+// Spares those that the index in place names, and all if that cannot be read.
+static void remove_shards(const shard_plan *plan, json_t *names) {
+  if (!names) return;
+  json_t *in_use =
+      path_exists(plan->index_path) ? shard_names(plan->cx, plan->index_path) : json_object();
+  op_frame op = op_begin(plan->cx, "save");
+  const char *name;
+  json_t *unused;
+  json_object_foreach(names, name, unused) {
+    if (!in_use || json_object_get(in_use, name) || !is_own_shard(plan, name)) continue;
+    const char *path = path_beside(&op, plan->index_path, name);
+    if (path) unlink(path);
+    if (path) output_remove_leftover(&op, path, NULL, NULL);
+  }
+  json_decref(in_use);
+  op_end(&op);
+}
+
+static void remove_killed_save(void *state, const char *temporary_index) {
+  const shard_plan *plan = state;
+  json_t *names = shard_names(plan->cx, temporary_index);
+  remove_shards(plan, names);
+  json_decref(names);
+}
+
+static bool write_plan(op_frame *op, const shard_plan *plan, json_t *metadata) {
+  const char *text = index_text(op, plan, metadata);
+  if (!text) return false;
+  output_file index = output_begin(op, plan->index_path);
+  output_write(op, &index, text, strlen(text));
+  output_write(op, &index, "\n", 1);
+  const shard *next = plan->shards, *end = next + plan->count;
+  while (next < end && write_safetensors(op, next->path, next->contents)) next++;
+  if (output_end(op, &index)) return true;
+  while (next > plan->shards) unlink((--next)->path);
   return false;
 }
 
-// The old index may name a shard that was missing, and whose name a new one has taken.
-static void remove_old_shards(op_frame *op, const shard_plan *plan, json_t *old_index) {
-  const char *name;
-  json_t *value;
-  json_object_foreach(json_object_get(old_index, WEIGHT_MAP_KEY), name, value) {
-    const char *path = path_beside(op, plan->index_path, json_string_value(value));
-    if (path && is_own_shard(plan, path_name(path)) && !is_in_plan(plan, path)) unlink(path);
-  }
-}
-
-static void write_plan(op_frame *op, shard_plan *plan, json_t *metadata) {
-  size_t written = 0;
-  for (; written < plan->count; written++) {
-    const shard *s = &plan->shards[written];
-    if (!write_safetensors(op, s->path, s->contents)) break;
-    for (size_t i = 0; i < s->contents.count; i++) {
-      plan->total_bytes += (int64_t)tensor_bytes(s->contents.tensors[i].tensor);
-    }
-  }
-  if (op_ok(op) && write_index(op, plan, metadata)) return;
-  while (written > 0) unlink(plan->shards[--written].path);
-}
-
 bool write_shards(op_frame *op, const char *path, file_contents contents, int64_t shard_bytes) {
-  shard_plan plan = {path, stem_of(op, path), op_host_memory(op, contents.count, sizeof(shard))};
+  shard_plan plan = {op->cx, path, stem_of(op, path),
+                     op_host_memory(op, contents.count, sizeof(shard))};
   if (!op_ok(op) || !FILE_REQUIRE(op, path, is_plain_name(path_name(path)),
                                   "an index's file name cannot hold a backslash")) {
     return false;
   }
   fill_shards(&plan, contents, shard_bytes);
+  output_remove_leftover(op, path, remove_killed_save, &plan);
   choose_names(op, &plan);
-
-  op_frame cleanup = op_begin(op->cx, op->name);  // whose failures are not the save's
-  json_t *old_index = op_ok(op) && path_exists(path) ? read_shard_index(&cleanup, path) : NULL;
-  write_plan(op, &plan, contents.metadata);
-  if (op_ok(op)) remove_old_shards(&cleanup, &plan, old_index);
-  json_decref(old_index);
-  op_end(&cleanup);
+  json_t *old_names = op_ok(op) ? shard_names(op->cx, path) : NULL;
+  if (write_plan(op, &plan, contents.metadata)) remove_shards(&plan, old_names);
+  json_decref(old_names);
   return op_ok(op);
 }

@@ -64,7 +64,7 @@ void split_into_parts(op_frame *op, file_contents *contents) {
 // ---- Loading ----
 
 static bool check_kind(op_frame *op, const gk_reader *r, const char *name, gk_stored_kind kind) {
-  return OP_REQUIRE(op, name, "the name is missing") &&
+  return OP_REQUIRE(op, name, "the name is missing") && check_known(op, r, name) &&
          FILE_REQUIRE(op, reader_path(r), gk_reader_kind(r, name) == kind,
                       "it has no %s \"%.200s\"", KINDS[kind].noun, name);
 }

@@ -24,4 +24,7 @@ void split_into_parts(op_frame *op, file_contents *contents);
 
 const char *reader_path(const gk_reader *reader);
 
+// Fails if the name has a form of a later version.
+bool check_known(op_frame *op, const gk_reader *reader, const char *name);
+
 #endif

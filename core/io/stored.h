@@ -3,6 +3,7 @@
 #define GK_IO_STORED_H
 
 #include "io/json.h"
+#include "io/output.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the host must be little-endian");
 

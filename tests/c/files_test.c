@@ -114,6 +114,20 @@ static void refuses_a_name_twice(void **state) {
                  "two tensors are named \"w\"");
 }
 
+static void names_a_later_version(void **state) {
+  fixture *f = *state;
+  FILE *file = fopen(INDEX, "w");
+  assert_non_null(file);
+  fputs("{\"metadata\": {\"gk:w\": \"sparse/2\"}, \"weight_map\": {}}", file);
+  fclose(file);
+  gk_reader_close(f->reader);
+  OK(gk_reader_open(f->cx, INDEX, &f->reader));
+  assert_int_equal(gk_reader_kind(f->reader, "w"), GK_STORED_UNKNOWN);
+  gk_sparse *s = NULL;
+  assert_failure(f, gk_reader_read_sparse(f->cx, f->reader, "w", CPU, NULL, &s), GK_ERROR_FILE,
+                 "sparse/2, which this version of gk cannot read");
+}
+
 static void reads_json(void **state) {
   fixture *f = *state;
   FILE *file = fopen(INDEX, "w");
@@ -138,11 +152,9 @@ static void reads_json(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      TEST(lists_without_opening_shards),
-      TEST(reads_into_a_strided_destination),
-      TEST(notices_a_shard_that_changes),
-      TEST(refuses_a_name_twice),
-      TEST(reads_json),
+      TEST(lists_without_opening_shards), TEST(reads_into_a_strided_destination),
+      TEST(notices_a_shard_that_changes), TEST(refuses_a_name_twice),
+      TEST(names_a_later_version),        TEST(reads_json),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -242,6 +242,7 @@ describe("files", function()
       refuses(npy_with("{'descr': '<f4'}", ""), "lacks 'fortran_order'")
       refuses(npy_with("{'shape': (), 'shape': ()}", ""), "repeated key 'shape'")
       refuses("\x93NUMPY\4\0\0\0", "version 4.0")
+      refuses("\x93NUMPY\1\1\0\0", "version 1.1")
       refuses("\x93NUMPY\2\0\xFF\xFF\xFF\xFF", "4294967295 bytes; the limit")
     end)
   end)
@@ -312,6 +313,13 @@ describe("files", function()
     load_fails("absent", nil, path("absent"), "No such file")
     assert(os.execute("mkfifo " .. scratch.quote(path("pipe"))))
     load_fails("pipe", nil, "not a regular file")
+  end)
+
+  it("cannot put control characters into a message", function()
+    refuses(safetensors({ '"\\u001b[2J\\n":1' }, ""), 'tensor "?[2J?" lacks')
+    refuses(npy("\27[2J", "", ""), "dtype '?[2J'")
+    write(path(INDEX), '{"weight_map": {"b": "\\r"}}')
+    load_fails(INDEX, nil, path("?: cannot open"))
   end)
 
   it("are refused when cut at any byte, and survive any damaged byte", function()
@@ -441,10 +449,62 @@ describe("files", function()
       end
       local before = snapshot()
       local code = ("local big = gk.zeros({ 10000 }) gk.save(%q, %s)"):format(path(name), value)
-      local result = scratch.run_gk({ "--device=cpu", "-e", code }, "ulimit -f 8; trap '' XFSZ;")
+      local result = scratch.run_gk({ "--device=cpu", "-e", code }, scratch.room_for(8))
       assert.matches("cannot write it: File too large", result.err)
       assert.same(before, snapshot())
     end
+  end)
+
+  describe("after a killed save", function()
+    -- The last tensor is too large. With `options`, those before it have filled shards by then.
+    local function kill_save(name, tensors, options)
+      local code = [[
+        local all = { z = gk.zeros({ 10000 }) }
+        for i = 2, %d do all["t" .. i] = gk.ones({ 1 }) end
+        gk.save(%q, all, %s)]]
+      local arguments = { "--device=cpu", "-e", code:format(tensors, path(name), options) }
+      assert.equal(scratch.KILLED, scratch.run_gk(arguments, scratch.killed_after(8)).status)
+    end
+
+    it("are whole, and the next save clears up", function()
+      gk.save(path("t"), model(1))
+      for _ = 1, 2 do
+        kill_save("t", 1)
+        same_tensor(model(1).b, gk.load(path("t")).b)
+        assert.equal(2, #scratch.list(path()))
+      end
+      gk.save(path("t"), model(2))
+      assert.same({ "t" }, scratch.list(path()))
+    end)
+
+    it("are whole in shards too, and the next save clears up no one else's", function()
+      local theirs = "model-00001-of-00009.safetensors"
+      write(path(theirs), "kept")
+      gk.save(path(INDEX), model(1))
+      for shards = 4, 2, -1 do
+        kill_save(INDEX, shards, "{ shard_bytes = 4 }")
+        same_tensor(model(1).b, gk.load(path(INDEX)).b)
+        assert.equal(3 + shards + 1, #scratch.list(path()))
+      end
+      gk.save(path(INDEX), model(2))
+      local left = { "model-00001-of-00001-2.safetensors", theirs, INDEX }
+      assert.same(left, scratch.list(path()))
+    end)
+
+    it("keep a shard that the index has come to name", function()
+      kill_save(INDEX, 2, "{ shard_bytes = 4 }")
+      write(path(INDEX), '{"weight_map": {"t2": "model-00001-of-00002.safetensors"}}')
+      kill_save(INDEX, 1)
+      assert.same({ 1 }, gk.load(path(INDEX)).t2:totable())
+    end)
+
+    it("are not mistaken for those of a save in progress, which holds a lock", function()
+      kill_save("t", 1)
+      local temporary = scratch.list(path())[1]
+      local arguments = { "--device=cpu", "-e", ("gk.save(%q, {})"):format(path("t")) }
+      assert.equal(0, scratch.run_gk(arguments, "flock " .. scratch.quote(path(temporary))).status)
+      assert.same({ temporary, "t" }, scratch.list(path()))
+    end)
   end)
 
   it("keep their permissions, and a link's target is left alone", function()

@@ -123,11 +123,16 @@ support.on_each_device("sparse tensors and layouts in files", function()
   end)
 
   it("of a later version are an error only when asked for", function()
-    local file = forge(function() end, "sparse/2")
-    fails(function()
-      gk.load(file)
-    end, '"w" is stored as sparse/2, which this version of gk cannot read')
-    assert.same({ 1 }, gk.load(file, { only = "other" }).other:totable())
+    for _, namesake in ipairs({ false, gk.ones({ 1 }) }) do
+      local file = forge(function(parts)
+        parts.w = namesake or nil
+      end, "sparse/2")
+      fails(function()
+        gk.load(file)
+      end, '"w" is stored as sparse/2, which this version of gk cannot read')
+      assert.same({ 1 }, gk.load(file, { only = "other" }).other:totable())
+      assert.same({ type = "unknown" }, gk.inspect(file).w)
+    end
   end)
 
   it("need a name of their own", function()

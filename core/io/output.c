@@ -1,0 +1,115 @@
+// A temporary name follows from the final one, so a save finds what a killed save of the same path
+// has left. A writer holds a lock on its file, which ends with the process: that tells a leftover
+// from a save in progress.
+#include "io/output.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#define MOST_ATTEMPTS 10000
+
+// A hash stands for the name, which may be too long to add to.
+static const char *temporary_path(op_frame *op, const char *path, int attempt) {
+  uint64_t hash = 0;
+  for (const char *at = path_name(path); *at; at++) {
+    hash = (hash + (unsigned char)*at) * 0x9E3779B97F4A7C15U;
+    hash ^= hash >> 32;
+  }
+  return path_beside(op, path, op_format(op, ".gk-%016" PRIx64 "-%d.tmp", hash, attempt));
+}
+
+static bool is_named(int descriptor, const char *path) {
+  struct stat held, named;
+  return fstat(descriptor, &held) == 0 && lstat(path, &named) == 0 && held.st_dev == named.st_dev &&
+         held.st_ino == named.st_ino;
+}
+
+// NFS locks only what is open for writing, but a leftover may have a read-only file's permissions.
+static void remove_if_left(const char *temporary, leftover_hook *hook, void *state) {
+  int flags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, descriptor = open(temporary, O_RDWR | flags);
+  if (descriptor < 0 && errno == EACCES) descriptor = open(temporary, O_RDONLY | flags);
+  if (descriptor < 0) return;
+  if (flock(descriptor, LOCK_EX | LOCK_NB) == 0 && is_named(descriptor, temporary)) {
+    if (hook) hook(state, temporary);
+    unlink(temporary);
+  }
+  close(descriptor);
+}
+
+void output_remove_leftover(op_frame *op, const char *path, leftover_hook *hook, void *state) {
+  const char *temporary = temporary_path(op, path, 0);
+  if (temporary) remove_if_left(temporary, hook, state);
+}
+
+// Until it is locked, another save can take a new file for a leftover. Where there are no locks,
+// none does.
+static bool claim(int descriptor, const char *temporary) {
+  bool is_taken = flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  return !is_taken && is_named(descriptor, temporary);
+}
+
+static void create_temporary(op_frame *op, output_file *out, mode_t mode) {
+  for (int attempt = 0; (out->temporary = temporary_path(op, out->path, attempt)); attempt++) {
+    if (!FILE_REQUIRE(op, out->path, attempt < MOST_ATTEMPTS,
+                      "cannot create it: its %d temporary names are all taken", attempt)) {
+      return;
+    }
+    remove_if_left(out->temporary, NULL, NULL);
+    int descriptor = open(out->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (descriptor < 0) {
+      system_check(op, out->path, "create", errno == EEXIST);
+    } else if (claim(descriptor, out->temporary)) {
+      out->descriptor = descriptor;
+      return;
+    } else {
+      close(descriptor);
+    }
+  }
+}
+
+output_file output_begin(op_frame *op, const char *path) {
+  output_file out = {.path = path, .descriptor = -1};
+  struct stat old;
+  bool replaces = op_ok(op) && stat(path, &old) == 0 && is_regular(op, path, &old);
+  mode_t mode = replaces ? old.st_mode & 0777 : 0666;
+  create_temporary(op, &out, mode);
+  if (replaces && op_ok(op)) fchmod(out.descriptor, mode);  // undoes the umask, where it can
+  return out;
+}
+
+bool output_write(op_frame *op, output_file *out, const void *source, size_t bytes) {
+  for (size_t done = 0; done < bytes && op_ok(op);) {
+    ssize_t put = write(out->descriptor, (const char *)source + done, bytes - done);
+    if (put < 0 && errno == EINTR) continue;
+    if (system_check(op, out->path, "write", put > 0)) done += (size_t)put;
+  }
+  return op_ok(op);
+}
+
+// Makes a rename last. Not every file system can, and the old file is gone by now: no error.
+static void sync_folder(const char *folder) {
+  int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
+// The file is closed last, for the lock's sake; fsync reports all that closing could. Where locks
+// do not reach from one machine to the next, the temporary name may by now be another save's.
+bool output_end(op_frame *op, output_file *out) {
+  if (out->descriptor < 0) return false;
+  const char *folder = path_beside(op, out->path, ".");
+  if (op_ok(op)) system_check(op, out->path, "write", fsync(out->descriptor) == 0);
+  bool is_own = is_named(out->descriptor, out->temporary);
+  if (FILE_REQUIRE(op, out->path, is_own, "its temporary file was removed during the save") &&
+      system_check(op, out->path, "replace", rename(out->temporary, out->path) == 0)) {
+    sync_folder(folder);
+  } else if (is_own) {
+    unlink(out->temporary);
+  }
+  close(out->descriptor);
+  return op_ok(op);
+}
