@@ -1,6 +1,7 @@
 -- Saving and resuming a run of train_lm.lua. To go on exactly, it needs the parameters, the
 -- optimiser's state, the random generator's state, the step and the pattern; all go into one
 -- safetensors file. That is the same for any number of ranks: rank 0 writes it, and all read it.
+-- docs/files.md specifies it.
 local gk = require("gk")
 
 local checkpoint = {}
@@ -13,6 +14,7 @@ local checkpoint = {}
 ---@field pattern string? the name of the pattern; if it has none, a resumed run takes the saved one
 ---@field displaces boolean? whether an earlier run's checkpoint is still in the way
 
+local VERSION = "1"
 local PARTS = { "model", "optimizer" }
 
 local function exists(path)
@@ -24,7 +26,11 @@ end
 ---@return {step: integer, text_hash: string, pattern: string?}
 local function read_progress(path)
   local readable, problem, metadata = pcall(gk.load, path, { only = {} })
-  local is_ours = readable and metadata.program == "train_lm"
+  local is_ours = readable and metadata.program == "train_lm" and metadata.version
+  if is_ours and metadata.version ~= VERSION then
+    local advice = "%s is a checkpoint of version %q, and this script knows only version %s"
+    error(advice:format(path, metadata.version, VERSION))
+  end
   local step = is_ours and math.tointeger(tonumber(metadata.step or ""))
   if not step or step < 0 then
     local advice = "%s is not a checkpoint of train_lm%s; name another with --checkpoint"
@@ -47,8 +53,14 @@ function checkpoint.begin(path, run)
     return "a new run"
   end
   run.displaces = true
-  local note = "a new run, as --resume was not given; the one at step %d will move to %s.old"
+  local note = "a new run, as --resume was not given; the one at step %d will be kept as %s.old"
   return note:format(read_progress(path).step, path)
+end
+
+---After a rename there would be nothing to resume until the next save had succeeded.
+local function copy(path, new_path)
+  local tensors, metadata = gk.load(path, { device = "cpu" })
+  gk.save(new_path, tensors, { metadata = metadata })
 end
 
 ---@param path string
@@ -64,11 +76,12 @@ function checkpoint.save(path, run)
     return
   end
   if run.displaces and exists(path) then
-    assert(os.rename(path, path .. ".old"))
+    gk.scope(copy, path, path .. ".old")
   end
   run.displaces = false
   local metadata = {
     program = "train_lm",
+    version = VERSION,
     step = tostring(run.step),
     text_hash = run.text_hash,
     pattern = run.pattern,

@@ -47,7 +47,7 @@ support.on_each_device("train_lm.lua", function(device)
     local text = write_text(path("it's %s.txt"))
     local unbroken = train(text, "--steps=6", "--no-capture", "--pattern=strided")
     local begun = train(text, "--steps", "2", "--pattern", "strided")
-    assert.matches("step 6 will move to " .. CHECKPOINT .. ".old", begun)
+    assert.matches("step 6 will be kept as " .. CHECKPOINT .. ".old", begun)
     local resumed = train("--resume", "--steps", "6", text)
     assert.matches("pattern +strided.*resuming from step 2\n", resumed)
     assert.equal(number_after("6/6 +loss", unbroken), number_after("6/6 +loss", resumed))
@@ -140,6 +140,38 @@ describe("train_lm.lua", function()
     refuses("Is a directory", path())
   end)
 
+  it("keeps its last checkpoint through kills and a full disk, and one leftover at most", function()
+    local text = write_text(path("text"))
+    local function start(before, name, ...)
+      local words = { "--device", "cpu", SCRIPT, text, "--checkpoint", path(name), ... }
+      return scratch.run_gk(words, before)
+    end
+    output_of(start(nil, "run", "--steps=1"))
+    local saved = scratch.read(path("run"))
+    local function is_intact(leftovers)
+      assert.is_true(saved == scratch.read(path("run")))
+      assert.equal(2 + leftovers, #scratch.list(path()))
+    end
+
+    for _, flag in ipairs({ "--seed=1", "--resume" }) do -- a new run, and a resumed one
+      for _, blocks in ipairs({ 1, 5000 }) do -- in the header, and in the data
+        local killed = start(scratch.killed_after(blocks), "run", "--steps=2", flag)
+        assert.equal(scratch.KILLED, killed.status)
+        is_intact(1)
+      end
+      local full = start(scratch.room_for(5000), "run", "--steps=2", flag)
+      assert.equal(1, full.status)
+      assert.matches("^train_lm: save: [^\n]*cannot write it: File too large\n$", full.err)
+      is_intact(0)
+    end
+
+    local resumed = output_of(start(nil, "run", "--steps=3", "--resume"))
+    local unbroken = output_of(start(nil, "unbroken", "--steps=3"))
+    assert.matches("resuming from step 1\n", resumed)
+    assert.equal(number_after("3/3 +loss", unbroken), number_after("3/3 +loss", resumed))
+    assert.is_true(scratch.read(path("unbroken")) == scratch.read(path("run")))
+  end)
+
   it("stops before training if it cannot use the checkpoint, and harms no file", function()
     local text = write_text(path("text"))
     local bytes = scratch.read(text)
@@ -149,9 +181,14 @@ describe("train_lm.lua", function()
     local tensors = { ["model.w"] = gk.ones({ 1 }, { device = "cpu" }) }
     gk.save(path("theirs"), tensors)
     refuses("theirs is not a checkpoint of train_lm", text, "--checkpoint", "theirs")
-    gk.save(path("older"), tensors, { metadata = { program = "train_lm", step = "1" } })
+    local metadata = { program = "train_lm", version = "1", step = "1" }
+    gk.save(path("older"), tensors, { metadata = metadata })
     refuses("older holds another model", text, "--checkpoint", "older", "--resume")
-    assert.same({ "older", "text", "theirs" }, scratch.list(path()))
+    gk.save(path("later"), tensors, { metadata = { program = "train_lm", version = "2" } })
+    for _, flag in ipairs({ "--resume", "--steps=1" }) do
+      refuses('later is a checkpoint of version "2"', text, "--checkpoint", "later", flag)
+    end
+    assert.same({ "later", "older", "text", "theirs" }, scratch.list(path()))
     assert.equal(bytes, scratch.read(text))
   end)
 end)
