@@ -50,3 +50,5 @@ if(CXX_PROGRAM)
            COMMAND ${CXX_PROGRAM} -std=c++11 -Wall -Wextra -pedantic -Werror -fsyntax-only
                    -Icore/include -Ikernels/include -x c++ lua/include/gk_lua.h)
 endif()
+
+add_subdirectory(fuzz)

@@ -1,0 +1,97 @@
+-- Writes the first inputs of a fuzz target into a folder, with gk's own writers:
+--
+--   gk tests/fuzz/seeds.lua TARGET FOLDER
+local gk = require("gk")
+
+local DTYPES = { "f32", "f16", "bf16", "f64", "i32", "i64", "u8", "bool" }
+local SHAPES = { {}, { 0, 3 }, { 5 }, { 2, 3 }, { 2, 1, 2, 1, 1, 1, 1, 2 } }
+
+local target, folder = arg[1], arg[2]
+local count = 0
+
+local function add(bytes)
+  count = count + 1
+  local file = assert(io.open(("%s/seed-%d"):format(folder, count), "wb"))
+  assert(file:write(bytes) and file:close())
+end
+
+-- Removes a file, and gives its bytes.
+local function take(name)
+  local file = assert(io.open(folder .. "/" .. name, "rb"))
+  local bytes = file:read("a")
+  assert(file:close() and os.remove(folder .. "/" .. name))
+  return bytes
+end
+
+local function saved(name, value, options)
+  gk.save(folder .. "/" .. name, value, options)
+  return take(name)
+end
+
+local function tensor(dtype, shape)
+  return gk.randint(100, shape):to(dtype)
+end
+
+local function mixed_table()
+  local layout = gk.layout.causal({ rows = 3, block = 2 })
+  local sparse = gk.sparse.from_dense(tensor("f16", { 3, 3 }), layout)
+  return { l = layout, s = sparse, ["größe"] = tensor("f32", { 2 }) }
+end
+
+local TARGETS = {}
+
+-- gk writes neither Fortran order nor big-endian data, so those are edits of the same length.
+function TARGETS.npy()
+  for i, dtype in ipairs(DTYPES) do
+    add(saved("t.npy", tensor(dtype, SHAPES[i % #SHAPES + 1])))
+  end
+  for _, shape in ipairs(SHAPES) do
+    local bytes = saved("t.npy", tensor("i32", shape))
+    add((bytes:gsub("<i4", ">u4", 1):gsub("False", "True ", 1)))
+  end
+end
+
+function TARGETS.safetensors()
+  for i, dtype in ipairs(DTYPES) do
+    add(saved("t", { a = tensor(dtype, SHAPES[i % #SHAPES + 1]), b = tensor("u8", { 2 }) }))
+  end
+  local values = mixed_table()
+  for _, name in ipairs({ "l", "s", "größe" }) do
+    add(saved("t", { [name] = values[name] }, { metadata = { step = "1" } }))
+  end
+end
+
+function TARGETS.index()
+  local plain = { a = tensor("f32", { 2 }), b = tensor("u8", { 3 }), c = tensor("i64", {}) }
+  for _, case in ipairs({ { plain, 1 }, { plain, 12 }, { plain, 99 }, { mixed_table(), 150 } }) do
+    local options = { shard_bytes = case[2], metadata = { step = "1" } }
+    local files = { saved("m.index.json", case[1], options) }
+    local shards = tonumber(files[1]:match("%-of%-(%d+)"))
+    for i = 1, shards do
+      files[i + 1] = take(("m-%05d-of-%05d.safetensors"):format(i, shards))
+    end
+    add(table.concat(files, "<shard>"))
+  end
+end
+
+-- The elements of an npy file follow its first newline after the header's length.
+local function elements(t)
+  return saved("t.npy", t):match("\n(.*)", 11)
+end
+
+function TARGETS.sparse()
+  for shift = 0, 7 do
+    local block = 1 << shift
+    local shape = { batch = block < 64 and 2 or 1, rows = block + 1, cols = block, block = block }
+    local row = { rows = block, cols = 4 * block, block = block, density = 0.5, seed = 1 }
+    for _, layout in ipairs({ gk.layout.causal(shape), gk.layout.random(row) }) do
+      local parts = layout:export()
+      local tables = elements(parts.blocks) .. elements(parts.masks)
+      add(elements(parts.shape) .. string.char(#parts.blocks) .. tables)
+    end
+  end
+end
+
+gk.set_device("cpu")
+assert(TARGETS[target] and folder, "usage: seeds.lua npy|safetensors|index|sparse FOLDER")
+TARGETS[target]()
