@@ -13,10 +13,28 @@ def read_times(path: str, kind: type | tuple[type, ...], writer: str) -> dict[st
     try:
         times = json.loads(Path(path).read_text())
     except (OSError, ValueError) as error:
-        raise SystemExit(f"compare: cannot read {path}: {error}") from None
+        raise SystemExit(f"cannot read {path}: {error}") from None
     if not isinstance(times, dict) or not all(isinstance(time, kind) for time in times.values()):
-        raise SystemExit(f"compare: {path} is not what {writer} writes")
+        raise SystemExit(f"{path} is not what {writer} writes")
     return times
+
+
+def read_arguments(description: str | None) -> tuple[dict[str, Times], dict[str, Times]]:
+    """From the files on the command line: gk's times by family, and the peers' times by case."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("ours", metavar="GK.json", help="from scripts/bench.lua --json")
+    parser.add_argument("peers", metavar="PEERS.json", help="from scripts/peers.py, on that GPU")
+    arguments = parser.parse_args()
+    families: dict[str, Times] = {}
+    for case, micros in read_times(arguments.ours, (int, float), "scripts/bench.lua").items():
+        families.setdefault(case.partition("/")[0], {})[case] = micros
+    return families, read_times(arguments.peers, dict, "scripts/peers.py")
+
+
+def fastest_peer(times: Times) -> tuple[float, str] | None:
+    """A limit, such as a plain copy of as many bytes, is no peer."""
+    rivals = [(time, peer) for peer, time in times.items() if not peer.startswith("limit")]
+    return min(rivals, default=None)
 
 
 def row(*cells: str) -> str:
@@ -32,9 +50,8 @@ def table(ours: Times, peers: dict[str, Times]) -> list[str]:
     speed_ups = []
     for case, micros in ours.items():
         cells = ["none", "", ""]
-        times = peers.get(case, {})
-        if rivals := [(time, peer) for peer, time in times.items() if not peer.startswith("limit")]:
-            time, peer = min(rivals)
+        if rival := fastest_peer(peers.get(case, {})):
+            time, peer = rival
             speed_ups.append(time / micros)
             cells = [peer, f"{time:.1f}", f"{time / micros:.2f}x"]
         lines.append(row(case.partition("/")[2], f"{micros:.1f}", *cells))
@@ -45,15 +62,7 @@ def table(ours: Times, peers: dict[str, Times]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ours", metavar="GK.json", help="from scripts/bench.lua --json")
-    parser.add_argument("peers", metavar="PEERS.json", help="from scripts/peers.py, on that GPU")
-    arguments = parser.parse_args()
-    ours = read_times(arguments.ours, (int, float), "scripts/bench.lua")
-    peers = read_times(arguments.peers, dict, "scripts/peers.py")
-    families: dict[str, Times] = {}
-    for case, micros in ours.items():
-        families.setdefault(case.partition("/")[0], {})[case] = micros
+    families, peers = read_arguments(__doc__)
     for family, times in families.items():
         print(f"### {family}", "", *table(times, peers), "", sep="\n")
 
