@@ -3,13 +3,14 @@
 #include "fuzz.h"
 
 #define TEXT_AT 8
+#define ALIGNMENT 8
 
 static uint64_t header_length(const uint8_t *text, size_t size) {
   size_t at = 0;
   for (int depth = 0; at < size && (at == 0 || depth > 0); at++) {
     depth += (text[at] == '{') - (text[at] == '}');
   }
-  while (at < size && text[at] == ' ') at++;
+  while (at < size && at % ALIGNMENT != 0 && text[at] == ' ') at++;
   return at;
 }
 

@@ -51,7 +51,13 @@ function TARGETS.npy()
   end
 end
 
+-- Nor does it write fp8: there a long name makes room for the longer dtype.
 function TARGETS.safetensors()
+  for _, dtype in ipairs({ "E4M3", "E5M2", "E4M3FNUZ", "E5M2FNUZ", "E8M0" }) do
+    local name = ("n"):rep(#dtype + 2)
+    local bytes = saved("t", { [name] = tensor("u8", { 4 }) })
+    add((bytes:gsub(name .. '":{"dtype":"U8', 'n":{"dtype":"F8_' .. dtype, 1)))
+  end
   for i, dtype in ipairs(DTYPES) do
     add(saved("t", { a = tensor(dtype, SHAPES[i % #SHAPES + 1]), b = tensor("u8", { 2 }) }))
   end
