@@ -101,6 +101,7 @@ static bool hold_tiles(image_tiling *t, const image_layout *image, const tiling_
 }
 
 // The costs below estimate the time that is lost against a copy, as a share of the copy's time.
+// Their weights are fitted to the times of every possible tiling of diffusion models' images.
 
 static double input_bytes(const image_layout *image, const tiling_limits *limits) {
   return (double)(image->samples * image->pixels * image->channels) * dtype_size(image->dtype) *
@@ -117,7 +118,7 @@ static double cost_of_runs(const image_tiling *t, const image_layout *image) {
   int64_t run = t->neighbours.value, whole = t->planar ? t->rows : t->all_columns;
   if (run == whole) return 0;
   int64_t bytes = run * t->vector * dtype_size(image->dtype);
-  return (bytes % SECTOR == 0 && bytes > SECTOR ? 0.5 : 1) * SECTOR / (double)bytes;
+  return (bytes % SECTOR == 0 && bytes > SECTOR ? 0.25 : 0.5) * SECTOR / (double)bytes;
 }
 
 // The best tile leaves a few blocks on every processor, so that one loads while another writes.
@@ -125,18 +126,18 @@ static double cost_of_one_pass(const image_tiling *t, const image_layout *image,
                                const tiling_limits *limits) {
   double bytes = input_bytes(image, limits);
   double tile = (double)t->part_rows.each * t->columns * held_vector_bytes(t) * limits->inputs;
-  double largest = limits->shared_bytes / (limits->inputs == 1 ? 5.0 : 3.5);
+  double largest = limits->shared_bytes / (limits->inputs == 1 ? 2.5 : 8);
   double best = fmin(fmax(bytes / limits->processors, SMALLEST_TILE), largest);
-  double cost = traffic_share(bytes) * cost_of_runs(t, image) + 0.15 * fabs(log2(tile / best));
-  if (t->parts.value > 1) cost += 0.04 + 0.05 * t->parts.shift;
-  if (t->blocks > limits->processors && t->shared_bytes > limits->shared_bytes / 2) cost += 0.15;
+  double cost = traffic_share(bytes) * cost_of_runs(t, image) + 0.05 * fabs(log2(tile / best));
+  cost += 0.03 * t->parts.shift + (t->parts.value > PORTABLE_CLUSTER ? 0.1 : 0);
+  if (t->blocks > limits->processors && t->shared_bytes > limits->shared_bytes / 2) cost += 0.3;
   return cost;
 }
 
 // They read the inputs again, and take two more launches.
 static double cost_of_two_passes(const image_layout *image, const tiling_limits *limits) {
   double traffic = traffic_share(input_bytes(image, limits));
-  return traffic * (limits->inputs == 1 ? 0.55 : 0.7) + (1 - traffic) * 1.2;
+  return traffic * 0.5 + (1 - traffic) * 0.8;
 }
 
 bool plan_one_pass(const image_layout *image, const tiling_limits *limits, bool forced,

@@ -12,6 +12,7 @@
 
 #define TILE_THREADS 512  // at most, and no slab has more channels than its block has threads
 #define STREAM_THREADS 256
+#define PORTABLE_CLUSTER 8  // larger clusters leave more processors unused
 
 // Divides numbers below 2^31 by a multiplication.
 typedef struct {

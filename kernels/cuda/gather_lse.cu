@@ -299,11 +299,12 @@ __global__ void __launch_bounds__(SHORT_THREADS)
 // A plan's time, in cycles, from counts of instructions. Taller blocks expand each code less often,
 // but leave fewer blocks, so that the codes must be cut into more parts.
 double estimate_cycles(const lse_plan &p, int processors) {
-  constexpr double BLOCK = 5000, MERGE = 4500, MERGED_PART = 100;
+  constexpr double BLOCK = 5000, MERGE = 4500, MERGED_PART = 100, FINISHED_BIT = 2;
   const double per_pair = (10 + p.args.bits / 8.0) / 128, per_code = (70 + p.args.bits) / 128.0;
   const int rows = p.row_warps * WARP_ROWS;
   const int64_t waves = ceil_div(ceil_div(p.args.rows, rows) * p.parts.count, processors);
-  return double(waves) * (BLOCK + double(p.part_length) * (rows * per_pair + per_code)) +
+  const double overhead = BLOCK + FINISHED_BIT * rows * p.args.bits;
+  return double(waves) * (overhead + double(p.part_length) * (rows * per_pair + per_code)) +
          (p.parts.count > 1 ? MERGE + MERGED_PART * p.parts.count : 0);
 }
 

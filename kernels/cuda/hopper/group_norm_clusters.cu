@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int PORTABLE_CLUSTER = 8, LARGEST_CLUSTER = 16;
+constexpr int LARGEST_CLUSTER = 16;
 
 __device__ float2 load_from_block(const float2 *pointer, int rank) {
   float2 pair;
