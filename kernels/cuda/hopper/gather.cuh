@@ -61,6 +61,13 @@ __device__ inline void gather_output_rows(pipeline &shared, ring<STAGES> &place,
   uint32_t row[COUNT];
 #pragma unroll
   for (int i = 0; i < COUNT; i++) row[i] = stored_row(x, w, own_line() + i * GATHER_PASS);
+    // The spare lines of the last panel repeat earlier ones, one for each instruction of a warp. If
+    // all took the same row, every processor would queue for one slice of L2.
+#pragma unroll
+  for (int i = COUNT - 1; i > 0; i--) {
+    const uint32_t earlier = __shfl_sync(ALL_LANES, row[max(i - PANEL_CHUNKS, 0)], 0);
+    if (i * GATHER_PASS >= w.rows - own_line()) row[i] = earlier;
+  }
 #pragma unroll 1
   for (int step = 0; step < steps; step++, place.advance()) {
     const chunk_source source(x, step * PANEL);
