@@ -6,9 +6,10 @@
 #define PAIR 8     // bytes of two sums
 
 // One pass.
-#define SMALLEST_TILE (16 << 10)
-#define VECTORS_PER_THREAD 16
-#define SMALL_INPUT (8 << 20)  // as long to read as a kernel takes to start and end
+#define SMALLEST_TILE (8 << 10)
+#define HELD_STEPS 8
+#define LONE_BLOCK_THREADS 320  // two such blocks fit a processor, which clusters may need
+#define SMALL_INPUT (8 << 20)   // as long to read as a kernel takes to start and end
 
 // Two passes.
 #define STREAM_COLUMNS 32
@@ -81,10 +82,12 @@ static bool hold_tiles(image_tiling *t, const image_layout *image, const tiling_
   int64_t rows = ceil_div(t->rows, parts);
   if (rows > limits->shared_bytes / bytes / t->columns) return false;
 
-  // Few threads have less to add up, but a block that is alone on its processor needs many.
+  // Few threads have less to add up. Backward has more arithmetic, which a block that is alone on
+  // its processor needs many threads for.
   int64_t vectors = rows * t->columns, blocks = image->samples * image->channels / channels * parts;
   bool alone = blocks <= limits->processors || vectors * bytes > limits->shared_bytes / 2;
-  int64_t threads = alone ? vectors / 2 : vectors * limits->inputs / VECTORS_PER_THREAD;
+  int64_t threads = vectors / (alone && limits->inputs == 2 ? 2 : HELD_STEPS);
+  if (alone) threads = min64(threads, LONE_BLOCK_THREADS);
   threads = max64(threads, max64(4 * WARP, 8LL * t->columns));
   t->lanes = lanes_for(min64(threads, TILE_THREADS), t->columns, rows);
   complete(t, image, parts);
@@ -126,18 +129,19 @@ static double cost_of_one_pass(const image_tiling *t, const image_layout *image,
                                const tiling_limits *limits) {
   double bytes = input_bytes(image, limits);
   double tile = (double)t->part_rows.each * t->columns * held_vector_bytes(t) * limits->inputs;
-  double largest = limits->shared_bytes / (limits->inputs == 1 ? 2.5 : 8);
+  double largest = limits->shared_bytes / 8.0;
   double best = fmin(fmax(bytes / limits->processors, SMALLEST_TILE), largest);
   double cost = traffic_share(bytes) * cost_of_runs(t, image) + 0.05 * fabs(log2(tile / best));
-  cost += 0.03 * t->parts.shift + (t->parts.value > PORTABLE_CLUSTER ? 0.1 : 0);
-  if (t->blocks > limits->processors && t->shared_bytes > limits->shared_bytes / 2) cost += 0.3;
+  if (t->parts.value > 1) cost += 0.04 + 0.03 * t->parts.shift;
+  if (t->parts.value > PORTABLE_CLUSTER) cost += 0.1;
+  if (t->blocks > limits->processors && t->shared_bytes > limits->shared_bytes / 2) cost += 0.15;
   return cost;
 }
 
 // They read the inputs again, and take two more launches.
 static double cost_of_two_passes(const image_layout *image, const tiling_limits *limits) {
   double traffic = traffic_share(input_bytes(image, limits));
-  return traffic * 0.5 + (1 - traffic) * 0.8;
+  return traffic * (limits->inputs == 1 ? 0.65 : 0.5) + (1 - traffic) * 0.8;
 }
 
 bool plan_one_pass(const image_layout *image, const tiling_limits *limits, bool forced,
