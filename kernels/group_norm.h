@@ -18,6 +18,7 @@ HOST_DEVICE group_moments moments_from(float mean, float variance, float eps, bo
 #else
   float scale = 1 / sqrtf(padded);
 #endif
+  if (padded == INFINITY) scale = NAN;  // 0 would pass for a constant group
   group_moments m = {mean, single || padded == 0 ? 0 : scale};
   return m;
 }

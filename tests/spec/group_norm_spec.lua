@@ -211,9 +211,9 @@ support.on_each_device("gk.group_norm", function(device)
     end
   end)
 
-  it("keeps a NaN or an infinity inside its group", function()
+  it("keeps a NaN, an infinity or a variance past f32 inside its group", function()
     for _, algo in ipairs(ALGOS) do
-      for _, poison in ipairs({ 0 / 0, math.huge }) do
+      for _, poison in ipairs({ 0 / 0, math.huge, 1e25 }) do
         local x, dy = noise({ 2, 6, 24 }), noise({ 2, 6, 24 })
         local want = reference.compute(x, dy, 4)
         x[1][1][7] = poison
