@@ -64,20 +64,6 @@ struct alignas(16) channel_facts {
   float mean, scale, weight, bias;
 };
 
-// An element of a weight or a bias. Its conversion is put off, so that nothing waits for the load.
-struct pending_float {
-  uint32_t bits = 0;
-
-  __device__ void request(const column_vector &v, int64_t index) {
-    if (v.data && v.dtype == GK_F32) bits = static_cast<const uint32_t *>(v.data)[index];
-    if (v.data && v.dtype != GK_F32) bits = static_cast<const uint16_t *>(v.data)[index];
-  }
-  __device__ float value(const column_vector &v, float fallback) const {
-    if (!v.data) return fallback;
-    return v.dtype == GK_F32 ? bits_float(bits) : unpack_pair(v.dtype, bits).x;
-  }
-};
-
 // Thread c fetches the facts of the slab's channel c.
 struct pending_facts {
   pending_float weight, bias;
@@ -86,15 +72,17 @@ struct pending_facts {
   // `group` counts through all samples, and is negative if the moments are not known yet.
   __device__ pending_facts(const group_norm_args &args, const tile_share &s, int64_t group) {
     if (int(threadIdx.x) >= s.channels) return;
-    weight.request(args.weight, s.first_channel + threadIdx.x);
-    bias.request(args.bias, s.first_channel + threadIdx.x);
+    const int64_t channel = s.first_channel + threadIdx.x;
+    if (args.weight.data) weight.request(args.weight.data, args.weight.dtype, channel);
+    if (args.bias.data) bias.request(args.bias.data, args.bias.dtype, channel);
     if (group >= 0) moments = reinterpret_cast<const float2 *>(args.moments)[group];
   }
   __device__ void store(const group_norm_args &args, const tile_share &s,
                         channel_facts *table) const {
     if (int(threadIdx.x) >= s.channels) return;
-    table[table_slot(threadIdx.x)] = {moments.x, moments.y, weight.value(args.weight, 1),
-                                      bias.value(args.bias, 0)};
+    table[table_slot(threadIdx.x)] = {moments.x, moments.y,
+                                      args.weight.data ? weight.value(args.weight.dtype) : 1,
+                                      bias.value(args.bias.dtype)};
   }
 };
 

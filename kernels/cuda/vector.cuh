@@ -25,6 +25,19 @@ __device__ inline float2 unpack_pair(gk_dtype dtype, uint32_t word) {
   return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000)};
 }
 
+// An element on its way from memory, or 0. Nothing waits for the load until `value` converts it.
+struct pending_float {
+  uint32_t bits = 0;
+
+  __device__ void request(const void *data, gk_dtype dtype, int64_t index) {
+    if (dtype == GK_F32) bits = static_cast<const uint32_t *>(data)[index];
+    if (dtype != GK_F32) bits = static_cast<const uint16_t *>(data)[index];
+  }
+  __device__ float value(gk_dtype dtype) const {
+    return dtype == GK_F32 ? __uint_as_float(bits) : unpack_pair(dtype, bits).x;
+  }
+};
+
 __device__ inline uint4 pack_vector(gk_dtype dtype, const float8 &v) {
   return {pack_pair(dtype, v.at[0], v.at[1]), pack_pair(dtype, v.at[2], v.at[3]),
           pack_pair(dtype, v.at[4], v.at[5]), pack_pair(dtype, v.at[6], v.at[7])};

@@ -349,6 +349,11 @@ support.on_gpu("group_gemm at scale", function()
     check_shapes("concat, relu", joined, dtype, dtype, { concat = true, act = "relu" })
   end
   check_shapes("over 16 rows of tiles", { { 9000, 512, 72 }, { 4400, 1024, 64 } }, "bf16", "bf16")
+  for _, count in ipairs({ 16, 17, 32, 33, 64, 65 }) do
+    local title = ("%d problems in about two rounds of tiles"):format(count)
+    check_shapes(title .. ", lone blocks", varied(count, { 256, 200 }, { 384, 72 }, depths), "f16")
+    check_shapes(title .. ", pairs", varied(count, { 700 }, { 256, 512 }, depths), "bf16", "bf16")
+  end
   check_shapes("3000 problems", varied(3000, { 5, 70 }, { 8, 24, 16 }, { 8, 16, 72 }), "bf16")
 
   case("many lists in flight keep their own problems", function()

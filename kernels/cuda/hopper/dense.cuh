@@ -54,8 +54,9 @@ struct dense_op {
   class multiplier {
     static constexpr int UNIT = height_unit(FORM);
     const int consumer, units;
+    const product_output &out;
     const bool has_bias;
-    float2 bias = {};
+    pending_float bias[2];
 
     // Picks the narrowest instruction that covers the tile, among LOW .. HIGH units.
     template <gk_dtype DTYPE, int LOW, int HIGH>
@@ -82,12 +83,13 @@ struct dense_op {
     __device__ multiplier(const plan &, const job &j, consumer_seat seat)
         : consumer(seat.consumer),
           units(parts_of(j.at.rows, UNIT)),
+          out(j.out),
           has_bias(FORM != FORM_TN && GATHER == GATHER_NONE && j.out.bias) {
       if (!has_bias) return;
       const int col = first_col(j, seat) + seat.sum_line();
       const int64_t at = int64_t(j.at.group) * j.out.n + col;
-      if (col < j.out.n) bias.x = load_float(j.out.bias, j.out.bias_dtype, at);
-      if (col + 8 < j.out.n) bias.y = load_float(j.out.bias, j.out.bias_dtype, at + 8);
+      if (col < out.n) bias[0].request(known_global(out.bias), out.bias_dtype, at);
+      if (col + 8 < out.n) bias[1].request(known_global(out.bias), out.bias_dtype, at + 8);
     }
 
     template <gk_dtype DTYPE>
@@ -98,8 +100,9 @@ struct dense_op {
 
     __device__ __forceinline__ void finish(accumulator &sum) const {
       if (!has_bias) return;
+      const float values[2] = {bias[0].value(out.bias_dtype), bias[1].value(out.bias_dtype)};
 #pragma unroll
-      for (int i = 0; i < sum.SIZE; i++) sum.at[i] += i % 4 < 2 ? bias.x : bias.y;
+      for (int i = 0; i < sum.SIZE; i++) sum.at[i] += values[i / 2 % 2];
     }
   };
 };

@@ -76,6 +76,11 @@ __device__ inline void init_barriers(pipeline &shared, int copying_threads) {
   fence_barrier_init();
 }
 
+// A cluster's barrier also waits for a round trip to memory, which a lone block is spared.
+__device__ inline void meet_cluster() {
+  cluster_size() > 1 ? cluster_sync() : barrier_sync<PIPELINE_THREADS>(0);
+}
+
 template <typename Op>
 __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     hopper_pipeline(const __grid_constant__ typename Op::plan p) {
@@ -85,7 +90,7 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
   wait_for_earlier_kernels();
   admit_next_kernel();
   Op::prefetch_schedule(p);
-  cluster_sync();
+  meet_cluster();
   // The shuffle tells the compiler that a warp has one role.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   if (warp < WARPGROUP / WARP) {
@@ -96,11 +101,11 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
       run_scheduler<Op>(shared, p);
     }
     __syncwarp();
-    cluster_sync();  // no block may leave while the other can still write to it
+    meet_cluster();  // no block may leave while the other can still write to it
   } else {
     claim_registers<CONSUMER_REGISTERS>();
     run_consumer<Op>(shared, p, {warp / (WARPGROUP / WARP) - 1});
-    cluster_sync();
+    meet_cluster();
   }
 }
 

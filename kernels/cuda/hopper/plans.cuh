@@ -20,6 +20,7 @@ struct pipeline_plan {
   schedule order;
   unsigned *counter;
   int cluster;  // its blocks
+  bool is_list;
 };
 
 struct dense_plan : pipeline_plan {
@@ -29,9 +30,12 @@ struct dense_plan : pipeline_plan {
 };
 
 // A short list in FORM_NT travels with its kernel. An upload would take as long as a small list's
-// products.
+// products. Even so, a launch takes a microsecond longer for each 10 KB, so there are several
+// sizes.
+constexpr int FEWEST_CARRIED = 16, MOST_CARRIED = 64;
+
+template <int CAPACITY>
 struct carried_plan : dense_plan {
-  static constexpr int CAPACITY = 64;
   operand_maps carried_maps[CAPACITY];
   product carried[CAPACITY];
   int64_t first_slot[CAPACITY];
@@ -44,6 +48,7 @@ struct sparse_plan : pipeline_plan {
 };
 
 gk_status launch_plain(queue *q, const dense_plan &p);
-gk_status launch_carried(queue *q, const carried_plan &p);
+template <int CAPACITY>
+gk_status launch_carried(queue *q, const carried_plan<CAPACITY> &p);
 gk_status launch_gathering(queue *q, const dense_plan &p);
 gk_status launch_sparse(queue *q, const sparse_plan &p);

@@ -66,6 +66,7 @@ void follow(queue *q, const schedule &order, int cluster, pipeline_plan *p) {
   p->order = order;
   p->counter = cuda_of(q)->tile_counter;
   p->cluster = cluster;
+  p->is_list = order.first_slot != nullptr;
 }
 
 gk_status encode_list(queue *q, const product_list_args &args, operand_maps *maps) {
@@ -74,8 +75,12 @@ gk_status encode_list(queue *q, const product_list_args &args, operand_maps *map
   return GK_OK;
 }
 
+template <int CAPACITY = FEWEST_CARRIED>
 gk_status run_carried_list(queue *q, const product_list_args &args, tiling shape) {
-  carried_plan p = {};
+  if constexpr (CAPACITY < MOST_CARRIED) {
+    if (args.count > CAPACITY) return run_carried_list<2 * CAPACITY>(q, args, shape);
+  }
+  carried_plan<CAPACITY> p = {};
   follow(q, list_schedule(&args, shape, p.first_slot), shape.width / BLOCK_WIDTH, &p);
   memcpy(p.carried, args.products, args.count * sizeof(product));
   TRY(encode_list(q, args, p.carried_maps));
@@ -136,7 +141,7 @@ gk_status hopper_list(queue *q, const product_list_args &args) {
     }
     return tiles;
   });
-  const bool is_short = form == FORM_NT && args.count <= carried_plan::CAPACITY;
+  const bool is_short = form == FORM_NT && args.count <= MOST_CARRIED;
   return is_short ? run_carried_list(q, args, shape) : run_uploaded_list(q, args, shape);
 }
 

@@ -6,15 +6,22 @@
 
 // Each cluster starts with the slot of its own number. Every slot leads to one claim, so the last
 // claim of the launch wraps the counter back to 0.
-__device__ inline int claim_slot(const pipeline_plan &p) {
-  return int(gridDim.x / cluster_size() + atomicInc(p.counter, unsigned(p.order.slots) - 1));
+//
+// A list with at most two tiles a cluster is too short for claims to tell who is early. Its tiles
+// are sorted by cost, so the cheapest of the first round are followed by the dearest of the second.
+__device__ inline int claim_slot(const pipeline_plan &p, int previous) {
+  const int clusters = gridDim.x / cluster_size();
+  if (p.is_list && p.order.slots <= 2 * clusters) {
+    return previous < clusters ? 2 * clusters - 1 - previous : 2 * clusters;
+  }
+  return int(clusters + atomicInc(p.counter, unsigned(p.order.slots) - 1));
 }
 
-// Fills in the job of the first slot, from `slot` on, that holds a tile.
+// Moves `slot` on to the first one that holds a tile, and fills in its job.
 template <typename Op>
-__device__ void find_job(const typename Op::plan &p, int slot, job &j) {
+__device__ void find_job(const typename Op::plan &p, int &slot, job &j) {
   j.steps = 0;
-  for (; slot < p.order.slots; slot = claim_slot(p)) {
+  for (; slot < p.order.slots; slot = claim_slot(p, slot)) {
     if (!Op::find(p, slot, j)) continue;
     j.steps = max(parts_of(j.at.depth, PANEL), 1);  // an empty reduction is one step of zeros
     return;
@@ -46,6 +53,6 @@ __device__ void run_scheduler(pipeline &shared, const typename Op::plan &p) {
     if (j.steps == 0) return;
     place.advance();
     shared.job_wanted.wait(parity);
-    slot = claim_slot(p);
+    slot = claim_slot(p, slot);
   }
 }
