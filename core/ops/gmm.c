@@ -29,6 +29,7 @@ static void gmm_backward(op_frame *op, const backward_call *call) {
     matrix x = op_matrix(op, "x", kept[KEPT_X]);
     op_weight_gradient(op, dtype, groups, params->trans_b ? dz_rows : x,
                        params->trans_b ? x : dz_rows, call->grad[GRAD_W], call->add[GRAD_W]);
+    note_added(op, call, GRAD_W);
   }
   if (call->grad[GRAD_BIAS]) {
     op_group_sums(op, call->grad[GRAD_BIAS], dz, groups.offsets, call->add[GRAD_BIAS]);

@@ -199,10 +199,12 @@ static void matmul_backward(op_frame *op, const backward_call *call) {
   if (call->grad[0]) {
     multiply(op, a_stack(form, call->grad[0]), dy, transposed(&b),
              (product_mode){call->add[0], form->tf32});
+    note_added(op, call, 0);
   }
   if (call->grad[1]) {
     multiply(op, b_stack(form, call->grad[1]), transposed(&a), dy,
              (product_mode){call->add[1], form->tf32});
+    note_added(op, call, 1);
   }
   if (call->grad[2]) sum_rows(op, call->grad[2], dy, call->add[2]);
 }

@@ -154,18 +154,20 @@ static void moe_backward(op_frame *op, const backward_call *call) {
   matrix dh = op_matrix(op, "h", hidden.dh);
   const gk_tensor *dlogits = backward_to_logits(op, call, at_home(op, call, hidden.dweights));
 
-  // What can run out of memory comes before what adds to the caller's buffers.
+  // The large temporaries come before the ranks agree, and before what adds to a buffer.
   if (grad[GRAD_X]) backward_to_x(op, call, groups, dh, dlogits);
   const gk_tensor *tokens = grad[GRAD_ROUTER] ? as_tokens(op, x, kept[KEPT_ROUTER]->dtype) : NULL;
   if (params->ranks > 0) op_agree(op);
   if (grad[GRAD_DOWN]) {
     op_weight_gradient(op, x->dtype, groups, dy, op_matrix(op, "h", hidden.weighted),
                        grad[GRAD_DOWN], call->add[GRAD_DOWN]);
+    note_added(op, call, GRAD_DOWN);
   }
   if (grad[GRAD_UP]) {
     op_weight_gradient(op, x->dtype, groups, dh,
                        op_gathered(op, "x", kept[KEPT_ROWS], kept[KEPT_ROWS_SOURCE]), grad[GRAD_UP],
                        call->add[GRAD_UP]);
+    note_added(op, call, GRAD_UP);
   }
   if (grad[GRAD_ROUTER]) {
     op_matmul(op, grad[GRAD_ROUTER], transposed(op, dlogits), tokens, call->add[GRAD_ROUTER]);

@@ -76,7 +76,7 @@ static void mapping_backward(op_frame *op, const backward_call *call) {
   const mapping_params *params = call->params;
   const gk_tensor *dy = op_view(op, call->dy[0], 0, params->result, NULL);
   gk_grad grads[MOST_OPERANDS] = {0};
-  for (int i = 0; i < call->grads; i++) {
+  for (int i = 0; i < call->grads && op_ok(op); i++) {
     gk_tensor *grad = call->grad[i];
     if (grad && gk_tensor_numel(dy) > 0) {
       grads[i].tensor = op_view(op, grad, 0, params->operand[i], NULL);

@@ -264,6 +264,7 @@ static void gather_outputs(op_frame *op, const gk_saved *saved, const request *r
   gk_tensor **grad = pointers(op, saved, ENTRY_GRADIENT);
   const gk_layout **layout = pointers(op, saved, ENTRY_GRADIENT);
   bool *add = op_host_memory(op, (size_t)saved->of_kind[ENTRY_GRADIENT], sizeof *add);
+  call->added = op_host_memory(op, (size_t)saved->of_kind[ENTRY_GRADIENT], sizeof *add);
   for (int i = 0; i < saved->count && op_ok(op); i++) {
     const entry *e = &saved->entries[i];
     if (e->kind != ENTRY_GRADIENT) continue;
@@ -276,20 +277,30 @@ static void gather_outputs(op_frame *op, const gk_saved *saved, const request *r
   call->add = add;
 }
 
+static void deliver_gradients(op_frame *op, const request *r, const backward_call *call) {
+  int count = call->grads < r->grad_count ? call->grads : r->grad_count;
+  for (int i = 0; i < count; i++) note_added(op, call, i);
+  for (int i = 0; i < count; i++) {
+    if (call->grad[i] && wants_sparse(call->grad_layout[i], &r->grads[i])) {
+      r->grads[i].sparse = op_sparse(op, call->grad_layout[i], call->grad[i]);
+    }
+  }
+  // Nothing is allocated from here on.
+  for (int i = 0; i < count; i++) {
+    gk_grad *grad = &r->grads[i];
+    if (!call->grad[i] || grad->mode != GK_GRAD_ADD) continue;
+    if (!call->add[i]) op_add(op, grad->tensor, call->grad[i]);
+    if (call->added[i] && op->status == GK_ERROR_MEMORY) grad->mode = GK_GRAD_SKIP;
+  }
+}
+
 static void run_backward(op_frame *op, const gk_saved *saved, const request *r) {
   backward_call call = {.params = saved->params, .inner = saved->inner};
   gather_inputs(op, saved, r, &call);
   gather_outputs(op, saved, r, &call);
   if (!op_ok(op)) return;
   saved->backward(op, &call);
-  for (int i = 0; i < call.grads && i < r->grad_count; i++) {
-    gk_grad *grad = &r->grads[i];
-    if (!call.grad[i]) continue;
-    if (grad->mode == GK_GRAD_ADD && !call.add[i]) op_add(op, grad->tensor, call.grad[i]);
-    if (wants_sparse(call.grad_layout[i], grad)) {
-      grad->sparse = op_sparse(op, call.grad_layout[i], call.grad[i]);
-    }
-  }
+  deliver_gradients(op, r, &call);
 }
 
 static gk_status backward(gk_context *cx, const gk_saved *saved, request r) {

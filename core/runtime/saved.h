@@ -19,6 +19,7 @@ typedef struct {
   const gk_tensor *const *dy;  // with the result's shape and dtype, but any strides
   gk_tensor *const *grad;      // contiguous and like the argument; NULL where it is not wanted
   const bool *add;             // the gradient is an f32 buffer to add to: see save_weight_gradient
+  bool *added;                 // see note_added
   int results, grads;
 
   // Where the result or an argument is sparse, its `dy` or `grad` is packed blocks. Those of dy are
@@ -28,6 +29,12 @@ typedef struct {
   const gk_layout *const *layout;  // per tensor; NULL unless save_sparse or save_layout kept it
   const gk_saved *inner;           // from save_inner
 } backward_call;
+
+// Call it once the work for a gradient is queued, if an allocation may follow. Should that fail,
+// repeating the pass will not add this gradient to its buffer again.
+static inline void note_added(const op_frame *op, const backward_call *call, int which) {
+  if (op_ok(op) && call->add[which]) call->added[which] = true;
+}
 
 typedef void backward_function(op_frame *op, const backward_call *call);
 

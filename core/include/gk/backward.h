@@ -27,6 +27,9 @@ typedef struct {
 // Computes the gradients that the op's comment lists, in that order. `dy` holds the gradient of
 // each result. Entries past `grad_count`, and those of absent arguments, are skipped. It fails if
 // a tensor that it needs has been written to since the forward call.
+//
+// If memory runs out, the entries that it has already added become GK_GRAD_SKIP. Calling it again
+// with the same `grads` therefore adds each gradient once.
 GK_API gk_status gk_backward(gk_context *cx, const gk_saved *saved, const gk_tensor *const *dy,
                              int dy_count, gk_grad *grads, int grad_count);
 
