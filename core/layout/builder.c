@@ -10,8 +10,9 @@ typedef struct {
   int32_t line, col, mask;
 } added_block;
 
-// While the tables are filled in: a block's entries in them, and in the builder.
-#define BYTES_PER_BLOCK (5 * sizeof(int32_t) + sizeof(added_block))
+// A block's entries in the tables; and, while those are filled in, in the builder too.
+#define TABLE_BYTES_PER_BLOCK (5 * sizeof(int32_t))
+#define BYTES_PER_BLOCK (TABLE_BYTES_PER_BLOCK + sizeof(added_block))
 
 // It bypasses the op's device, so that a layout can be made while a graph is recorded.
 static device *host_of(op_frame *op) {
@@ -144,20 +145,35 @@ bool op_layout_shape(op_frame *op, gk_layout_shape s) {
   return op_block_size(op, s.block) && check_size(op, "batch", s.batch) &&
          check_size(op, "rows", s.rows) && check_size(op, "cols", s.cols) &&
          OP_REQUIRE(op, s.batch * ceil_div(max64(s.rows, s.cols), s.block) < INT32_MAX,
-                    "a layout of %s is too large for blocks of %" PRId64,
-                    SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block);
+                    "a layout of %s is too large for blocks of %" PRId64
+                    ": it must have fewer than %d block rows, and as few block columns",
+                    SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block, INT32_MAX);
+}
+
+int64_t layout_lines(gk_layout_shape s) {
+  return max64(s.batch, 1) * max64(ceil_div(s.rows, s.block) + ceil_div(s.cols, s.block), 1);
 }
 
 bool op_layout_room(op_frame *op, gk_layout_shape s, int64_t count) {
-  return OP_REQUIRE(op, count <= INT32_MAX && host_can_hold(op, (size_t)count, BYTES_PER_BLOCK),
-                    "a layout of %s in blocks of %" PRId64 " would have at least %" PRId64
-                    " blocks, too many to hold",
-                    SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block, count);
+  const device *cpu = host_of(op);
+  if (!cpu ||
+      !OP_REQUIRE(op, count <= INT32_MAX && host_can_hold(op, (size_t)count, BYTES_PER_BLOCK),
+                  "a layout of %s in blocks of %" PRId64 " would have at least %" PRId64
+                  " blocks, too many to hold: the most is %d, if memory allows",
+                  SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block, count, INT32_MAX)) {
+    return false;
+  }
+  size_t bytes = (size_t)layout_lines(s) * sizeof(int32_t) + (size_t)count * TABLE_BYTES_PER_BLOCK;
+  return bytes <= cpu->allocator.limit ||
+         op_fail(op, GK_ERROR_MEMORY,
+                 "out of memory on cpu: a layout of %s in blocks of %" PRId64
+                 " needs at least %zu bytes, and the limit is %zu",
+                 SHAPE_TEXT(SHAPE(s.batch, s.rows, s.cols)), s.block, bytes, cpu->allocator.limit);
 }
 
 layout_builder builder_begin(op_frame *op, gk_layout_shape s) {
   layout_builder b = {.last = -1};
-  if (op_layout_shape(op, s)) {
+  if (op_layout_shape(op, s) && op_layout_room(op, s, 0)) {
     b.view = (layout_view){.batch = (int32_t)s.batch,
                            .rows = (int32_t)s.rows,
                            .cols = (int32_t)s.cols,
@@ -196,6 +212,10 @@ bool builder_add(op_frame *op, layout_builder *b, int64_t batch, int64_t row, in
   if (bits || rows * cols < area) present = pack_mask(bits, v->block, rows, cols, bytes);
   if (present == 0) return true;
   int32_t mask = present == area ? FULL_BLOCK : mask_number(op, b, bytes);
+  if (b->blocks.count == b->blocks.capacity) {
+    gk_layout_shape shape = {v->batch, v->rows, v->cols, v->block};
+    op_layout_room(op, shape, (int64_t)b->blocks.count + 1);
+  }
   added_block *added = grow(op, &b->blocks, sizeof *added);
   if (!added) return false;
   *added = (added_block){(int32_t)(batch * v->block_rows + row), (int32_t)col, mask};

@@ -55,8 +55,12 @@ typedef struct {
 bool op_block_size(op_frame *op, int64_t block_size);
 bool op_layout_shape(op_frame *op, gk_layout_shape shape);
 
-// Fails if this many blocks cannot fit the host's memory. Adding checks that as it goes; a caller
-// that knows the least count spares the user the wait.
+// The block rows and block columns of all batch entries. Each has a place in the tables, and a turn
+// in loops, so an empty batch or an empty entry counts as one.
+int64_t layout_lines(gk_layout_shape shape);
+
+// Fails if this many blocks cannot fit the CPU's memory or its limit. Adding checks that as it
+// goes; a caller that knows the least count spares the user the wait.
 bool op_layout_room(op_frame *op, gk_layout_shape shape, int64_t count);
 
 // Runs a statement for every place in the grid of a view, in order, while the op is sound.

@@ -16,8 +16,7 @@ typedef struct {
 
 // Exporting checks this too, so that whatever is saved can be loaded.
 static bool check_storable(op_frame *op, gk_layout_shape s, int64_t count) {
-  int64_t per_entry = ceil_div(s.rows, s.block) + ceil_div(s.cols, s.block);
-  int64_t lines = max64(s.batch, 1) * max64(per_entry, 1);
+  int64_t lines = layout_lines(s);
   int64_t most = FREE_LINES + LINES_PER_BLOCK * min64(count, INT32_MAX);
   return OP_REQUIRE(op, lines <= most,
                     "a layout of %s in blocks of %" PRId64 " is too empty to store: it has %" PRId64

@@ -31,9 +31,10 @@ static const bit_row *band_bits(diagonals d, int64_t past, int size, bit_row *bi
   return bits;
 }
 
+// It stops counting once there are more than a layout can have.
 static int64_t band_blocks(const layout_view *v, diagonals d) {
   int64_t count = 0;
-  for (int64_t row = 0; row < v->block_rows; row++) {
+  for (int64_t row = 0; row < v->block_rows && count <= INT32_MAX; row++) {
     interval cols = band_span(v, d, row);
     count += cols.end - cols.first;
   }

@@ -7,13 +7,20 @@ typedef struct {
   bool logarithm;
 } softmax_params;
 
+// For a kernel that writes nothing but whole rows. An empty tensor may have any number of them.
+static row_layout rows_to_write(const gk_tensor *t) {
+  row_layout rows = layout_of_rows(t);
+  if (rows.length == 0) rows.count = 0;
+  return rows;
+}
+
 static void softmax_backward(op_frame *op, const backward_call *call) {
   const softmax_params *p = call->params;
   if (!call->grad[0]) return;
   const gk_tensor *y = op_rows(op, call->tensor[0], p->axis);
   const gk_tensor *dy = op_rows(op, call->dy[0], p->axis);
   gk_tensor *dx = op_result_rows(op, call->grad[0], p->axis);
-  OP_RUN(op, softmax_backward, layout_of_rows(y), p->logarithm, y->data, dy->data, dx->data);
+  OP_RUN(op, softmax_backward, rows_to_write(y), p->logarithm, y->data, dy->data, dx->data);
   op_finish_rows(op, call->grad[0], p->axis, dx);
 }
 
@@ -24,7 +31,7 @@ static gk_status softmax(gk_context *cx, const gk_tensor *x, softmax_params p, g
   const gk_tensor *in = op_rows(&op, x, p.axis);
   gk_tensor *out = op_result(&op, "y", y, x->dtype, x->shape);
   gk_tensor *rows = op_result_rows(&op, out, p.axis);
-  OP_RUN(&op, softmax, layout_of_rows(in), p.logarithm, in->data, rows->data);
+  OP_RUN(&op, softmax, rows_to_write(in), p.logarithm, in->data, rows->data);
   op_finish_rows(&op, out, p.axis, rows);
   if (op_save(&op, saved, softmax_backward, &p, sizeof p)) {
     save_result(&op, out);
@@ -50,7 +57,7 @@ static void logsumexp_backward(op_frame *op, const backward_call *call) {
   const gk_tensor *x = op_rows(op, call->tensor[0], axis), *sums = call->tensor[1];
   const gk_tensor *dy = op_contiguous(op, call->dy[0]);
   gk_tensor *dx = op_result_rows(op, call->grad[0], axis);
-  OP_RUN(op, logsumexp_backward, .rows = layout_of_rows(x), .x = x->data, .sums = sums->data,
+  OP_RUN(op, logsumexp_backward, .rows = rows_to_write(x), .x = x->data, .sums = sums->data,
          .dy = dy->data, .dy_dtype = dy->dtype, .dy_stride = 1, .dx = dx->data);
   op_finish_rows(op, call->grad[0], axis, dx);
 }

@@ -39,7 +39,8 @@ bool op_valid_shape(op_frame *op, gk_shape shape) {
     if (shape.size[axis] >= 0) continue;
     return op_fail(op, GK_ERROR_ARGUMENT, "shape %s has a negative size", SHAPE_TEXT(shape));
   }
-  return OP_REQUIRE(op, shape_is_valid(shape), "shape %s is too large", SHAPE_TEXT(shape));
+  return OP_REQUIRE(op, shape_is_valid(shape), "shape %s is too large: the most is 2^%d elements",
+                    SHAPE_TEXT(shape), MAX_ELEMENTS_POWER);
 }
 
 // "f32, f16 or bf16"

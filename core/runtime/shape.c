@@ -3,9 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-// Leaves room to multiply by an element's size.
-#define MAX_ELEMENTS ((int64_t)1 << 56)
-
 const char *shape_text(gk_shape shape, char *text) {
   int length = snprintf(text, SHAPE_TEXT_SIZE, "[");
   for (int axis = 0; axis < shape.rank && axis < GK_MAX_AXES; axis++) {
@@ -23,7 +20,7 @@ bool shape_is_valid(gk_shape shape) {
     int64_t size = shape.size[axis];
     if (size < 0 || (size > 0 && __builtin_mul_overflow(product, size, &product))) return false;
   }
-  return product <= MAX_ELEMENTS;
+  return product <= (int64_t)1 << MAX_ELEMENTS_POWER;
 }
 
 bool shape_equal(gk_shape a, gk_shape b) {

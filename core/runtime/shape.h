@@ -14,6 +14,9 @@
 #define SHAPE_TEXT_SIZE (GK_MAX_AXES * 22 + 3)
 const char *shape_text(gk_shape shape, char *text);
 
+// Leaves room to multiply by an element's size.
+#define MAX_ELEMENTS_POWER 56
+
 // Whether the rank and sizes are in range, and no product of sizes can overflow.
 bool shape_is_valid(gk_shape shape);
 

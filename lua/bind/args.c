@@ -138,9 +138,17 @@ const char *push_stray_key(lua_State *L, int index, lua_Integer length) {
   return NULL;
 }
 
-void check_array_keys(call *c, int index, const char *name, lua_Integer length) {
+size_t array_length(call *c, int index, const char *name) {
+  lua_Integer length = (lua_Integer)lua_rawlen(c->L, index);
   const char *key = push_stray_key(c->L, index, length);
   if (key) raise_error(c, "%s must be an array without gaps, but has the key %s", name, key);
+  for (lua_Integer i = 1; i < length; i++) {
+    if (lua_rawgeti(c->L, index, i) == LUA_TNIL) {
+      raise_error(c, "%s must be an array without gaps, but has no entry %I", name, i);
+    }
+    lua_pop(c->L, 1);
+  }
+  return (size_t)length;
 }
 
 // -1 if the value at `index` is none of the names.
@@ -192,9 +200,8 @@ gk_device default_device(call *c) {
 
 gk_shape arg_shape(call *c, int index, const char *name) {
   if (!lua_istable(c->L, index)) raise_argument(c, index, name, "an array of sizes");
-  lua_Integer rank = (lua_Integer)lua_rawlen(c->L, index);
+  lua_Integer rank = (lua_Integer)array_length(c, index, name);
   if (rank > GK_MAX_AXES) raise_error(c, "%s has %I axes; the most is %d", name, rank, GK_MAX_AXES);
-  check_array_keys(c, index, name, rank);
   gk_shape shape = {.rank = (int)rank};
   for (int axis = 0; axis < shape.rank; axis++) {
     lua_rawgeti(c->L, index, axis + 1);

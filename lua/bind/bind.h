@@ -100,7 +100,7 @@ module_state *module_of(lua_State *L);
 // ---- Calling the core (memory.c) ----
 
 // Raises the core's message on failure. Out of memory, it collects garbage and tries once more, so
-// the expression must have no effect of its own.
+// the expression must have no effect of its own, and the core none that it would repeat.
 #define CORE(c, expression) CORE_OR(c, expression, raise_core_error)
 #define CORE_OR(c, expression, raise)                                         \
   do {                                                                        \
@@ -134,7 +134,7 @@ struct handle {
     gk_saved *saved;
   };
   const handle_kind *kind;
-  bool freed;
+  bool freed, collected;
   bool returned;    // by the scope that is ending
   uint64_t serial;  // 0 if no scope will free it
   handle *older, *newer;
@@ -180,10 +180,11 @@ const char *arg_string(call *c, int index, const char *name);  // with no zero b
 
 void arg_callable(call *c, int index, const char *name);  // a function, or a value with __call
 
-// Refuses a table with a key outside 1 .. length: a gap, or an option in the wrong table, would
-// otherwise be dropped in silence. push_stray_key pushes and returns a description of such a key,
-// or returns NULL.
-void check_array_keys(call *c, int index, const char *name, lua_Integer length);
+// The length of a table, which must have the keys 1 .. length and no others. An option in the wrong
+// table would be dropped in silence, and a few entries with gaps can have any length at all.
+size_t array_length(call *c, int index, const char *name);
+
+// Pushes and returns a description of a key outside 1 .. length, or returns NULL.
 const char *push_stray_key(lua_State *L, int index, lua_Integer length);
 
 // The position of a string in a NULL-terminated list.

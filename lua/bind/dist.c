@@ -84,9 +84,9 @@ static gk_reduction arg_reduction(call *c, int index, const char *name) {
 // Pushes a userdata that holds the list.
 static gk_tensor **arg_tensor_list(call *c, int index, int *count) {
   lua_State *L = c->L;
-  if (lua_rawlen(L, index) > INT_MAX) raise_argument(c, index, "x", "a shorter list");
-  *count = (int)lua_rawlen(L, index);
-  check_array_keys(c, index, "x", *count);
+  size_t length = array_length(c, index, "x");
+  if (length > INT_MAX) raise_argument(c, index, "x", "a shorter list");
+  *count = (int)length;
   gk_tensor **list = lua_newuserdatauv(L, (size_t)*count * sizeof(gk_tensor *), 0);
   for (int i = 0; i < *count; i++) {
     lua_rawgeti(L, index, i + 1);
@@ -118,8 +118,7 @@ static int64_t *push_counts(call *c, int size) {
 static const int64_t *arg_counts(call *c, int index, int size) {
   lua_State *L = c->L;
   if (!lua_istable(L, index)) raise_argument(c, index, "counts", "an array of integers");
-  lua_Integer length = (lua_Integer)lua_rawlen(L, index);
-  check_array_keys(c, index, "counts", length);
+  lua_Integer length = (lua_Integer)array_length(c, index, "counts");
   if (length != size)
     raise_error(c, "counts must have one entry per rank, %d, got %I", size, length);
   int64_t *counts = push_counts(c, size);

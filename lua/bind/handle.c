@@ -63,7 +63,8 @@ void discard_handle(call *c, int index) {
 
 static int collect(lua_State *L) {
   handle *h = to_handle(L, 1, NULL);
-  if (!h) return 0;
+  if (!h || h->collected) return 0;  // a script can call __gc too
+  h->collected = true;
   module_state *module = lua_touserdata(L, lua_upvalueindex(1));
   module->handles--;
   leave_scopes(module, h);

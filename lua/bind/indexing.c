@@ -7,12 +7,11 @@
 static const gk_tensor **arg_parts(call *c, int index, int *count) {
   lua_State *L = c->L;
   if (!lua_istable(L, index)) raise_argument(c, index, "parts", "an array of tensors");
-  lua_Unsigned length = lua_rawlen(L, index);
+  size_t length = array_length(c, index, "parts");
   if (length == 0 || length > INT_MAX) {
     raise_error(c, "parts must hold 1 to %d tensors, got %I", INT_MAX, (lua_Integer)length);
   }
   *count = (int)length;
-  check_array_keys(c, index, "parts", *count);
   const gk_tensor **parts = lua_newuserdatauv(L, length * sizeof(gk_tensor *), 0);
   for (int i = 0; i < *count; i++) {
     lua_rawgeti(L, index, i + 1);

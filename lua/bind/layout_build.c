@@ -124,7 +124,7 @@ static size_t arg_array(call *c, int index, const char *name) {
     lua_replace(c->L, index);
   }
   if (!lua_istable(c->L, index)) raise_argument(c, index, name, "an array");
-  return lua_rawlen(c->L, index);
+  return array_length(c, index, name);
 }
 
 static int documents(call *c) {
@@ -317,7 +317,7 @@ static int matmul(call *c) {
 
 static int stack(call *c) {
   if (!lua_istable(c->L, 1)) raise_argument(c, 1, "layouts", "an array of layouts");
-  size_t count = lua_rawlen(c->L, 1);
+  size_t count = array_length(c, 1, "layouts");
   const gk_layout **layouts = lua_newuserdatauv(c->L, count * sizeof(gk_layout *), 0);
   for (size_t i = 0; i < count; i++) {
     lua_rawgeti(c->L, 1, (lua_Integer)i + 1);

@@ -21,8 +21,7 @@ static gk_sizes arg_sizes(call *c, int index) {
   if (!lua_istable(L, index)) {
     raise_argument(c, index, "sizes", "an array, an integer tensor or groups");
   }
-  size_t count = lua_rawlen(L, index);
-  check_array_keys(c, index, "sizes", (lua_Integer)count);
+  size_t count = array_length(c, index, "sizes");
   int64_t *array = push_array(c, count, sizeof *array);
   for (size_t i = 0; i < count; i++) {
     lua_rawgeti(L, index, (lua_Integer)i + 1);
@@ -115,7 +114,7 @@ static void pack_list(lua_State *L, int count) {
 static int group_gemm(call *c) {
   lua_State *L = c->L;
   int count = arg_list_length(c, 1, "problems", "a list of {a, b, bias}");
-  check_array_keys(c, 1, "problems", count);
+  array_length(c, 1, "problems");
   int at = arg_options(c, 2, NAMES("act", "concat"));
   gk_group_gemm_options options = {OR_DEFAULT(arg_activation, c, at, "act", GK_ACT_NONE),
                                    OR_DEFAULT(arg_boolean, c, at + 1, "concat", false)};

@@ -2,6 +2,7 @@
 #include "bind/tensor.h"
 
 #define INFO_METATABLE "gk.Info"
+#define MOST_TIMED_CALLS 1000000
 
 static gk_device arg_optional_device(call *c, int index) {
   return OR_DEFAULT(arg_device, c, index, "device", default_device(c));
@@ -90,6 +91,9 @@ static int trim_memory(call *c) {
 static lua_Integer arg_count(call *c, int index, const char *name, int least, int fallback) {
   lua_Integer count = OR_DEFAULT(arg_integer, c, index, name, fallback);
   if (count < least) raise_error(c, "%s must be at least %d, got %I", name, least, count);
+  if (count > MOST_TIMED_CALLS) {
+    raise_error(c, "%s must be at most %d, got %I", name, MOST_TIMED_CALLS, count);
+  }
   return count;
 }
 

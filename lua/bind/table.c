@@ -12,6 +12,22 @@ static size_t host_bytes(const gk_tensor *t) {
   return (size_t)gk_tensor_numel(t) * gk_dtype_size(gk_tensor_dtype(t));
 }
 
+// Either takes about 4 GiB of Lua's heap.
+#define MOST_ELEMENTS (1 << 28)
+#define MOST_ARRAYS (1 << 26)
+
+// Arrays count too, since a tensor with no elements may have any number of rows.
+static void check_fits_lua(call *c, const char *name, gk_shape shape) {
+  double elements = 1, arrays = 0;
+  for (int axis = 0; axis < shape.rank; axis++) {
+    arrays += elements;
+    elements *= (double)shape.size[axis];
+  }
+  if (elements <= MOST_ELEMENTS && arrays <= MOST_ARRAYS) return;
+  raise_error(c, "%s is too large for Lua arrays: the most is %d elements, in %d arrays", name,
+              MOST_ELEMENTS, MOST_ARRAYS);
+}
+
 // ---- One element ----
 
 typedef struct {
@@ -134,7 +150,7 @@ static void check_array(const reader *r, int index, int depth) {
                 length, size);
   }
   // Only an error needs the path.
-  if (push_stray_key(L, index, size)) check_array_keys(r->c, index, push_path(r, depth), size);
+  if (push_stray_key(L, index, size)) array_length(r->c, index, push_path(r, depth));
 }
 
 static void read_value(reader *r, int index, int depth) {
@@ -159,6 +175,7 @@ static void read_value(reader *r, int index, int depth) {
 static gk_tensor *push_tensor_from_array(call *c, int index, const char *name, gk_device device,
                                          gk_dtype dtype) {
   reader r = {.c = c, .name = name, .shape = measure(c, index, name)};
+  check_fits_lua(c, name, r.shape);
   gk_tensor *t = push_empty(c, device, host_dtype(dtype), r.shape);
   r.to = push_buffer(c, t);
   read_value(&r, index, 0);
@@ -208,15 +225,8 @@ static void push_nested(lua_State *L, cursor *from, const gk_shape *shape, int d
   }
 }
 
-// An empty tensor may still have more rows than Lua can hold, so this counts them too.
-static bool fits_lua(gk_shape shape) {
-  int64_t count = 1;
-  for (int axis = 0; axis < shape.rank && count <= INT32_MAX; axis++) count *= shape.size[axis];
-  return count <= INT32_MAX;
-}
-
 void push_elements(call *c, const gk_tensor *t, gk_shape shape) {
-  if (!fits_lua(shape)) raise_error(c, "the tensor is too large for Lua arrays");
+  check_fits_lua(c, "the tensor", shape);
   luaL_checkstack(c->L, GK_MAX_AXES + LUA_MINSTACK, NULL);
   gk_tensor **wide = push_tensor(c);
   CORE(c, gk_to(c->cx, t, gk_tensor_device(t), host_dtype(gk_tensor_dtype(t)), wide));

@@ -127,6 +127,21 @@ check.non_negative = check.number_reader("a finite number of at least 0", functi
   return value >= 0 and value < math.huge
 end)
 
+---A table with the keys 1 .. its length, and no others.
+---@type gk.Reader
+function check.array(who, name, value)
+  local count = 0
+  for _ in pairs(check.table(who, name, value)) do
+    count = count + 1
+  end
+  for i = 1, count do
+    if value[i] == nil then
+      check.fail(who, "%s must be an array without gaps, but has no entry %d", name, i)
+    end
+  end
+  return value
+end
+
 ---Reads an options table, or nil, into a new table with the defaults filled in.
 ---@param who string
 ---@param given table?

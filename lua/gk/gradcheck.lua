@@ -8,6 +8,7 @@ local protocol = internal.load("protocol")
 
 local WHO = "gradcheck"
 local MOST_PROBES = 256 -- elements per tensor
+local MOST_DEPTH, MOST_TABLES = 16, 10000 -- of the plain tables in a value
 local GOLDEN = (math.sqrt(5) - 1) / 2 -- its multiples spread evenly, without touching any generator
 
 local SHRINKS = 5 -- how often the step may be quartered, to get past a kink or a sharp bend
@@ -59,22 +60,30 @@ local function elements(t)
 end
 
 ---A copy of `value`, through any plain tables, with fn(tensor, path) for each float tensor.
-local function map_floats(value, path, fn)
-  if not is_plain_table(value) then
-    return is_float(value) and fn(value, path) or value
+local function map_floats(whole, name, fn)
+  local tables = 0
+  local function map(value, path, depth)
+    if not is_plain_table(value) then
+      return is_float(value) and fn(value, path) or value
+    end
+    tables = tables + 1
+    if depth > MOST_DEPTH or tables > MOST_TABLES then
+      check.fail(WHO, "%s must have at most %d tables, %d deep", name, MOST_TABLES, MOST_DEPTH)
+    end
+    local copy = {}
+    for _, key in ipairs(check.sorted_keys(value)) do
+      local step = type(key) == "string" and "." .. key or ("[%s]"):format(key)
+      copy[key] = map(value[key], path .. step, depth + 1)
+    end
+    return copy
   end
-  local copy = {}
-  for _, key in ipairs(check.sorted_keys(value)) do
-    local step = type(key) == "string" and "." .. key or ("[%s]"):format(key)
-    copy[key] = map_floats(value[key], path .. step, fn)
-  end
-  return copy
+  return map(whole, name, 1)
 end
 
 ---The float tensors in `value`, in order.
 local function floats_in(value)
   local list = {}
-  map_floats(value, "", function(t)
+  map_floats(value, "a result", function(t)
     list[#list + 1] = t
   end)
   return list
@@ -85,7 +94,7 @@ end
 ---A dy of the form of y, and for each of its tensors the elements, each ±0.5 .. 1.5 in 64ths.
 local function make_dy(y)
   local weights, count = {}, 0
-  local dy = map_floats(y, "", function(result)
+  local dy = map_floats(y, "a result", function(result)
     local t, values = stored(result), {}
     for i = 1, t:numel() do
       count = count + 1
@@ -276,9 +285,12 @@ return function(op, ...)
   end
   local problem = {}
   function problem.forward() -- a sparse tensor is immutable, so it is made anew from its holder
-    local current = map_floats(arguments, "", function(argument)
-      return in_kind_of(argument, holders[argument])
-    end)
+    local current = {}
+    for i = 1, arguments.n do
+      current[i] = map_floats(arguments[i], "an argument", function(argument)
+        return in_kind_of(argument, holders[argument])
+      end)
+    end
     return protocol.forward(op, table.unpack(current, 1, arguments.n))
   end
   local y, ctx = problem.forward()

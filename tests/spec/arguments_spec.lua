@@ -25,6 +25,39 @@ describe("a list with a stray key", function()
   end)
 end)
 
+describe("a list with gaps", function()
+  -- Lua takes this table's length for 2^61, and 8 bytes for each entry come to 0.
+  local function with_gaps(item)
+    local entries = {}
+    for power = 61, 0, -1 do
+      entries[#entries + 1] = ("[%d] = ..."):format(2 ^ power)
+    end
+    return assert(load("return {" .. table.concat(entries, ", ") .. "}"))(item)
+  end
+
+  it("is refused before its length is believed", function()
+    local m, layout = gk.ones({ 2, 2 }), gk.layout.full({ rows = 1, block = 1 })
+    local gap = " must be an array without gaps, but has no entry 3"
+    refuses("sizes" .. gap, gk.gmm, m, gk.ones({ 1, 2, 2 }), with_gaps(1))
+    refuses("parts" .. gap, gk.cat, with_gaps(m), 1)
+    refuses("layouts" .. gap, gk.layout.stack, with_gaps(layout))
+    refuses("stages" .. gap, gk.nn.Sequential, with_gaps(gk.exp))
+    for _, pattern in ipairs({ gk.layout.documents, gk.layout.valid_lengths }) do
+      refuses("lengths" .. gap, pattern, { lengths = with_gaps(1), rows = 4, block = 1 })
+    end
+  end)
+end)
+
+describe("a tensor with many rows and no elements", function()
+  it("has a softmax, and a gradient", function()
+    local x = gk.zeros({ 2 ^ 50, 0 })
+    for _, op in ipairs({ gk.softmax, gk.log_softmax }) do
+      local y, ctx = op.forward(x)
+      assert.same(x:shape(), op.backward(ctx, y):shape())
+    end
+  end)
+end)
+
 describe("a layer that is called with a dot", function()
   it("asks for a colon", function()
     local layer, x = gk.nn.Linear(2, 2), gk.ones({ 1, 2 })
@@ -32,5 +65,7 @@ describe("a layer that is called with a dot", function()
     local advice = ": self must be a module (call its methods with a colon)"
     refuses("forward" .. advice, layer.forward, x)
     refuses("backward" .. advice, layer.backward, ctx, y)
+    refuses("grad" .. advice, layer.grad, "weight")
+    refuses("cache" .. advice, gk.nn.Attention(2, 1).cache, 1, 8)
   end)
 end)

@@ -20,7 +20,7 @@ local function integers_within(who, name, value, least, most)
   local read = check.number_reader(("an integer from %d to %d"):format(least, most), function(n)
     return math.tointeger(n) ~= nil and n >= least and n <= most
   end)
-  for i, item in ipairs(check.table(who, name, list)) do
+  for i, item in ipairs(check.array(who, name, list)) do
     read(who, ("%s[%d]"):format(name, i), item)
   end
   return list

@@ -41,6 +41,7 @@ local Attention = internal.load("nn/module"):extend("Attention")
 ---@field length integer the positions that are filled; lower it to go back
 
 local HEAD_AXIS = 3 -- of [batch, length, heads, head_size]
+local MOST_HEAD_SIZE = 256 -- as gk.attention has it
 
 local finite = check.number_reader("a finite number", function(value)
   return math.abs(value) < math.huge
@@ -108,6 +109,8 @@ function Attention:init(width, heads, options)
       width,
       heads
     )
+  elseif chosen.head_size > MOST_HEAD_SIZE then
+    check.fail(self.name, "head_size must be at most %d, got %d", MOST_HEAD_SIZE, chosen.head_size)
   elseif heads % chosen.kv_heads ~= 0 then
     check.fail(self.name, "kv_heads must divide heads, %d, got %d", heads, chosen.kv_heads)
   end
@@ -233,6 +236,7 @@ end
 ---@param options? {dtype: string?} that of x; the weights' by default
 ---@return gk.AttentionCache
 function Attention:cache(batch, capacity, options)
+  internal.check_module("cache", "self", self)
   local who, weight = self.name .. ":cache", self.qkv.weight
   batch, capacity = check.size(who, "batch", batch), check.size(who, "capacity", capacity)
   local placement = check.options(who, options, { dtype = { check.float_type, weight:dtype() } })
@@ -269,7 +273,7 @@ end
 ---@param options? {per: ("head"|"batch")?}
 ---@return gk.Tensor y like x
 function Attention:decode(x, layout, cache, options)
-  local who = self.name .. ":decode"
+  local who = internal.check_module("decode", "self", self).name .. ":decode"
   local call = check.options(who, options, DECODE_OPTIONS)
   layout, cache = a_layout(who, "layout", layout), a_cache(who, "cache", cache)
   local before, count = check_room(self, who, x, layout, cache)

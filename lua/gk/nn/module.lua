@@ -34,6 +34,7 @@ local function is_module(value)
 end
 
 local module = check.reader("a module (call its methods with a colon)", is_module)
+internal.check_module = module
 
 local function note_field(self, key, value)
   if self._is_parameter[key] == nil then
@@ -84,11 +85,11 @@ end
 function Module.init() end
 
 function Module:forward()
-  check.fail(self.name, "the class defines no forward")
+  check.fail(module("forward", "self", self).name, "the class defines no forward")
 end
 
 function Module:backward()
-  check.fail(self.name, "the class defines no backward")
+  check.fail(module("backward", "self", self).name, "the class defines no backward")
 end
 
 ---The text between the brackets when the layer is printed.
@@ -103,6 +104,7 @@ end
 ---@param name string
 ---@param value gk.Tensor
 function Module:add_parameter(name, value)
+  module("add_parameter", "self", self)
   check.tensor(self.name, check.string(self.name, "a parameter's name", name), value)
   check.float_type(self.name, "the dtype of " .. name, value:dtype())
   self[name] = gk.keep(value)
@@ -114,6 +116,7 @@ end
 ---@param x gk.Tensor
 ---@return gk.Tensor?
 function Module:cast(name, x)
+  module("cast", "self", self)
   local value, dtype = rawget(self, name), check.tensor(self.name, "x", x):dtype()
   if not value or value:dtype() == dtype then
     return value
@@ -125,14 +128,20 @@ end
 ---@param name string
 ---@return gk.Tensor?
 function Module:grad(name)
-  return self[name] and gradient_of(self[name])
+  local value = module("grad", "self", self)[name]
+  return value and gradient_of(check.tensor(self.name, name, value))
 end
 
 -- ---- The tree of layers ----
 
+local LONGEST_PATH = 1000
+
 ---Calls visit(dotted name, value) on a layer's own parameters and on the layers and ops in its
 ---fields, which may lie in plain tables. Fields that start with "_" are private.
 local function each_member(container, prefix, visit, seen)
+  if #prefix > LONGEST_PATH + 1 then -- it ends in a dot
+    check.fail("Module", "a path has at most %d bytes, got %s...", LONGEST_PATH, prefix:sub(1, 60))
+  end
   local is_layer = is_module(container)
   for _, key in ipairs(is_layer and container._order or check.sorted_keys(container)) do
     local value, name = rawget(container, key), tostring(key)

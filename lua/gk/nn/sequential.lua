@@ -11,9 +11,9 @@ local Sequential = internal.load("nn/module"):extend("Sequential")
 function Sequential:init(...)
   local stages = table.pack(...)
   if stages.n == 1 and type(stages[1]) == "table" and stages[1].forward == nil then
-    stages = table.pack(table.unpack(stages[1]))
+    stages = check.array(self.name, "the list of stages", stages[1])
   end
-  for i = 1, stages.n do
+  for i = 1, stages.n or #stages do
     self[i] = protocol.reader(self.name, "stage " .. i, stages[i])
   end
 end

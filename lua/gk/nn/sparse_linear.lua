@@ -54,6 +54,7 @@ end
 ---A copy of the weight, as a sparse tensor.
 ---@return gk.Sparse
 function SparseLinear:sparse_weight()
+  internal.check_module("sparse_weight", "self", self)
   return gk.sparse.new(self.weight, self.layout)
 end
 
