@@ -1,5 +1,7 @@
 # One cmocka program per file in c/. They may look inside the kernels' headers.
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_search_module(GK_LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54)
 
 file(GLOB sources CONFIGURE_DEPENDS c/*_test.c)
 foreach(source IN LISTS sources)
@@ -15,6 +17,16 @@ endforeach()
 target_sources(image_tiles_test PRIVATE ../kernels/image_tiles.c)
 target_sources(strips_test PRIVATE ../core/layout/strip_plan.c)
 target_include_directories(strips_test PRIVATE ../core)
+
+# It is linked from gk's objects, not its libraries, so that the linker can redirect their calls.
+set_property(TARGET allocation_test PROPERTY LINK_LIBRARIES
+  gk_kernels PkgConfig::CMOCKA PkgConfig::GK_LUA PkgConfig::JANSSON Threads::Threads m)
+target_sources(allocation_test PRIVATE $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings>)
+target_include_directories(allocation_test PRIVATE ../core/include ../lua/include)
+target_link_options(allocation_test PRIVATE
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=free)
+set_target_properties(allocation_test PROPERTIES LINKER_LANGUAGE C)
+set_tests_properties(allocation_test PROPERTIES WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
 # It lends the CPU the calls of a device with graphs.
 target_include_directories(graph_test PRIVATE ../core)

@@ -1,0 +1,122 @@
+-- Makes each allocation of each function's valid calls fail in turn. tests/c/allocation_test.c runs
+-- it, and supplies two functions.
+-- luacheck: read globals starve outstanding
+local functions = require("misuse.functions")
+local gk = require("gk")
+local samples_of = require("misuse.samples")
+
+local TAKES_A_PATH = { load = true, save = true, inspect = true, save_svg = true }
+local UNSTEADY = { ["gk.empty"] = true, ["gk.memory"] = true, ["gk.time"] = true }
+local FOR_GOOD = math.maxinteger
+
+-- The allocator asks twice. If it still has nothing, a binding collects garbage and calls the core
+-- again, so two refusals in a row often end in success.
+local REFUSALS = { 2, FOR_GOOD }
+
+local function by_text(a, b)
+  return tostring(a) < tostring(b)
+end
+
+-- Lists the numbers in a value, and in the tensors, layers and tables in it.
+local function list_numbers(value, into, seen)
+  local kind = gk.type(value) or type(value)
+  if kind == "tensor" and pcall(value.numel, value) then
+    local flat = value:to("f64"):reshape({ value:numel() }):totable()
+    into[#into + 1] = string.pack(("d"):rep(#flat), table.unpack(flat))
+  elseif (kind == "sparse" or kind == "layout") and pcall(value.shape, value) then
+    list_numbers((value.blocks or value.export)(value), into, seen)
+  elseif kind == "table" and not seen[value] then
+    seen[value] = true
+    list_numbers(rawget(value, "_order") and value:parameters(), into, seen)
+    local keys = {}
+    for key in pairs(value) do
+      keys[#keys + 1] = key
+    end
+    table.sort(keys, by_text)
+    for _, key in ipairs(keys) do
+      list_numbers(value[key], into, seen)
+    end
+  elseif kind == "number" then
+    into[#into + 1] = string.pack("d", value)
+  end
+  return into
+end
+
+local function digest(...)
+  return table.concat(list_numbers({ ... }, {}, {}))
+end
+
+-- Returns whether the call got as far as the first refusal; then whether it succeeded, and the
+-- digest of its arguments and results, or else its message.
+local function run(fn, sample, first, refusals)
+  gk.seed(1)
+  local arguments = table.pack(sample())
+  local function judge(reached, ok, ...)
+    return reached, ok, ok and digest(arguments, ...) or ...
+  end
+  return judge(starve(first, refusals, fn, table.unpack(arguments, 1, arguments.n)))
+end
+
+local function fail_each(entry, sample)
+  local _, is_valid, want = gk.scope(run, entry.fn, sample, 1, 0)
+  local function same(got)
+    return got == want or UNSTEADY[entry.name]
+  end
+  local failures = 0
+  for _, refusals in ipairs(is_valid and REFUSALS or {}) do
+    for first = 1, math.huge do
+      local reached, ok, got = gk.scope(run, entry.fn, sample, first, refusals)
+      local place = ("%s, refused %d from allocation %d,"):format(entry.name, refusals, first)
+      assert(not ok or same(got), place .. " gave other numbers")
+      assert(ok or got:find("out of .*memory"), place .. " said: " .. got)
+      if not reached then
+        break
+      end
+      assert(not ok or refusals < FOR_GOOD, place .. " raised no error")
+      failures = failures + 1
+    end
+  end
+  return failures
+end
+
+local function blocks_held()
+  collectgarbage()
+  collectgarbage() -- for gradients, which hang on their parameters
+  return outstanding()
+end
+
+-- These last: the CPU's BLAS, and the job of one rank.
+gk.matmul(gk.ones({ 2, 2 }), gk.ones({ 2, 2 }))
+gk.dist.rank()
+
+-- Such tensors are copied or converted on their way to a kernel.
+local function awkward(value)
+  local kind = gk.type(value)
+  if (kind == "tensor" or kind == "sparse") and value:dtype() == "f32" then
+    value = value:to("bf16")
+  end
+  return kind == "tensor" and value:transpose(1, -1):clone():transpose(1, -1) or value
+end
+
+-- An op's forward does all that its plain call and its method do.
+local function is_covered(name)
+  local owner, key = name:match("^(.*)%.(.-)$")
+  local module = ({ tensor = gk, sparse = gk.sparse, gk = gk, ["gk.sparse"] = gk.sparse })[owner]
+  local op = module and module[key:gsub("^__", "")]
+  return type(op) == "table" or TAKES_A_PATH[key]
+end
+
+local failures, held = 0, blocks_held()
+for _, entry in ipairs(functions) do
+  if not is_covered(entry.name) then
+    for _, sample in ipairs(samples_of(entry.name)) do
+      failures = failures + fail_each(entry, sample)
+    end
+    local is_pass = entry.name:find("%.forward$") or entry.name:find("%.backward_into$")
+    for _, sample in ipairs(is_pass and samples_of(entry.name, awkward) or {}) do
+      failures = failures + fail_each(entry, sample)
+    end
+    assert(blocks_held() == held, entry.name .. " leaks")
+  end
+end
+assert(failures > #functions, "allocations are not being refused")
