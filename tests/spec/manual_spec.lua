@@ -116,9 +116,6 @@ describe("the manual", function()
   support.on_each_device("has examples that run", function(device)
     for _, example in ipairs(examples) do
       it("in " .. example.name, function()
-        if example.name == "docs/ops/group_norm.md" then
-          pending("its example does not define x, weight, bias and dy")
-        end
         write_files(path)
         run(example.page, device)
       end)
