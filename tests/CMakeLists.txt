@@ -19,9 +19,11 @@ target_sources(strips_test PRIVATE ../core/layout/strip_plan.c)
 target_include_directories(strips_test PRIVATE ../core)
 
 # It is linked from gk's objects, not its libraries, so that the linker can redirect their calls.
+# absent.c keeps out the CUDA runtime, whose calls would be redirected too.
 set_property(TARGET allocation_test PROPERTY LINK_LIBRARIES
   gk_kernels PkgConfig::CMOCKA PkgConfig::GK_LUA PkgConfig::JANSSON Threads::Threads m)
-target_sources(allocation_test PRIVATE $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings>)
+target_sources(allocation_test PRIVATE
+  $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings> ../kernels/cuda/absent.c)
 target_include_directories(allocation_test PRIVATE ../core/include ../lua/include)
 target_link_options(allocation_test PRIVATE
   LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=free)
