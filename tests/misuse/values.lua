@@ -1,4 +1,5 @@
--- Wrong values for an argument. Each is {text, make}, where make gets the right value.
+-- Wrong values for an argument. Each is {text, make}, where make gets the right value. A call may
+-- write into a table, so each is made anew.
 local gk = require("gk")
 
 local values = { any = {}, tensor = {}, sparse = {} }
@@ -57,7 +58,7 @@ for _, code in ipairs({
   "gk.groups({}, 1)",
   "gk.groups({ 0, 0, 0, 0, 0 }, 70000)",
   "select(2, gk.exp.forward(gk.ones({ 2 })))",
-  "gk.exp",
+  "gk.op({ forward = gk.exp.forward, backward = gk.exp.backward })",
 }) do
   any(code, assert(load("return " .. code, code, "t", { gk = gk, math = math, select = select })))
 end
@@ -91,14 +92,12 @@ local function nested(levels, width)
   return inner
 end
 
-local DEEP, WIDE = nested(1000, 1), nested(7, 100)
-
 any("tables 1,000 deep", function()
-  return DEEP
+  return nested(1000, 1)
 end)
 
 any("7 tables that stand for 10^14", function()
-  return WIDE
+  return nested(7, 100)
 end)
 
 -- Lua finds a table's length by doubling, so these 62 entries have a length of 2^61.
