@@ -225,11 +225,15 @@ int arg_axis(call *c, int index, const gk_tensor *t) {
   return (int)(axis > 0 ? axis - 1 : axis + rank);
 }
 
-int arg_options(call *c, int index, const char *const *keys) {
+void pad_arguments(call *c, int count) {
+  if (lua_gettop(c->L) < count) lua_settop(c->L, count);
+}
+
+int arg_fields(call *c, int index, const char *const *keys) {
   lua_State *L = c->L;
   bool given = !lua_isnoneornil(L, index);
   if (given && !lua_istable(L, index)) raise_argument(c, index, "options", "a table");
-  if (lua_gettop(L) < index) lua_settop(L, index);
+  pad_arguments(c, index);
   int first = lua_gettop(L) + 1, count = 0;
   while (keys[count]) count++;
   luaL_checkstack(L, count + LUA_MINSTACK, NULL);
@@ -243,5 +247,11 @@ int arg_options(call *c, int index, const char *const *keys) {
     }
     lua_replace(L, first + found);
   }
+  return first;
+}
+
+int arg_options(call *c, int index, const char *const *keys) {
+  int first = arg_fields(c, index, keys);
+  arg_end(c, index);
   return first;
 }

@@ -4,6 +4,7 @@
 //   static int softmax(call *c) {
 //     const gk_tensor *x = arg_tensor(c, 1, "x");
 //     int axis = arg_axis(c, 2, x);
+//     arg_end(c, 2);
 //     gk_tensor **y = push_tensor(c);
 //     gk_saved **saved = push_saved(c);
 //     CORE(c, gk_softmax(c->cx, x, axis, y, saved));
@@ -39,6 +40,7 @@ typedef struct {
   gk_context *cx;
   const char *name;
   int variant;  // from the binding's entry, for functions that serve several names
+  int given;    // the number of arguments
   bool saves;   // called as op.forward
   int results;  // counts the push_ calls
 } call;
@@ -74,6 +76,7 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b);
 
 #define FAMILIES(X) \
   X(protocol)       \
+  X(surplus)        \
   X(runtime)        \
   X(scope)          \
   X(capture)        \
@@ -197,8 +200,14 @@ gk_shape arg_shape(call *c, int index, const char *name);
 // Lua's axis (from 1, or negative) as the core's (from 0).
 int arg_axis(call *c, int index, const gk_tensor *t);
 
-// Checks an options table, or nil, against a NULL-terminated list of keys, and pushes the value of
-// each key. Returns the stack index of the first. Read the positional arguments before it.
+// Fills the places of absent arguments with nil, so that nothing pushed is taken for one.
+void pad_arguments(call *c, int count);
+
+// Checks a table, or nil, against a NULL-terminated list of keys, and pushes the value of each key.
+// Returns the stack index of the first. Read the positional arguments before it.
+int arg_fields(call *c, int index, const char *const *keys);
+
+// arg_fields and arg_end: the options come last.
 int arg_options(call *c, int index, const char *const *keys);
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 
@@ -215,6 +224,15 @@ void push_shape(lua_State *L, const gk_shape *shape);  // as an array (table.c)
 // Pushes a tensor made from the number, boolean or nested array at `index` (table.c).
 gk_tensor *push_tensor_from_value(call *c, int index, const char *name, gk_device device,
                                   gk_dtype dtype);
+
+// ---- Arguments past the last (surplus.c) ----
+
+// Refuses any argument after the first `count`, but for nil and the ctx of f(op.forward(x)). Every
+// public binding calls this or arg_options before it has any effect.
+void arg_end(call *c, int count);
+
+// The same after one argument. Lua gives an operator, such as unary minus, its operand twice.
+void arg_end_of_unary(call *c, bool is_operator);
 
 // Sets a field of the table on top of the stack.
 static inline void set_string(lua_State *L, const char *key, const char *value) {

@@ -13,6 +13,7 @@ gk_dist_info join_job(call *c) {
 enum { RANK, SIZE, LOCAL_RANK };
 
 static int place(call *c) {
+  arg_end(c, 0);
   gk_dist_info p = join_job(c);
   lua_pushinteger(c->L, (const int[]){p.rank, p.size, p.local_rank}[c->variant]);
   return 1;
@@ -30,6 +31,7 @@ static int share(call *c) {
   if (count < 0) raise_argument(c, 1, "count", "at least 0");
   gk_dist_info p = join_job(c);
   gk_dist_share(count, OR_DEFAULT(arg_rank, c, 2, "rank", p.rank), p.size, &first, &length);
+  arg_end(c, 2);
   lua_pushinteger(c->L, first + 1);
   lua_pushinteger(c->L, length);
   return 2;
@@ -38,6 +40,7 @@ static int share(call *c) {
 static int transport(call *c) {
   join_job(c);
   gk_device device = OR_DEFAULT(arg_device, c, 1, "device", default_device(c));
+  arg_end(c, 1);
   const char *name, *why;
   CORE(c, gk_dist_transport(c->cx, device, &name, &why));
   lua_pushstring(c->L, name);
@@ -46,6 +49,7 @@ static int transport(call *c) {
 }
 
 static int barrier(call *c) {
+  arg_end(c, 0);
   join_job(c);
   CORE(c, gk_dist_barrier(c->cx));
   return 0;
@@ -136,6 +140,7 @@ static int move_rows(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   int size = join_job(c).size;
   const int64_t *sent = c->variant == ALL_TO_ALL ? arg_counts(c, 2, size) : NULL;
+  arg_end(c, c->variant == ALL_TO_ALL ? 2 : 1);
   int64_t *received = push_counts(c, size);
   gk_tensor **y = push_tensor(c);
   CORE(c, sent ? gk_dist_all_to_all(c->cx, x, sent, y, received)

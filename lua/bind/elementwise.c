@@ -12,6 +12,7 @@ static gk_operand arg_operand(call *c, int index, const char *name) {
 
 static int unary(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
+  arg_end_of_unary(c, c->variant == GK_NEG || c->variant == GK_BNOT);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_unary(c->cx, (gk_unary_op)c->variant, x, y, saved));
@@ -20,19 +21,17 @@ static int unary(call *c) {
 
 static int binary(call *c) {
   gk_operand a = arg_operand(c, 1, "a"), b = arg_operand(c, 2, "b");
+  arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_binary(c->cx, (gk_binary_op)c->variant, a, b, y, saved));
   return c->results;
 }
 
-// Other libraries take a factor as a further argument, and ignoring one would give a wrong result.
 static int update(call *c) {
   gk_tensor *target = arg_tensor(c, 1, "the target");
   gk_operand b = arg_operand(c, 2, "b");
-  if (lua_type(c->L, 3) == LUA_TNUMBER || lua_istable(c->L, 3)) {
-    raise_error(c, "it takes one operand, but got %s as well", describe(c->L, 3));
-  }
+  arg_end(c, 2);
   CORE(c, gk_update(c->cx, (gk_binary_op)c->variant, target, b));
   lua_settop(c->L, 1);
   return 1;
@@ -41,6 +40,7 @@ static int update(call *c) {
 static int where(call *c) {
   const gk_tensor *mask = arg_tensor(c, 1, "mask");
   gk_operand a = arg_operand(c, 2, "a"), b = arg_operand(c, 3, "b");
+  arg_end(c, 3);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_where(c->cx, mask, a, b, y, saved));

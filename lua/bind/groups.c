@@ -24,6 +24,7 @@ static int new_groups(call *c) {
                              ? arg_tensor(c, 1, "ids")
                              : arg_integers(c, 1, "ids", default_device(c));
   int64_t count = arg_integer(c, 2, "n_groups");
+  arg_end(c, 2);
   handle *h = push_handle(c, &GROUPS_HANDLE);
   gk_groups *groups = NULL;
   CORE(c, gk_groups_create(c->cx, ids, count, &groups));
@@ -103,6 +104,7 @@ enum { GROUP, UNGROUP };
 static int reorder(call *c) {
   const gk_tensor *in = arg_tensor(c, 1, c->variant == GROUP ? "x" : "y");
   const gk_groups *groups = arg_groups(c, 2, "groups");
+  arg_end(c, 2);
   gk_tensor **out = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, (c->variant == GROUP ? gk_group : gk_ungroup)(c->cx, in, groups, out, saved));

@@ -51,6 +51,7 @@ void free_handle(lua_State *L, module_state *module, handle *h) {
 int free_self(call *c) {
   handle *h = to_handle(c->L, 1, NULL);
   if (!h) raise_argument(c, 1, "self", "a tensor or another of gk's objects");
+  arg_end(c, 1);
   free_handle(c->L, c->module, h);
   return 0;
 }

@@ -18,6 +18,7 @@ static int gather_lse(call *c) {
 
 static int pack_codes(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
+  arg_end(c, 1);
   gk_tensor **codes = push_tensor(c);
   CORE(c, gk_pack_codes(c->cx, x, codes));
   return c->results;

@@ -25,10 +25,11 @@ static const gk_tensor **arg_parts(call *c, int index, int *count) {
 }
 
 static int cat(call *c) {
-  lua_settop(c->L, 2);
+  pad_arguments(c, 2);
   int count;
   const gk_tensor **parts = arg_parts(c, 1, &count);
   int axis = arg_axis(c, 2, parts[0]);
+  arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_cat(c->cx, parts, count, axis, y, saved));
@@ -38,6 +39,7 @@ static int cat(call *c) {
 static int cat_backward(call *c) {
   const gk_saved *saved = arg_saved(c, 1);
   const gk_tensor *dy = arg_tensor(c, 2, "dy");
+  if (c->variant) arg_end(c, 3);
   int count = gk_saved_grad_count(saved);
   bool into = c->variant && !lua_isnoneornil(c->L, 3);
   if (into && !lua_istable(c->L, 3)) raise_argument(c, 3, "buffers", "a list");
@@ -61,6 +63,7 @@ static int pick(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   int axis = arg_axis(c, 2, x);
   const gk_tensor *index = arg_integers(c, 3, "index", gk_tensor_device(x));
+  arg_end(c, 3);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, (c->variant == GATHER ? gk_gather : gk_index_select)(c->cx, x, axis, index, y, saved));
@@ -70,6 +73,7 @@ static int pick(call *c) {
 static int embedding(call *c) {
   const gk_tensor *weight = arg_tensor(c, 1, "weight");
   const gk_tensor *ids = arg_integers(c, 2, "ids", gk_tensor_device(weight));
+  arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_embedding(c->cx, weight, ids, y, saved));
@@ -80,8 +84,8 @@ static int embedding(call *c) {
 static int topk(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   int64_t k = arg_integer(c, 2, "k");
-  int option = arg_options(c, 3, NAMES("axis"));
-  int axis = lua_isnil(c->L, option) ? -1 : arg_axis(c, option, x);
+  int axis = lua_isnoneornil(c->L, 3) ? -1 : arg_axis(c, 3, x);
+  arg_end(c, 3);
   gk_tensor **values = push_tensor(c);
   gk_tensor **indices = c->saves ? NULL : push_tensor(c);
   gk_saved **saved = push_saved(c);

@@ -48,26 +48,31 @@ gk_shape arg_tile_counts(call *c, int index) {
 // ---- What a layout tells ----
 
 static int shape(call *c) {
+  arg_end(c, 1);
   return push_layout_shape(c, arg_self(c));
 }
 
 static int block(call *c) {
+  arg_end(c, 1);
   lua_pushinteger(c->L, gk_layout_get_shape(arg_self(c)).block);
   return 1;
 }
 
 static int count(call *c) {
+  arg_end(c, 1);
   lua_pushinteger(c->L, gk_layout_count(arg_self(c)));
   return 1;
 }
 
 static int elements(call *c) {
+  arg_end(c, 1);
   lua_pushinteger(c->L, gk_layout_elements(arg_self(c)));
   return 1;
 }
 
 static int density(call *c) {
   const gk_layout *layout = arg_self(c);
+  arg_end(c, 1);
   gk_layout_shape s = gk_layout_get_shape(layout);
   double all = (double)s.batch * (double)s.rows * (double)s.cols;
   lua_pushnumber(c->L, all > 0 ? (double)gk_layout_elements(layout) / all : 0);
@@ -88,6 +93,7 @@ static int has(call *c) {
   gk_layout_shape s = gk_layout_get_shape(layout);
   int64_t row = arg_position(c, 2, "row", s.rows), col = arg_position(c, 3, "col", s.cols);
   int64_t batch = lua_isnoneornil(c->L, 4) ? 0 : arg_position(c, 4, "batch", s.batch);
+  arg_end(c, 4);
   lua_pushboolean(c->L, gk_layout_has(layout, batch, row, col));
   return 1;
 }
@@ -113,6 +119,7 @@ static int to_tensor(call *c) {
 
 static int export_tensors(call *c) {
   const gk_layout *layout = arg_self(c);
+  arg_end(c, 1);
   lua_createtable(c->L, 0, 3);
   gk_tensor **shape = push_tensor(c), **blocks = push_tensor(c), **masks = push_tensor(c);
   gk_layout_tensors t = {0};
@@ -140,6 +147,7 @@ enum { TRANSPOSE, COMPLEMENT };
 
 static int flip(call *c) {
   const gk_layout *layout = arg_self(c);
+  arg_end_of_unary(c, c->variant == COMPLEMENT);
   gk_layout **out = push_layout(c);
   CORE(c,
        (c->variant == TRANSPOSE ? gk_layout_transpose : gk_layout_complement)(c->cx, layout, out));
@@ -158,6 +166,7 @@ static int rearrange(call *c) {
                {"times", gk_layout_repeat_interleave}};
   const gk_layout *layout = arg_self(c);
   int64_t value = arg_integer(c, 2, kinds[c->variant].argument);
+  arg_end(c, 2);
   gk_layout **out = push_layout(c);
   CORE(c, kinds[c->variant].make(c->cx, layout, value, out));
   return 1;
@@ -166,6 +175,7 @@ static int rearrange(call *c) {
 static int tile(call *c) {
   const gk_layout *layout = arg_self(c);
   gk_shape times = arg_tile_counts(c, 2);
+  arg_end(c, 2);
   gk_layout **out = push_layout(c);
   CORE(c, gk_layout_tile(c->cx, layout, times.size, out));
   return 1;
@@ -179,6 +189,7 @@ static int narrow(call *c) {
   int64_t length = arg_integer(c, 4, "length");
   bool at_end = length == 0 && arg_integer(c, 3, "first") == size + 1;
   int64_t first = at_end ? size : arg_position(c, 3, "first", size);
+  arg_end(c, 4);
   gk_layout **out = push_layout(c);
   CORE(c, gk_layout_narrow(c->cx, layout, axis, first, length, out));
   return 1;

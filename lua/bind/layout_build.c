@@ -31,6 +31,7 @@ static int from_tensor(call *c) {
       {"grid", gk_layout_from_blocks}, {"mask", gk_layout_from_mask}, {"x", gk_layout_from_dense}};
   const char *name = kinds[c->variant].argument;
   int64_t block = arg_integer(c, 2, "block");
+  arg_end(c, 2);
   bool is_table = lua_istable(c->L, 1);
   const gk_tensor *t =
       is_table ? push_tensor_from_value(c, 1, name, CPU, GK_F64) : arg_tensor(c, 1, name);
@@ -316,6 +317,7 @@ static int matmul(call *c) {
 }
 
 static int stack(call *c) {
+  arg_end(c, 1);
   if (!lua_istable(c->L, 1)) raise_argument(c, 1, "layouts", "an array of layouts");
   size_t count = array_length(c, 1, "layouts");
   const gk_layout **layouts = lua_newuserdatauv(c->L, count * sizeof(gk_layout *), 0);

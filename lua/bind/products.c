@@ -155,6 +155,7 @@ static void read_buffers(call *c, int list, int problems, gk_grad *grads) {
 static int group_gemm_backward(call *c) {
   lua_State *L = c->L;
   const gk_saved *saved = arg_saved(c, 1);
+  if (c->variant) arg_end(c, 3);
   lua_settop(L, 3);
   bool listed = !to_handle(L, 2, &TENSOR_HANDLE);
   int results = listed ? arg_list_length(c, 2, "dy", "a tensor or a list of tensors") : 1;

@@ -20,6 +20,7 @@ static int dispatch(lua_State *L) {
             .saves = entry == AS_FORWARD};
   if (!c.cx) raise_error(&c, "the Lua state is closing");
   if (entry == AS_CALL && lua_gettop(L) > 0) lua_remove(L, 1);
+  c.given = lua_gettop(L);
   int results = b->function(&c);
   collect_if_due(&c);
   return results;
@@ -116,6 +117,7 @@ static int backward(call *c) {
   const gk_sparse *sparse_dy = is_sparse(c, 2) ? arg_sparse(c, 2, "dy") : NULL;
   const gk_tensor *dy = sparse_dy ? NULL : arg_gradient(c, 2, saved);
   int count = gk_saved_grad_count(saved), buffers = c->variant ? lua_gettop(c->L) - 2 : 0;
+  if (c->variant) arg_end(c, 2 + count);
   gk_grad *grads = push_gradient_list(c, count);
   for (int i = 0; i < count && i < buffers; i++) grads[i] = arg_gradient_request(c, 3 + i);
   int first = push_gradient_handles(c, saved);

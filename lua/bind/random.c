@@ -43,6 +43,7 @@ static int arange(call *c) {
 
 static int seed(call *c) {
   uint64_t value = (uint64_t)arg_integer(c, 1, "seed");
+  arg_end(c, 1);
   CORE(c, gk_seed(c->cx, value));
   return 0;
 }
@@ -50,6 +51,7 @@ static int seed(call *c) {
 // The state is a tensor, {seed, position}, so that it can be saved with a model's weights.
 static int rng_state(call *c) {
   gk_device device = OR_DEFAULT(arg_device, c, 1, "device", default_device(c));
+  arg_end(c, 1);
   gk_rng_state state;
   CORE(c, gk_get_rng_state(c->cx, device, &state));
   gk_tensor **t = push_tensor(c);
@@ -61,6 +63,7 @@ static int rng_state(call *c) {
 static int set_rng_state(call *c) {
   gk_device device = OR_DEFAULT(arg_device, c, 2, "device", default_device(c));
   const gk_tensor *t = arg_integers(c, 1, "state", HOST);
+  arg_end(c, 2);
   if (gk_tensor_dtype(t) != GK_I64 || gk_tensor_numel(t) != 2) {
     raise_error(c, "state must be 2 elements of i64, as from gk.rng_state, got %I of %s",
                 (lua_Integer)gk_tensor_numel(t), gk_dtype_name(gk_tensor_dtype(t)));

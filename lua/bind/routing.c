@@ -21,6 +21,7 @@ static int route(call *c) {
 static int balance_loss(call *c) {
   const gk_tensor *logits = arg_tensor(c, 1, "logits");
   const gk_tensor *ids = arg_integers(c, 2, "ids", gk_tensor_device(logits));
+  arg_end(c, 2);
   gk_tensor **loss = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_balance_loss(c->cx, logits, ids, loss, saved));
@@ -29,6 +30,7 @@ static int balance_loss(call *c) {
 
 static int swiglu(call *c) {
   const gk_tensor *h = arg_tensor(c, 1, "h");
+  arg_end(c, 1);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_swiglu(c->cx, h, y, saved));
@@ -38,6 +40,7 @@ static int swiglu(call *c) {
 static int dispatch(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   const gk_groups *groups = arg_groups(c, 2, "groups");
+  arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_dispatch(c->cx, x, groups, y, saved));
@@ -48,6 +51,7 @@ static int combine(call *c) {
   const gk_tensor *y = arg_tensor(c, 1, "y");
   const gk_groups *groups = arg_groups(c, 2, "groups");
   const gk_tensor *weights = arg_optional_tensor(c, 3, "weights");
+  arg_end(c, 3);
   gk_tensor **out = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_combine(c->cx, y, groups, weights, out, saved));

@@ -11,6 +11,7 @@ static int along_axis(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   // A reduction without an axis would be expected to cover all elements, so logsumexp needs one.
   int axis = c->variant != LOGSUMEXP && lua_isnoneornil(c->L, 2) ? -1 : arg_axis(c, 2, x);
+  arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, OPS[c->variant](c->cx, x, axis, y, saved));

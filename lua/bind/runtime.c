@@ -17,16 +17,19 @@ static void set_integer(lua_State *L, const char *key, lua_Integer value) {
 
 static int set_device(call *c) {
   gk_device device = arg_device(c, 1, "device");
+  arg_end(c, 1);
   CORE(c, gk_set_default_device(c->cx, device));
   return 0;
 }
 
 static int get_device(call *c) {
+  arg_end(c, 0);
   lua_pushstring(c->L, gk_device_name(default_device(c)));
   return 1;
 }
 
 static int synchronize(call *c) {
+  arg_end(c, 0);
   CORE(c, gk_sync(c->cx));
   return 0;
 }
@@ -34,6 +37,7 @@ static int synchronize(call *c) {
 static int info(call *c) {
   lua_State *L = c->L;
   gk_device device = arg_optional_device(c, 1);
+  arg_end(c, 1);
   gk_device_info about;
   CORE(c, gk_describe_device(c->cx, device, &about));
   lua_createtable(L, 0, 9);
@@ -55,6 +59,7 @@ static int info(call *c) {
 
 static int memory(call *c) {
   gk_device device = arg_optional_device(c, 1);
+  arg_end(c, 1);
   gk_memory_info bytes;
   CORE(c, gk_memory(c->cx, device, &bytes));
   lua_createtable(c->L, 0, 4);
@@ -67,6 +72,7 @@ static int memory(call *c) {
 
 static int reset_peak(call *c) {
   gk_device device = arg_optional_device(c, 1);
+  arg_end(c, 1);
   CORE(c, gk_reset_peak(c->cx, device));
   return 0;
 }
@@ -75,12 +81,14 @@ static int set_memory_limit(call *c) {
   lua_Integer bytes = OR_DEFAULT(arg_integer, c, 1, "bytes", 0);
   if (bytes < 1 && !lua_isnoneornil(c->L, 1)) raise_argument(c, 1, "bytes", "positive, or nil");
   gk_device device = arg_optional_device(c, 2);
+  arg_end(c, 2);
   CORE(c, gk_set_memory_limit(c->cx, device, (size_t)bytes));
   return 0;
 }
 
 static int trim_memory(call *c) {
   gk_device device = arg_optional_device(c, 1);
+  arg_end(c, 1);
   collect_now(c);
   CORE(c, gk_trim_memory(c->cx, device));
   return 0;

@@ -45,6 +45,7 @@ void add_sparse_methods(const tables *t, const binding *list) {
 
 static int layout(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "self");
+  arg_end(c, 1);
   gk_layout **out = push_layout(c);
   *out = gk_layout_retain(gk_sparse_layout(s));
   return 1;
@@ -52,21 +53,25 @@ static int layout(call *c) {
 
 static int blocks(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "self");
+  arg_end(c, 1);
   gk_tensor **out = push_tensor(c);
   *out = gk_tensor_retain(gk_sparse_blocks(s));
   return 1;
 }
 
 static int shape(call *c) {
+  arg_end(c, 1);
   return push_layout_shape(c, gk_sparse_layout(arg_sparse(c, 1, "self")));
 }
 
 static int dtype(call *c) {
+  arg_end(c, 1);
   lua_pushstring(c->L, gk_dtype_name(gk_tensor_dtype(gk_sparse_blocks(arg_sparse(c, 1, "self")))));
   return 1;
 }
 
 static int device(call *c) {
+  arg_end(c, 1);
   const gk_tensor *packed = gk_sparse_blocks(arg_sparse(c, 1, "self"));
   lua_pushstring(c->L, gk_device_name(gk_tensor_device(packed)));
   return 1;
@@ -74,6 +79,7 @@ static int device(call *c) {
 
 // The arguments are those of a tensor's `to`, which reads them for an empty view of the blocks.
 static int to(call *c) {
+  arg_end(c, 3);
   const gk_sparse *s = arg_sparse(c, 1, "self");
   lua_settop(c->L, 3);
   gk_tensor **empty = push_tensor(c);
@@ -120,6 +126,7 @@ enum { NEW, FROM_DENSE };
 static int from_tensor(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, c->variant == NEW ? "blocks" : "x");
   const gk_layout *on = arg_layout(c, 2, "layout");
+  arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, (c->variant == NEW ? gk_sparse_new : gk_sparse_from_dense)(c->cx, t, on, y, saved));
@@ -143,19 +150,16 @@ static int to_dense(call *c) {
 static int adapt(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
   const gk_layout *onto = arg_layout(c, 2, "layout");
+  arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_adapt(c->cx, s, onto, y, saved));
   return c->results;
 }
 
-// A tensor's transpose takes two axes, and ignoring them would give a wrong result.
 static int transpose(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
-  if (lua_type(c->L, 2) == LUA_TNUMBER) {
-    raise_error(c, "it always swaps rows and columns, and takes no axis, got %s",
-                describe(c->L, 2));
-  }
+  arg_end(c, 1);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_transpose(c->cx, s, y, saved));
@@ -170,6 +174,7 @@ static int by_factor(call *c) {
                                                   gk_sparse_repeat_interleave};
   const gk_sparse *s = arg_sparse(c, 1, "s");
   int64_t factor = arg_integer(c, 2, c->variant == REPEAT_INTERLEAVE ? "times" : "parts");
+  arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, run[c->variant](c->cx, s, factor, y, saved));
@@ -179,6 +184,7 @@ static int by_factor(call *c) {
 static int tile(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
   gk_shape times = arg_tile_counts(c, 2);
+  arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_tile(c->cx, s, times.size, y, saved));

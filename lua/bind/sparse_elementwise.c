@@ -12,6 +12,7 @@ static gk_sparse_operand arg_operand(call *c, int index, const char *name) {
 
 static int unary(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
+  arg_end_of_unary(c, c->variant == GK_NEG || c->variant == GK_BNOT);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_unary(c->cx, (gk_unary_op)c->variant, s, y, saved));
@@ -20,6 +21,7 @@ static int unary(call *c) {
 
 static int binary(call *c) {
   gk_sparse_operand a = arg_operand(c, 1, "a"), b = arg_operand(c, 2, "b");
+  arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_binary(c->cx, (gk_binary_op)c->variant, a, b, y, saved));
@@ -29,6 +31,7 @@ static int binary(call *c) {
 static int where(call *c) {
   const gk_sparse *mask = arg_sparse(c, 1, "mask");
   gk_sparse_operand a = arg_operand(c, 2, "a"), b = arg_operand(c, 3, "b");
+  arg_end(c, 3);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_where(c->cx, mask, a, b, y, saved));
@@ -38,6 +41,7 @@ static int where(call *c) {
 static int cast(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
   gk_dtype dtype = arg_dtype(c, 2, "dtype");
+  arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_cast(c->cx, s, dtype, y, saved));

@@ -16,6 +16,7 @@ static int softmax(call *c) {
 
 static int reduce_rows(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
+  arg_end(c, 1);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, (c->variant == SUM ? gk_sparse_row_sum : gk_sparse_row_max)(c->cx, s, y, saved));
@@ -25,6 +26,7 @@ static int reduce_rows(call *c) {
 static int row_add(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
   const gk_tensor *v = arg_tensor(c, 2, "v");
+  arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, (c->variant == ADD ? gk_sparse_row_add : gk_sparse_row_sub)(c->cx, s, v, y, saved));
@@ -34,6 +36,7 @@ static int row_add(call *c) {
 static int broadcast_add(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x"), *y = arg_tensor(c, 2, "y");
   const gk_layout *layout = arg_layout(c, 3, "layout");
+  arg_end(c, 3);
   gk_sparse **out = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, (c->variant == ADD ? gk_sparse_broadcast_add : gk_sparse_broadcast_sub)(
@@ -42,11 +45,11 @@ static int broadcast_add(call *c) {
 }
 
 // Reads `axis, index` or `{batch =, row =, col =}` from argument 2 on. Returns the next argument.
-// The caller has set the top of the stack above all its arguments.
+// A caller that reads further arguments has padded them.
 static int arg_indices(call *c, const gk_sparse *index[3]) {
   if (lua_istable(c->L, 2)) {
     const char *const *keys = NAMES("batch", "row", "col");
-    int first = arg_options(c, 2, keys);
+    int first = arg_fields(c, 2, keys);
     for (int i = 0; i < 3; i++) index[i] = arg_optional_sparse(c, first + i, keys[i]);
     return 3;
   }
@@ -61,8 +64,7 @@ static int arg_indices(call *c, const gk_sparse *index[3]) {
 
 static int gather(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s"), *index[3] = {0};
-  lua_settop(c->L, 3);
-  arg_indices(c, index);
+  arg_end(c, arg_indices(c, index) - 1);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_sparse_gather(c->cx, s, index, y, saved));
@@ -75,7 +77,7 @@ static gk_scatter_reduction arg_reduction(call *c, int index, const char *name) 
 
 static int scatter(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s"), *index[3] = {0};
-  lua_settop(c->L, 5);
+  pad_arguments(c, 5);
   int next = arg_indices(c, index);
   const gk_layout *layout = arg_layout(c, next, "layout");
   int option = arg_options(c, next + 1, NAMES("reduce"));

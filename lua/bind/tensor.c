@@ -57,17 +57,20 @@ static int filled(call *c) {
 // ---- Asking ----
 
 static int type(call *c) {
+  arg_end(c, 1);
   const handle *h = to_handle(c->L, 1, NULL);
   lua_pushstring(c->L, h ? h->kind->type : NULL);
   return 1;
 }
 
 static int shape(call *c) {
+  arg_end(c, 1);
   push_shape(c->L, gk_tensor_shape(arg_tensor(c, 1, "self")));
   return 1;
 }
 
 static int size(call *c) {
+  arg_end(c, 2);
   const gk_tensor *t = arg_tensor(c, 1, "self");
   lua_pushinteger(c->L, gk_tensor_shape(t)->size[arg_axis(c, 2, t)]);
   return 1;
@@ -81,22 +84,26 @@ static int length(call *c) {
 }
 
 static int numel(call *c) {
+  arg_end(c, 1);
   lua_pushinteger(c->L, gk_tensor_numel(arg_tensor(c, 1, "self")));
   return 1;
 }
 
 static int dtype(call *c) {
+  arg_end(c, 1);
   lua_pushstring(c->L, gk_dtype_name(gk_tensor_dtype(arg_tensor(c, 1, "self"))));
   return 1;
 }
 
 static int device(call *c) {
+  arg_end(c, 1);
   lua_pushstring(c->L, gk_device_name(gk_tensor_device(arg_tensor(c, 1, "self"))));
   return 1;
 }
 
 static int item(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
+  arg_end(c, 1);
   lua_Integer count = gk_tensor_numel(t);
   if (count != 1) raise_error(c, "the tensor must have one element, but has %I", count);
   push_elements(c, t, (gk_shape){0});
@@ -105,6 +112,7 @@ static int item(call *c) {
 
 static int totable(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
+  arg_end(c, 1);
   push_elements(c, t, *gk_tensor_shape(t));
   return 1;
 }
@@ -114,6 +122,7 @@ static int totable(call *c) {
 static int cast(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   gk_dtype wanted = arg_dtype(c, 2, "dtype");
+  arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_cast(c->cx, x, wanted, y, saved));
@@ -122,6 +131,7 @@ static int cast(call *c) {
 
 static int clone(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
+  arg_end(c, 1);
   gk_tensor **copy = push_tensor(c);
   CORE(c, gk_cast(c->cx, t, gk_tensor_dtype(t), copy, NULL));
   return 1;
@@ -149,6 +159,7 @@ static int to(call *c) {
   } else {
     arg_destination(c, 2, &p);
     if (!lua_isnoneornil(c->L, 3)) arg_destination(c, 3, &p);
+    arg_end(c, 3);
   }
   gk_tensor **result = push_tensor(c);
   CORE(c, gk_to(c->cx, t, p.device, p.dtype, result));
@@ -179,12 +190,14 @@ static void assign(call *c, gk_tensor *target, int index, const char *name) {
 }
 
 static int copy_(call *c) {
+  arg_end(c, 2);
   assign(c, arg_tensor(c, 1, "self"), 2, "source");
   lua_settop(c->L, 1);
   return 1;
 }
 
 static int fill_(call *c) {
+  arg_end(c, 2);
   fill_from(c, arg_tensor(c, 1, "self"), 2);
   lua_settop(c->L, 1);
   return 1;

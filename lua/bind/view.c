@@ -24,6 +24,7 @@ static int narrow(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
   int axis = arg_axis(c, 2, t);
   lua_Integer position = arg_integer(c, 3, "first"), length = arg_integer(c, 4, "length");
+  arg_end(c, 4);
   lua_Integer size = gk_tensor_shape(t)->size[axis], first = from_zero(position, size);
   if (first < 0 || length < 0 || length > size - first) {
     raise_error(
@@ -38,6 +39,7 @@ static int narrow(call *c) {
 static int transpose(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
   int axis_a = arg_axis(c, 2, t), axis_b = arg_axis(c, 3, t);
+  arg_end(c, 3);
   gk_tensor **view = push_tensor(c);
   CORE(c, gk_transpose(c->cx, t, axis_a, axis_b, view));
   return 1;
@@ -46,6 +48,7 @@ static int transpose(call *c) {
 static int permute(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
   if (!lua_istable(c->L, 2)) raise_argument(c, 2, "order", "an array of axes");
+  arg_end(c, 2);
   int order[GK_MAX_AXES], count = arg_shape(c, 2, "order").rank;
   for (int i = 0; i < count; i++) {
     lua_rawgeti(c->L, 2, i + 1);
@@ -62,6 +65,7 @@ enum { RESHAPE, EXPAND };
 static int with_shape(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
   gk_shape shape = arg_shape(c, 2, "shape");
+  arg_end(c, 2);
   gk_tensor **view = push_tensor(c);
   CORE(c, (c->variant == RESHAPE ? gk_reshape : gk_expand)(c->cx, t, shape, view));
   return 1;
@@ -69,6 +73,7 @@ static int with_shape(call *c) {
 
 static int contiguous(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
+  arg_end(c, 1);
   gk_tensor **result = push_tensor(c);
   CORE(c, gk_contiguous(c->cx, t, result));
   return 1;

@@ -2,6 +2,7 @@
 local gk, internal = ...
 local check = internal.load("check")
 local divided = internal.load("divided")
+local surplus = internal.load("surplus")
 
 ---One script on several ranks, as `mpirun -n N gk script.lua` starts it. Ranks count from 0, and
 ---with no launcher there is one. All ranks must make the same collective calls in the same order.
@@ -70,4 +71,4 @@ function dist.gather_state(state)
   return dist.rank() == 0 and whole or nil
 end
 
-return dist
+return surplus.refuse_in("dist.", dist)

@@ -2,8 +2,27 @@
 -- keeps start-up short.
 local gk, internal = ...
 
----@type table<string, string> a field of gk, and the file under lua/gk that returns it
-local PARTS = {
+---Gives a module fields that are loaded when they are first asked for, or listed by `pairs`.
+---@param module table
+---@param parts table<string, string> a field, and the file under lua/gk that returns it
+---@return table module
+function internal.lazy(module, parts)
+  local function load_part(_, key)
+    if parts[key] then
+      module[key] = internal.load("surplus").refuse(key, internal.load(parts[key]))
+    end
+    return rawget(module, key)
+  end
+  local function list_all()
+    for key in pairs(parts) do
+      local _ = module[key]
+    end
+    return next, module, nil
+  end
+  return setmetatable(module, { __index = load_part, __pairs = list_all })
+end
+
+internal.lazy(gk, {
   capture = "capture",
   dist = "dist",
   gradcheck = "gradcheck",
@@ -12,13 +31,4 @@ local PARTS = {
   op = "op",
   optim = "optim",
   time = "time",
-}
-
-setmetatable(gk, {
-  __index = function(_, key)
-    if PARTS[key] then
-      gk[key] = internal.load(PARTS[key])
-    end
-    return rawget(gk, key)
-  end,
 })

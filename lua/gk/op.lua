@@ -1,6 +1,7 @@
 -- gk.op: an op of the user's own, which follows the same protocol as the built-in ones.
 local _, internal = ...
 local check = internal.load("check")
+local surplus = internal.load("surplus")
 
 ---@class gk.Op
 ---@field forward fun(...): any, any gives the result and a ctx
@@ -27,7 +28,10 @@ end
 ---@return gk.Op
 return function(definition)
   local op = check.options("op", check.table("op", "the definition", definition), FIELDS)
-  check.func("op", "forward", op.forward)
+  local forward = check.func("op", "forward", op.forward)
   check.func("op", "backward", op.backward)
+  function op.forward(...)
+    return surplus.note_forward(forward(...))
+  end
   return setmetatable(op, Op)
 end

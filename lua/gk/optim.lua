@@ -3,6 +3,7 @@ local gk, internal = ...
 local check = internal.load("check")
 local divided = internal.load("divided")
 local load_state = internal.load("state")
+local surplus = internal.load("surplus")
 
 ---@class gk.Optimizer
 ---@field private name "AdamW"|"SGD"
@@ -199,4 +200,5 @@ function optim.SGD(parameters, options)
   return new("SGD", parameters, settings, settings.momentum > 0 and { "momentum" } or {})
 end
 
-return optim
+surplus.refuse_in("", Optimizer)
+return surplus.refuse_in("", optim)

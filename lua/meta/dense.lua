@@ -35,8 +35,8 @@ gk.matmul = {}
 ---gk.cat({ gk.ones({ 2, 3 }), gk.zeros({ 2, 1 }) }, 2):shape() --> { 2, 4 }
 ---```
 ---@class gk.cat: gk.BuiltinOp
----@overload fun(parts: gk.Tensor[], axis?: integer): gk.Tensor
----@field forward fun(parts: gk.Tensor[], axis?: integer): gk.Tensor, gk.Ctx
+---@overload fun(parts: gk.Tensor[], axis: integer): gk.Tensor
+---@field forward fun(parts: gk.Tensor[], axis: integer): gk.Tensor, gk.Ctx
 gk.cat = {}
 
 ---The rows of a [V, D] weight, for ids from 0.
@@ -82,22 +82,22 @@ gk.index_select = {}
 ---@return gk.Tensor
 function Tensor:index_select(axis, index) end
 
----The k largest values, and their positions from 0.
+---The k largest values along an axis (the last by default), and their positions from 0.
 ---```lua
 ---local values, positions = gk.topk(gk.tensor({ 5, 9, 7 }), 2)
 ---positions:totable() --> { 1, 2 }
 ---```
 ---@class gk.topk: gk.BuiltinOp
----@overload fun(x: gk.Tensor, k: integer, options?: table): gk.Tensor, gk.Tensor
----@field forward fun(x: gk.Tensor, k: integer, options?: table): gk.Tensor, gk.Ctx
+---@overload fun(x: gk.Tensor, k: integer, axis?: integer): gk.Tensor, gk.Tensor
+---@field forward fun(x: gk.Tensor, k: integer, axis?: integer): gk.Tensor, gk.Ctx
 gk.topk = {}
 
 ---gk.topk of this tensor.
 ---@param k integer
----@param options? table
+---@param axis? integer
 ---@return gk.Tensor
 ---@return gk.Tensor
-function Tensor:topk(k, options) end
+function Tensor:topk(k, axis) end
 
 ---Softmax along an axis; the last by default.
 ---```lua
@@ -126,12 +126,12 @@ function Tensor:log_softmax(axis) end
 
 ---log(sum(exp(x))) along an axis.
 ---@class gk.logsumexp: gk.BuiltinOp
----@overload fun(x: gk.Tensor, axis?: integer): gk.Tensor
----@field forward fun(x: gk.Tensor, axis?: integer): gk.Tensor, gk.Ctx
+---@overload fun(x: gk.Tensor, axis: integer): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis: integer): gk.Tensor, gk.Ctx
 gk.logsumexp = {}
 
 ---gk.logsumexp of this tensor.
----@param axis? integer
+---@param axis integer
 ---@return gk.Tensor
 function Tensor:logsumexp(axis) end
 

@@ -28,17 +28,6 @@ local function add_symbols(library)
   end
 end
 
--- gk and gk.nn load a part when it is first asked for, by a table of names that __index holds.
-local function load_parts(module)
-  local index = (getmetatable(module) or {}).__index
-  for i = 1, type(index) == "function" and debug.getinfo(index, "u").nups or 0 do
-    local name, parts = debug.getupvalue(index, i)
-    for key in pairs(name:find("^%u+$") and parts or {}) do
-      assert(module[key], key)
-    end
-  end
-end
-
 -- Operators count as names. How an object is looked up or collected, or a class is made, does not.
 local function is_plumbing(fields, key)
   local is_class = rawget(fields, "__index") == fields
@@ -47,7 +36,6 @@ end
 
 -- An op takes one line, with its functions in brackets.
 local function add_fields(prefix, fields)
-  load_parts(fields)
   for key, value in pairs(fields) do
     if type(value) == "table" and tostring(value):find("^op: ") then
       local functions = {}

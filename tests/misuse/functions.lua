@@ -12,13 +12,6 @@ local function upvalue(fn, wanted)
   error("there is no upvalue " .. wanted)
 end
 
--- These two load a field when it is first asked for.
-for holder, index in pairs({ [gk] = "PARTS", [gk.nn] = "CLASSES" }) do
-  for key in pairs(upvalue(getmetatable(holder).__index, index)) do
-    assert(holder[key])
-  end
-end
-
 local list, seen = {}, {}
 
 local function walk(name, value)

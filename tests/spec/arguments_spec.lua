@@ -69,3 +69,64 @@ describe("a layer that is called with a dot", function()
     refuses("cache" .. advice, gk.nn.Attention(2, 1).cache, 1, 8)
   end)
 end)
+
+describe("an argument past the last", function()
+  local x = gk.tensor({ { 1, -2 }, { -3, 4 } })
+  local s = gk.sparse.from_dense(x, gk.layout.full({ rows = 2, block = 2 }))
+  local norm = gk.nn.RMSNorm(2)
+
+  it("is refused where another library would take it", function()
+    for _, case in ipairs({
+      { "logsumexp", "a table", x.logsumexp, x, 1, { keepdim = true } },
+      { "softmax", "a table", x.softmax, x, 1, { scale = 2 } },
+      { "swiglu", "1", gk.swiglu, x, 1 },
+      { "add", "a tensor", gk.add, x, x, x },
+      { "exp", "a tensor", gk.exp, x, x },
+      { "gelu", '"tanh"', gk.gelu, x, "tanh" },
+      { "topk", "false", x.topk, x, 1, 2, false },
+      { "sum", "2", x.sum, x, 1, {}, 2 },
+      { "shape", "1", x.shape, x, 1 },
+      { "to", '"bf16"', x.to, x, { device = "cpu" }, "bf16" },
+      { "sparse.gather", "3", s.gather, s, { row = s:to("i32") }, 3 },
+      { "layout.of_indices", "a table", gk.layout.of_indices, { row = s:to("i32") }, {}, {} },
+      { "RMSNorm", "a tensor", norm, x, x },
+      { "SGD", "0.9", gk.optim.SGD, norm:parameters(), {}, 0.9 },
+    }) do
+      local message = ("%s: too many arguments, got %s after the last"):format(case[1], case[2])
+      refuses(message, table.unpack(case, 3))
+    end
+  end)
+
+  it("is refused before anything is written", function()
+    refuses("too many arguments", x.fill_, x, 0, 1)
+    assert.same({ { 1, -2 }, { -3, 4 } }, x:totable())
+  end)
+
+  it("may be nil, or the ctx of a nested forward", function()
+    local own = gk.op({
+      forward = function(t)
+        return -t, t
+      end,
+      backward = print,
+    })
+    local stages = gk.nn.Sequential(gk.neg)
+    local want = { { 0, 2 }, { 3, 0 } }
+    assert.same(want, gk.relu(-x, nil):totable())
+    assert.same(want, gk.relu(gk.neg.forward(x)):totable())
+    assert.same(want, gk.relu(own.forward(x)):totable())
+    assert.same(want, gk.maximum(0, stages:forward(x)):totable())
+    assert.same(norm(-x):totable(), norm(gk.neg.forward(x)):totable())
+    assert.same(norm(-x):totable(), norm(stages:forward(x)):totable())
+    own.forward(x)
+    refuses("too many arguments", gk.add, x, x, x)
+  end)
+
+  it("is only offered to the stages of a Sequential, and to a user's own layer", function()
+    local Own = gk.nn.Module:extend("Own")
+    function Own.forward(_, t)
+      return t
+    end
+    assert.same(norm(x):totable(), gk.nn.Sequential(norm, Own())(x, { 2 }):totable())
+    assert.equal(x, Own()(x, 1))
+  end)
+end)

@@ -380,7 +380,7 @@ support.on_each_device("elementwise ops", function()
       { "mask must be i32, i64, u8 or bool, got f32", gk.where, x, 1, 2 },
       { "a mask of shape [2] does not broadcast", gk.where, n, x, 0 },
       { "add_: b of shape [2, 3] does not broadcast to [3]", x.add_, x[1], x },
-      { "it takes one operand, but got 0.1 as well", x.add_, x, x, 0.1 },
+      { "add_: too many arguments, got 0.1 after the last", x.add_, x, x, 0.1 },
       { "the result is f32, which a target of u8 cannot hold", n.div_, n, 2 },
       { "rtol must be at least 0, got -1", gk.allclose, x, x, { rtol = -1 } },
       { "use a:lt(b)", COMPARISONS.lt, x, 1 },

@@ -84,11 +84,17 @@ end
 
 LIMITS["tables in an argument of `gk.gradcheck`"] = function()
   local text = "argument 2 must have at most 10000 tables, 16 deep"
+  local exp = gk.op({
+    forward = function(x)
+      return gk.exp.forward(x)
+    end,
+    backward = gk.exp.backward,
+  })
   edge(16, text, function(levels)
-    return gk.gradcheck(gk.exp, gk.ones({}), nest(1, levels))
+    return gk.gradcheck(exp, gk.ones({}), nest(1, levels))
   end)
   edge(10000, text, function(count)
-    return gk.gradcheck(gk.exp, gk.ones({}), copies({}, count - 1))
+    return gk.gradcheck(exp, gk.ones({}), copies({}, count - 1))
   end)
 end
 

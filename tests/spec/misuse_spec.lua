@@ -19,6 +19,15 @@ local function only_refuses(name)
   end
 end
 
+local PAST_THE_LAST = 12
+local VARIADIC = "gk.scope gk.keep gk.gradcheck gk.nn.Sequential gk.nn.Module.forward"
+
+-- Only Lua calls a metamethod, and a backward pass ignores extra arguments so that its calls nest.
+local function takes_any_number(name)
+  local is_listed = (" " .. VARIADIC .. " "):find(" " .. name .. " ", 1, true)
+  return is_listed or name:find("%.__") or name:find("%.backward$") or name:find("Sequential%.")
+end
+
 local function each_sample(visit)
   for _, entry in ipairs(functions) do
     local samples = samples_of(entry.name)
@@ -84,6 +93,24 @@ support.on_each_device("every function", function(device)
         assert(ok ~= (only_refuses(entry.name) or false), ("%s: %s"):format(entry.name, message))
       end)
     end)
+  end)
+
+  it("refuses an argument past its last", function()
+    limit_memory(ROOM)
+    local surplus, checked = { 7, "word", false, {}, gk.ones({ 1 }) }, 0
+    each_sample(function(entry, sample)
+      for _, value in ipairs(takes_any_number(entry.name) and {} or surplus) do
+        gk.scope(function()
+          local arguments = table.pack(sample(folder()))
+          arguments[PAST_THE_LAST] = value
+          local ok, message = pcall(entry.fn, table.unpack(arguments, 1, PAST_THE_LAST))
+          local is_refused = not ok and message:find("too many arguments", 1, true)
+          assert(is_refused, ("%s, with a %s: %s"):format(entry.name, type(value), message))
+        end)
+        checked = checked + 1
+      end
+    end)
+    assert.is_true(checked > 2000)
   end)
 
   it("withstands some wrong calls", function()

@@ -192,7 +192,7 @@ support.on_each_device("a sparse tensor", function(device)
       { "a batch of 1 does not divide", sparse.merge, s, 2 },
       { "got -1", sparse.repeat_interleave, s, -1 },
       { "times must have 3 counts, got 2", sparse.tile, s, { 1, 2 } },
-      { "takes no axis, got 1", sparse.transpose, s, 1, 2 },
+      { "too many arguments, got 1 after the last", sparse.transpose, s, 1, 2 },
       { "got 0", gk.layout.from_dense, x, 0 },
       { "got 12", gk.layout.from_dense, x, 12 },
     }) do
@@ -401,7 +401,7 @@ support.on_each_device("rearranging a sparse tensor", function()
       local arguments = { split = 2, merge = 2, repeat_interleave = 2, tile = { 2, 2, 2 } }
       arguments.adapt, arguments.transpose, arguments.mul = layout:reblock(2), false, s
       for name, argument in pairs(arguments) do
-        local y, ctx = sparse[name].forward(s, argument)
+        local y, ctx = sparse[name].forward(s, argument or nil)
         assert.equal(0, y:layout():count())
         assert.is_true(sparse[name].backward(ctx, y):layout() == layout)
       end

@@ -2,6 +2,7 @@
 local gk, internal = ...
 
 local check = internal.load("check")
+local surplus = internal.load("surplus")
 
 local layout = internal.layout
 
@@ -46,7 +47,7 @@ end
 ---@return gk.Layout
 function layout.of_indices(index, axis, options)
   if type(index) == "table" and not gk.type(index) then
-    return of_named_indices(index, axis)
+    return surplus.refuse(WHO, of_named_indices)(index, axis, options)
   end
   sparse_index(WHO, "index", index)
   layout_axis(WHO, "axis", axis)
@@ -58,4 +59,4 @@ for name, pattern in pairs(internal.load("layout/patterns")) do
 end
 layout.top_k = internal.load("layout/top_k")
 
-return layout
+return surplus.refuse_in("layout.", layout)

@@ -3,6 +3,7 @@
 local gk, internal = ...
 
 local check = internal.load("check")
+local surplus = internal.load("surplus")
 
 local picture = {}
 
@@ -255,4 +256,4 @@ function picture.save_svg(layout, path, options)
   end
 end
 
-return picture
+return surplus.refuse_in("layout.", picture)

@@ -219,9 +219,13 @@ function Attention:backward(ctx, dy)
   local dfused = gk.empty(ctx.shape, { dtype = dq:dtype(), device = dq:device() })
   local q_part, k_part, v_part = split(self, dfused)
   local back = turning(self, ctx.call, true)
-  local place = back and internal.rotary_into or q_part.copy_
-  place(q_part, dq, back)
-  place(k_part, dk, back)
+  if back then
+    internal.rotary_into(q_part, dq, back)
+    internal.rotary_into(k_part, dk, back)
+  else
+    q_part:copy_(dq)
+    k_part:copy_(dk)
+  end
   v_part:copy_(dv)
   local dx = self.qkv:backward(ctx.qkv, dfused:reshape({ batch, length, all_heads * size }))
   if dbias then

@@ -1,8 +1,7 @@
 -- gk.nn: layers with parameters. Each class is compiled when it is first asked for.
 local _, internal = ...
 
----@type table<string, string> a class, and the file under lua/gk that returns it
-local CLASSES = {
+return internal.lazy({}, {
   Attention = "nn/attention",
   Embedding = "nn/embedding",
   GroupNorm = "nn/group_norm",
@@ -14,13 +13,4 @@ local CLASSES = {
   RMSNorm = "nn/rms_norm",
   Sequential = "nn/sequential",
   SparseLinear = "nn/sparse_linear",
-}
-
-return setmetatable({}, {
-  __index = function(nn, key)
-    if CLASSES[key] then
-      nn[key] = internal.load(CLASSES[key])
-    end
-    return rawget(nn, key)
-  end,
 })

@@ -2,6 +2,7 @@
 local gk, internal = ...
 local check = internal.load("check")
 local load_state = internal.load("state")
+local surplus = internal.load("surplus")
 
 ---@class gk.Parameter
 ---@field name string such as "blocks.1.up.weight"
@@ -56,10 +57,19 @@ end
 
 -- Ops are called as op.forward and layers as layer:forward, so the slip is an easy one.
 local function define(class, key, value)
-  local is_pass = (key == "forward" or key == "backward") and type(value) == "function"
-  rawset(class, key, is_pass and function(self, ...)
-    return value(module(key, "self", self), ...)
-  end or value)
+  local is_function, field = type(value) == "function", value
+  if is_function and key == "forward" then
+    field = surplus.refuse(class.name, function(self, ...)
+      return surplus.note_forward(value(module(key, "self", self), ...))
+    end, value)
+  elseif is_function and key == "backward" then
+    field = function(self, ...)
+      return value(module(key, "self", self), ...)
+    end
+  elseif is_function then
+    field = surplus.refuse(key == "init" and class.name or tostring(key), value)
+  end
+  rawset(class, key, field)
 end
 
 -- Lua does not inherit metamethods, so each class gets its own.
@@ -82,19 +92,19 @@ end
 
 -- ---- What a subclass defines ----
 
-function Module.init() end
+function Module.init(_) end
 
-function Module:forward()
+function Module:forward(...) -- luacheck: no unused args
   check.fail(module("forward", "self", self).name, "the class defines no forward")
 end
 
-function Module:backward()
+function Module:backward(...) -- luacheck: no unused args
   check.fail(module("backward", "self", self).name, "the class defines no backward")
 end
 
 ---The text between the brackets when the layer is printed.
 ---@return string
-function Module.settings()
+function Module.settings(_)
   return ""
 end
 
@@ -226,4 +236,4 @@ function Module:__tostring()
   return table.concat(add_lines(self, "", "", {}, {}), "\n")
 end
 
-return make_class(Module)
+return make_class(surplus.refuse_in("", Module))

@@ -2,6 +2,7 @@
 local _, internal = ...
 local check = internal.load("check")
 local protocol = internal.load("protocol")
+local surplus = internal.load("surplus")
 
 ---@class gk.Sequential: gk.Module
 ---@field [integer] gk.Module|gk.Op
@@ -26,7 +27,7 @@ function Sequential:forward(x, ...)
   local ctx = { [0] = self }
   for i, stage in ipairs(self) do
     if protocol.is_layer(stage) then
-      x, ctx[i] = stage:forward(x, ...)
+      x, ctx[i] = surplus.allow(stage.forward)(stage, x, ...)
     else
       x, ctx[i] = stage.forward(x)
     end
