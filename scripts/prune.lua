@@ -303,7 +303,7 @@ local function prune(settings)
   )
   for _, density in ipairs(settings.densities) do
     local options = { rows = rows, cols = cols, block = block, density = density }
-    gk.scope(report, dense, density, gk.layout.top_k(scores, options))
+    gk.scope(report, dense, density, gk.layout.topk(scores, options))
   end
 end
 

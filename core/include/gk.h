@@ -11,7 +11,9 @@
 // Backward. A differentiable op ends in a `gk_saved **`. Pass NULL for the result alone, or
 // receive what gk_backward needs.
 //
-// Options. A zeroed options struct, or NULL in its place, gives the defaults.
+// Options. A zeroed options struct, or NULL in its place, gives the defaults. An option whose
+// default is not 0 is a plain argument, has a `has_` flag beside it, or says at its field what 0
+// stands for.
 //
 // Axes count from 0, and negative ones from the end.
 //

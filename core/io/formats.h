@@ -19,7 +19,7 @@ int compare_names(const void *a, const void *b);
 
 // What a file is to hold: tensors with distinct names, and an object of strings.
 typedef struct {
-  gk_named_tensor *tensors;
+  gk_named_value *tensors;
   size_t count;
   json_t *metadata;
 } file_contents;

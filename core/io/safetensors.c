@@ -172,7 +172,7 @@ bool read_safetensors_header(op_frame *op, tensor_file *file) {
 
 // With the widest elements first, every tensor is aligned for readers that map the file.
 static int compare_widths(const void *a, const void *b) {
-  const gk_named_tensor *s = a, *t = b;
+  const gk_named_value *s = a, *t = b;
   int wider = dtype_size(t->tensor->dtype) - dtype_size(s->tensor->dtype);
   return wider ? wider : compare_names(a, b);
 }
@@ -196,7 +196,7 @@ static const char *header_text(op_frame *op, const char *path, file_contents con
   }
   int64_t begin = 0;
   for (size_t i = 0; i < contents.count && op_ok(op); i++) {
-    const gk_named_tensor *item = &contents.tensors[i];
+    const gk_named_value *item = &contents.tensors[i];
     int64_t end = begin + (int64_t)tensor_bytes(item->tensor);
     set_member(op, header, item->name, tensor_fields(item->tensor, begin, end));
     if (end > MAX_FILE_BYTES) file_fail(op, path, "the tensors are too large for a file");

@@ -62,7 +62,7 @@ static json_t *make_metadata(op_frame *op, const gk_save_options *options) {
   return metadata;
 }
 
-static bool check_item(op_frame *op, const gk_named_tensor *item) {
+static bool check_item(op_frame *op, const gk_named_value *item) {
   int values = !!item->tensor + !!item->sparse + !!item->layout;
   return check_text(op, "a tensor's name", item->name) &&
          OP_REQUIRE(op, values > 0, "tensor \"%.200s\" is missing", item->name) &&
@@ -72,8 +72,8 @@ static bool check_item(op_frame *op, const gk_named_tensor *item) {
 }
 
 // The file's bytes must not depend on the order in which the tensors were given.
-static gk_named_tensor *sorted_copy(op_frame *op, const gk_named_tensor *tensors, size_t count) {
-  gk_named_tensor *copy = op_host_memory(op, count, sizeof *copy);
+static gk_named_value *sorted_copy(op_frame *op, const gk_named_value *tensors, size_t count) {
+  gk_named_value *copy = op_host_memory(op, count, sizeof *copy);
   for (size_t i = 0; copy && i < count && check_item(op, &tensors[i]); i++) copy[i] = tensors[i];
   if (!copy || !op_ok(op)) return NULL;
   qsort(copy, count, sizeof *copy, compare_names);
@@ -85,7 +85,7 @@ static gk_named_tensor *sorted_copy(op_frame *op, const gk_named_tensor *tensors
 }
 
 // Every name must be distinct: those that were given, and those of the parts.
-static file_contents plain_contents(op_frame *op, const gk_named_tensor *tensors, size_t count,
+static file_contents plain_contents(op_frame *op, const gk_named_value *tensors, size_t count,
                                     const gk_save_options *options) {
   file_contents contents = {sorted_copy(op, tensors, count), count, make_metadata(op, options)};
   split_into_parts(op, &contents);
@@ -112,7 +112,7 @@ static bool check_destination(op_frame *op, const char *path, int64_t shard_byte
              path);
 }
 
-gk_status gk_save_safetensors(gk_context *cx, const char *path, const gk_named_tensor *tensors,
+gk_status gk_save_safetensors(gk_context *cx, const char *path, const gk_named_value *tensors,
                               size_t count, const gk_save_options *options) {
   op_frame op = op_begin(cx, "save");
   gk_save_options given = options ? *options : (gk_save_options){0};

@@ -33,7 +33,7 @@ const char *part_name(op_frame *op, const char *name, gk_stored_kind kind, int p
 // ---- Saving ----
 
 // Appends the parts of one item to `contents`.
-static void add_parts(op_frame *op, const gk_named_tensor *item, file_contents *contents) {
+static void add_parts(op_frame *op, const gk_named_value *item, file_contents *contents) {
   gk_stored_kind kind = item->sparse ? GK_STORED_SPARSE : GK_STORED_LAYOUT;
   gk_layout_tensors t = {0};
   op_check(op, gk_layout_export(op->cx, item->sparse ? item->sparse->layout : item->layout, &t));
@@ -42,7 +42,7 @@ static void add_parts(op_frame *op, const gk_named_tensor *item, file_contents *
                                         item->sparse ? item->sparse->blocks : NULL};
   const char *name;
   for (int i = 0; (name = part_name(op, item->name, kind, i)); i++) {
-    contents->tensors[contents->count++] = (gk_named_tensor){name, parts[i]};
+    contents->tensors[contents->count++] = (gk_named_value){name, parts[i]};
   }
   const char *key = op_format(op, FORM_PREFIX "%s", item->name);
   if (key) set_member(op, contents->metadata, key, json_string(KINDS[kind].form));

@@ -235,9 +235,9 @@ static layout_patch listed_patch(const void *data, int64_t n) {
   return ((const layout_patch *)data)[n];
 }
 
-static gk_layout_shape stacked_shape(op_frame *op, const gk_layout *const *layouts, size_t count) {
+static gk_layout_shape stacked_shape(op_frame *op, const gk_layout *const *layouts, int count) {
   gk_layout_shape shape = {0};
-  for (size_t i = 0; i < count && op_layout_input(op, "a layout", layouts[i]); i++) {
+  for (int i = 0; i < count && op_layout_input(op, "a layout", layouts[i]); i++) {
     const layout_view *v = &layouts[i]->host;
     if (OP_REQUIRE(op, layouts_alike(layouts[i], layouts[0]),
                    "a layout of %s cannot follow one of %s", LAYOUT_TEXT(layouts[i]),
@@ -248,7 +248,7 @@ static gk_layout_shape stacked_shape(op_frame *op, const gk_layout *const *layou
   return shape;
 }
 
-gk_status gk_layout_stack(gk_context *cx, const gk_layout *const *layouts, size_t count,
+gk_status gk_layout_stack(gk_context *cx, const gk_layout *const *layouts, int count,
                           gk_layout **out) {
   op_frame op = op_begin(cx, "layout.stack");
   if (!OP_REQUIRE(&op, layouts && count > 0, "layouts is empty")) return op_end(&op);
@@ -257,7 +257,7 @@ gk_status gk_layout_stack(gk_context *cx, const gk_layout *const *layouts, size_
   layout_patch *patches = op_host_memory(&op, (size_t)shape.batch, sizeof *patches);
   if (!patches) return op_end(&op);
   int64_t n = 0;
-  for (size_t i = 0; i < count; i++) {
+  for (int i = 0; i < count; i++) {
     for (int64_t batch = 0; batch < layouts[i]->host.batch; batch++, n++) {
       patches[n] = (layout_patch){layouts[i], {batch}, {n}, shape.rows, shape.cols};
     }

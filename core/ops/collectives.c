@@ -106,21 +106,21 @@ static uint64_t check_reduction(op_frame *op, gk_tensor *const *tensors, int cou
 }
 
 gk_status gk_dist_all_reduce(gk_context *cx, gk_tensor *const *tensors, int count,
-                             gk_reduction reduction) {
+                             gk_reduction reduce) {
   static const char *const names[] = {"sum", "mean", "max", "min"};
   op_frame op = op_begin(cx, "dist.all_reduce");
-  uint64_t digest = check_reduction(&op, tensors, count, reduction);
+  uint64_t digest = check_reduction(&op, tensors, count, reduce);
   if (count == 0) {
     op_agree(&op);
   } else if (count == 1) {
-    OP_AGREE(&op, 0, KIND_FORMAT ", %s", KIND(*tensors, (*tensors)->shape), names[reduction]);
+    OP_AGREE(&op, 0, KIND_FORMAT ", %s", KIND(*tensors, (*tensors)->shape), names[reduce]);
   } else {
     OP_AGREE(&op, 0, KIND_FORMAT " and %d more with sizes #%" PRIx64 ", %s",
-             KIND(*tensors, (*tensors)->shape), count - 1, digest, names[reduction]);
+             KIND(*tensors, (*tensors)->shape), count - 1, digest, names[reduce]);
   }
   if (count > 0 && op_ok(&op)) {
     bool is_done = op_transport(&op) == TRANSPORT_LOCAL && op_ok(&op);
-    if (!is_done) reduce_all(&op, tensors, count, reduction);
+    if (!is_done) reduce_all(&op, tensors, count, reduce);
   }
   return op_end(&op);
 }

@@ -135,12 +135,12 @@ static void store_last(op_frame *op, gk_tensor *out, const sparse_pointers *poin
 }
 
 gk_status gk_sparse_scatter(gk_context *cx, const gk_sparse *s, const gk_sparse *const index[3],
-                            const gk_layout *layout, gk_scatter_reduction reduction, gk_sparse **y,
+                            const gk_layout *layout, gk_scatter_reduction reduce, gk_sparse **y,
                             gk_saved **saved) {
   op_frame op = op_begin(cx, "sparse.scatter");
-  bool sums = reduction == GK_SCATTER_SUM;
+  bool sums = reduce == GK_SCATTER_SUM;
   SCOPED_INDICES set = {0};
-  if (!OP_REQUIRE(&op, sums || reduction == GK_SCATTER_LAST, "unknown reduction %d", reduction) ||
+  if (!OP_REQUIRE(&op, sums || reduce == GK_SCATTER_NONE, "unknown reduction %d", reduce) ||
       !op_sparse_input(&op, "s", s, sums ? FLOAT_TYPES : ALL_TYPES) ||
       !declare_indices(&op, index, &set) || !op_layout_input(&op, "layout", layout) ||
       !op_same_layout(&op, "s", s->layout, set.first_name, set.layout) ||

@@ -3,6 +3,7 @@
 #define GK_RUNTIME_CONTEXT_H
 
 #include "gk.h"
+#include "gk/bindings.h"
 #include "runtime/allocator.h"
 
 #define MAX_GPUS 16

@@ -34,7 +34,7 @@ local PICTURES = {
   random = L.random(shaped({ density = 0.3, seed = 1 })),
   sink_window = L.sink_window(shaped({ sinks = 4, left = 14 })),
   strided = L.strided(shaped({ stride = 8 })),
-  top_k = L.top_k(scores_near_the_diagonal(), { block = 8, k = 3, per = "row" }),
+  topk = L.topk(scores_near_the_diagonal(), { block = 8, k = 3, per = "row" }),
   valid_lengths = L.valid_lengths(shaped({ lengths = { 44 } })),
   window = window,
 }

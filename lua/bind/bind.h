@@ -19,6 +19,7 @@
 #include <lua.h>
 
 #include "gk.h"
+#include "gk/bindings.h"
 
 typedef struct handle handle;
 

@@ -181,8 +181,8 @@ static int inspect(call *c) {
 typedef void entry_reader(call *c, void *item, const char *key, const char *label);
 
 static void read_tensor_entry(call *c, void *item, const char *key, const char *label) {
-  gk_named_tensor *named = item;
-  *named = (gk_named_tensor){key};
+  gk_named_value *named = item;
+  *named = (gk_named_value){key};
   if (is_sparse(c, -2)) {
     named->sparse = arg_sparse(c, -2, label);
   } else if (to_handle(c->L, -2, &LAYOUT_HANDLE)) {
@@ -226,7 +226,7 @@ static void save_table(call *c, const char *path, int options) {
                               sizeof *o.metadata, &o.metadata_count);
   }
   size_t count = 0;
-  const gk_named_tensor *tensors =
+  const gk_named_value *tensors =
       push_entries(c, 2, "tensors", read_tensor_entry, sizeof *tensors, &count);
   CORE(c, gk_save_safetensors(c->cx, path, tensors, count, &o));
 }

@@ -139,7 +139,7 @@ static int combine(call *c) {
   const gk_layout *a = arg_layout(c, 1, "the left operand");
   const gk_layout *b = arg_layout(c, 2, "the right operand");
   gk_layout **out = push_layout(c);
-  CORE(c, gk_layout_combine(c->cx, a, b, (gk_layout_operator)c->variant, out));
+  CORE(c, gk_layout_combine(c->cx, (gk_layout_operator)c->variant, a, b, out));
   return 1;
 }
 

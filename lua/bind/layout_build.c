@@ -1,4 +1,5 @@
 // The functions of gk.layout that are written in C.
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 
@@ -320,6 +321,7 @@ static int stack(call *c) {
   arg_end(c, 1);
   if (!lua_istable(c->L, 1)) raise_argument(c, 1, "layouts", "an array of layouts");
   size_t count = array_length(c, 1, "layouts");
+  if (count > INT_MAX) raise_argument(c, 1, "layouts", "a shorter array");
   const gk_layout **layouts = lua_newuserdatauv(c->L, count * sizeof(gk_layout *), 0);
   for (size_t i = 0; i < count; i++) {
     lua_rawgeti(c->L, 1, (lua_Integer)i + 1);
@@ -327,7 +329,7 @@ static int stack(call *c) {
     lua_pop(c->L, 1);
   }
   gk_layout **out = push_layout(c);
-  CORE(c, gk_layout_stack(c->cx, layouts, count, out));
+  CORE(c, gk_layout_stack(c->cx, layouts, (int)count, out));
   return 1;
 }
 

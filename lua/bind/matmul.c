@@ -17,4 +17,5 @@ static int matmul(call *c) {
 void open_matmul(const tables *t) {
   static const binding ops[] = {{"matmul", matmul}, {0}};
   add_ops(t->L, t->module, ops);
+  add_functions(t->L, t->methods, ops);
 }

@@ -264,6 +264,7 @@ void open_tensor(const tables *t) {
   static const binding getter = {"t[i]", get}, setter = {"t[i] = value", set}, len = {"#t", length};
   add_functions(t->L, t->module, functions);
   add_ops(t->L, t->module, ops);
+  add_functions(t->L, t->methods, ops);
   add_functions(t->L, t->methods, methods);
   open_views(t);
 

@@ -30,6 +30,15 @@ local Tensor = {}
 ---@field forward fun(a: gk.Tensor, b: gk.Tensor, options?: gk.MatmulOptions): gk.Tensor, gk.Ctx
 gk.matmul = {}
 
+---gk.matmul of this tensor.
+---```lua
+---gk.ones({ 2, 3 }):matmul(gk.ones({ 3, 1 })):totable() --> { { 3 }, { 3 } }
+---```
+---@param b gk.Tensor
+---@param options? gk.MatmulOptions
+---@return gk.Tensor
+function Tensor:matmul(b, options) end
+
 ---The parts, joined along an axis.
 ---```lua
 ---gk.cat({ gk.ones({ 2, 3 }), gk.zeros({ 2, 1 }) }, 2):shape() --> { 2, 4 }

@@ -85,7 +85,7 @@
 ---@field sink_window fun(options: table): gk.Layout
 ---@field strided fun(options: table): gk.Layout
 ---@field valid_lengths fun(options: table): gk.Layout
----@field top_k fun(scores: gk.Tensor|table, options: table): gk.Layout
+---@field topk fun(scores: gk.Tensor|table, options: table): gk.Layout
 
 ---@class gk
 ---@field layout gk.layout

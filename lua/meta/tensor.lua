@@ -109,6 +109,11 @@ function gk.set_rng_state(state, device) end
 ---@field forward fun(x: gk.Tensor, dtype: gk.Dtype): gk.Tensor, gk.Ctx
 gk.cast = {}
 
+---gk.cast of this tensor.
+---@param dtype gk.Dtype
+---@return gk.Tensor
+function Tensor:cast(dtype) end
+
 ---All sizes.
 ---@return integer[]
 function Tensor:shape() end

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "gk.h"
+#include "gk/bindings.h"
 
 // It needs the headers above.
 #include <cmocka.h>
@@ -36,7 +37,7 @@ static int set_up(void **state) {
   OK(gk_context_create(&f->cx));
   OK(gk_empty(f->cx, CPU, GK_F32, (gk_shape){2, {2, 3}}, &f->matrix));
   OK(gk_tensor_write(f->cx, f->matrix, VALUES, sizeof VALUES));
-  gk_named_tensor tensors[] = {{"b", f->matrix}, {"a", f->matrix}};
+  gk_named_value tensors[] = {{"b", f->matrix}, {"a", f->matrix}};
   gk_save_options options = {&(gk_metadata_entry){"step", "3"}, 1, sizeof VALUES};
   OK(gk_save_safetensors(f->cx, INDEX, tensors, 2, &options));
   OK(gk_reader_open(f->cx, INDEX, &f->reader));
@@ -109,7 +110,7 @@ static void notices_a_shard_that_changes(void **state) {
 
 static void refuses_a_name_twice(void **state) {
   fixture *f = *state;
-  gk_named_tensor tensors[] = {{"w", f->matrix}, {"x", f->matrix}, {"w", f->matrix}};
+  gk_named_value tensors[] = {{"w", f->matrix}, {"x", f->matrix}, {"w", f->matrix}};
   assert_failure(f, gk_save_safetensors(f->cx, "t", tensors, 3, NULL), GK_ERROR_ARGUMENT,
                  "two tensors are named \"w\"");
 }

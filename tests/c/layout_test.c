@@ -72,9 +72,9 @@ static void the_cache_is_bounded(void **state) {
   size_t after_warm_up = 0;
   for (int step = 1; step <= 1200; step++) {
     gk_layout *passing = random_layout(cx, (uint64_t)step);
-    OK(gk_layout_combine(cx, root, passing, GK_LAYOUT_OR, &next));
+    OK(gk_layout_combine(cx, GK_LAYOUT_OR, root, passing, &next));
     gk_layout_release(next);
-    OK(gk_layout_combine(cx, chain, passing, GK_LAYOUT_XOR, &next));
+    OK(gk_layout_combine(cx, GK_LAYOUT_XOR, chain, passing, &next));
     gk_layout_release(chain);
     gk_layout_release(passing);
     chain = next;

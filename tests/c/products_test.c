@@ -189,12 +189,28 @@ static void running_out_of_memory_leaves_nothing_behind(void **state) {
   RELEASE(l.x, l.router, l.up, l.down);
 }
 
+static void retained_groups_keep_the_shape_of_their_ids(void **state) {
+  gk_context *cx = *state;
+  gk_tensor *ids = NULL;
+  gk_groups *groups;
+  OK(gk_randint(cx, CPU, GK_I32, 4, SHAPE(2, 3), &ids));
+  OK(gk_groups_create(cx, ids, 4, &groups));
+  gk_groups *kept = gk_groups_retain(groups);
+  gk_groups_release(groups);
+  RELEASE(ids);
+  const gk_shape *shape = gk_groups_shape(kept);
+  assert_true(shape->rank == 2 && shape->size[0] == 2 && shape->size[1] == 3);
+  assert_int_equal(gk_tensor_numel(gk_groups_order(kept)), 6);
+  gk_groups_release(kept);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       CONTEXT_TEST(gmm_writes_and_adds_gradients),
       CONTEXT_TEST(gmm_takes_any_destination),
       CONTEXT_TEST(group_gemm_fills_a_list_or_one_result),
       CONTEXT_TEST(a_result_may_replace_another_problems_operand),
+      CONTEXT_TEST(retained_groups_keep_the_shape_of_their_ids),
       CONTEXT_TEST(moe_offers_its_routing),
       CONTEXT_TEST(missing_and_unknown_arguments_are_errors),
       CONTEXT_TEST(running_out_of_memory_leaves_nothing_behind),

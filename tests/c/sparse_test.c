@@ -36,6 +36,14 @@ static void a_gradient_is_sparse_or_goes_to_packed_blocks(void **state) {
   RELEASE(packed);
 }
 
+static void a_retained_one_outlives_its_first_owner(void **state) {
+  gk_context *cx = *state;
+  gk_sparse *s = new_example(cx), *kept = gk_sparse_retain(s);
+  gk_sparse_release(s);
+  assert_floats(cx, gk_sparse_blocks(kept), FLOATS(1, 2, 0, 4, 0, 0, 5, 0));
+  gk_sparse_release(kept);
+}
+
 static void packed_blocks_are_a_factor(void **state) {
   gk_context *cx = *state;
   gk_sparse *s = new_example(cx);
@@ -112,6 +120,7 @@ static void running_out_anywhere_loses_nothing(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       CONTEXT_TEST(a_gradient_is_sparse_or_goes_to_packed_blocks),
+      CONTEXT_TEST(a_retained_one_outlives_its_first_owner),
       CONTEXT_TEST(packed_blocks_are_a_factor),
       CONTEXT_TEST(missing_arguments_are_errors),
       CONTEXT_TEST(running_out_anywhere_loses_nothing),

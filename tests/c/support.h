@@ -12,6 +12,7 @@
 #include <string.h>
 
 #include "gk.h"
+#include "gk/bindings.h"
 
 #define CPU ((gk_device){GK_CPU, 0})
 #define COUNT(type, ...) (sizeof((type[]){__VA_ARGS__}) / sizeof(type))

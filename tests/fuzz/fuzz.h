@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "gk.h"
+#include "gk/bindings.h"
 
 // Each target defines it; libFuzzer or replay.c calls it.
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

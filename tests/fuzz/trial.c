@@ -42,14 +42,14 @@ static bool same_tensor(const gk_tensor *a, const gk_tensor *b) {
          (bytes_of(a) == 0 || memcmp(gk_tensor_data(a), gk_tensor_data(b), bytes_of(a)) == 0);
 }
 
-static bool same_value(gk_named_tensor a, gk_named_tensor b) {
+static bool same_value(gk_named_value a, gk_named_value b) {
   if (a.tensor) return b.tensor && same_tensor(a.tensor, b.tensor);
   if (a.layout) return b.layout && gk_layout_equal(a.layout, b.layout);
   return b.sparse && gk_layout_equal(gk_sparse_layout(a.sparse), gk_sparse_layout(b.sparse)) &&
          same_tensor(gk_sparse_blocks(a.sparse), gk_sparse_blocks(b.sparse));
 }
 
-static void release(gk_named_tensor value) {
+static void release(gk_named_value value) {
   gk_tensor_release((gk_tensor *)value.tensor);
   gk_layout_release((gk_layout *)value.layout);
   gk_sparse_release((gk_sparse *)value.sparse);
@@ -95,7 +95,7 @@ static void check_sparse(const gk_sparse *s) {
   gk_tensor_release(indices);
 }
 
-static bool read_value(gk_reader *reader, const char *name, gk_named_tensor *value) {
+static bool read_value(gk_reader *reader, const char *name, gk_named_value *value) {
   gk_stored_kind kind = gk_reader_kind(reader, name);
   gk_layout *layout = NULL;
   gk_sparse *sparse = NULL;
@@ -107,14 +107,14 @@ static bool read_value(gk_reader *reader, const char *name, gk_named_tensor *val
   } else {
     tensor = read_tensor(reader, name);
   }
-  *value = (gk_named_tensor){name, tensor, sparse, layout};
+  *value = (gk_named_value){name, tensor, sparse, layout};
   return tensor || sparse || layout;
 }
 
 // ---- Saving ----
 
 // False for names that a reader can tell apart, but of which a writer refuses to make a file.
-static bool save(const char *name, gk_reader *reader, const gk_named_tensor *values, size_t count) {
+static bool save(const char *name, gk_reader *reader, const gk_named_value *values, size_t count) {
   if (gk_reader_is_npy(reader)) {
     if (count > 0) check_ok(gk_save_npy(cx, in_folder(name), values->tensor));
     return count > 0;
@@ -128,12 +128,12 @@ static bool save(const char *name, gk_reader *reader, const gk_named_tensor *val
   return true;
 }
 
-static void check_saved(const char *name, const gk_named_tensor *values, size_t count) {
+static void check_saved(const char *name, const gk_named_value *values, size_t count) {
   gk_reader *reader;
   check_ok(gk_reader_open(cx, in_folder(name), &reader));
   CHECK(gk_reader_count(reader) == count);
   for (size_t i = 0; i < count; i++) {
-    gk_named_tensor again;
+    gk_named_value again;
     CHECK(read_value(reader, values[i].name, &again) && same_value(values[i], again));
     release(again);
   }
@@ -141,7 +141,7 @@ static void check_saved(const char *name, const gk_named_tensor *values, size_t 
 }
 
 static void try_reader(const char *name, gk_reader *reader) {
-  gk_named_tensor *values = calloc(gk_reader_count(reader) + 1, sizeof *values);
+  gk_named_value *values = calloc(gk_reader_count(reader) + 1, sizeof *values);
   CHECK(values);
   size_t count = 0;
   const char *item;

@@ -199,7 +199,7 @@ add(
   "gk.layout.from_function",
   given(itself(itself("partial")), shaped({ element = itself(identity) }))
 )
-add("gk.layout.top_k", given(x, { block = 4, k = 2 }))
+add("gk.layout.topk", given(x, { block = 4, k = 2 }))
 add("gk.layout.of_indices", given(sparse_ints, 3), given({ row = sparse_ints }))
 add("gk.layout.stack", given({ causal, window }))
 add("gk.layout.import", function()

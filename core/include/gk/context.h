@@ -82,13 +82,6 @@ GK_API void gk_set_memory_ceiling(gk_context *cx, size_t bytes);
 // Gives cached memory back to the device.
 GK_API gk_status gk_trim_memory(gk_context *cx, gk_device device);
 
-// The live bytes of all devices together, and the bytes that the host has lent. It is cheap enough
-// to ask after every op.
-GK_API size_t gk_live_bytes(const gk_context *cx);
-
-// How many more bytes may be live on the fullest device in use. It is as cheap.
-GK_API size_t gk_spare_bytes(const gk_context *cx);
-
 // ---- Timing ----
 
 // Starts the device's stopwatch. A GPU first idles for `lead` seconds (at most 1), so that the

@@ -51,7 +51,7 @@ GK_API gk_status gk_dist_broadcast(gk_context *cx, gk_tensor *x, int root);
 // Replaces each tensor by its GK_SUM, GK_MEAN, GK_MAX or GK_MIN over the ranks. They are all
 // floats, or all of one of f64, i32 and i64, and travel together in a few large buffers.
 GK_API gk_status gk_dist_all_reduce(gk_context *cx, gk_tensor *const *tensors, int count,
-                                    gk_reduction reduction);
+                                    gk_reduction reduce);
 
 // Joins the ranks' `x` along the first axis, whose sizes may differ. A tensor with no axes is one
 // row. `received`, unless it is NULL, gets each rank's rows.

@@ -3,6 +3,8 @@
 // Two tensors give the wider of their types: bool < u8 < i32 < i64 < f16, bf16 < f32, and f16 with
 // bf16 gives f32. A number leaves a tensor's type as it is, except that a real number makes
 // integers f32. Floats are computed in f32; integers are exact and wrap round. f64 is refused.
+//
+// Hosts compile in the values of these enums, so a new one goes at the end.
 #ifndef GK_ELEMENTWISE_H
 #define GK_ELEMENTWISE_H
 

@@ -75,7 +75,7 @@ typedef struct {
   const gk_tensor *tensor;
   const gk_sparse *sparse;
   const gk_layout *layout;
-} gk_named_tensor;
+} gk_named_value;
 
 typedef struct {
   const char *key, *value;  // keys that start with "gk:" are reserved
@@ -89,30 +89,7 @@ typedef struct {
 
 // If `path` ends in ".index.json", it becomes the index of shards that are written beside it.
 GK_API gk_status gk_save_safetensors(gk_context *cx, const char *path,
-                                     const gk_named_tensor *tensors, size_t count,
+                                     const gk_named_value *tensors, size_t count,
                                      const gk_save_options *options);
-
-// ---- JSON, such as a checkpoint's config.json ----
-
-typedef enum {
-  GK_JSON_NULL,
-  GK_JSON_BOOLEAN,
-  GK_JSON_NUMBER,
-  GK_JSON_STRING,
-  GK_JSON_ARRAY,
-  GK_JSON_OBJECT,
-} gk_json_kind;
-
-typedef struct gk_json {
-  gk_json_kind kind;
-  char *key;         // of an object's item
-  char *text;        // a string
-  gk_scalar number;  // a number, or a boolean as 0 or 1
-  size_t count;      // of an array's or object's items
-  struct gk_json *items;
-} gk_json;
-
-GK_API gk_status gk_json_read(gk_context *cx, const char *path, gk_json **out);
-GK_API void gk_json_release(gk_json *root);  // NULL is ignored
 
 #endif

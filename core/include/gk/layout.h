@@ -2,6 +2,8 @@
 // block is absent, full, or partial with a bit for each element. A layout belongs to no device.
 //
 // A `gk_layout **` receives a reference that the caller releases; it is never a destination.
+//
+// Unlike Lua's, a position here has the batch entry first, and a range ends before its `end`.
 #ifndef GK_LAYOUT_H
 #define GK_LAYOUT_H
 
@@ -102,8 +104,8 @@ typedef enum {
   GK_LAYOUT_MINUS,  // in a, and not in b
 } gk_layout_operator;
 
-GK_API gk_status gk_layout_combine(gk_context *cx, const gk_layout *a, const gk_layout *b,
-                                   gk_layout_operator how, gk_layout **out);
+GK_API gk_status gk_layout_combine(gk_context *cx, gk_layout_operator which, const gk_layout *a,
+                                   const gk_layout *b, gk_layout **out);
 GK_API gk_status gk_layout_complement(gk_context *cx, const gk_layout *layout, gk_layout **out);
 
 // Which whole blocks (r, c) a product has.
@@ -139,7 +141,7 @@ GK_API gk_status gk_layout_repeat_interleave(gk_context *cx, const gk_layout *la
                                              gk_layout **out);
 
 // The batch entries of one or more layouts, one after another.
-GK_API gk_status gk_layout_stack(gk_context *cx, const gk_layout *const *layouts, size_t count,
+GK_API gk_status gk_layout_stack(gk_context *cx, const gk_layout *const *layouts, int count,
                                  gk_layout **out);
 
 // ---- As tensors, for a grid of R by C blocks ----
@@ -157,11 +159,6 @@ GK_API gk_status gk_layout_indices(gk_context *cx, const gk_layout *layout, gk_d
 // i32 [batch, R, C]: each block's number, or -1.
 GK_API gk_status gk_layout_lookup(gk_context *cx, const gk_layout *layout, gk_device device,
                                   gk_tensor **y);
-
-// For pictures: counts one batch entry's elements in square cells, row by row. `counts` has
-// `length` places, which must be ceil(rows / cell) * ceil(cols / cell).
-GK_API gk_status gk_layout_coverage(gk_context *cx, const gk_layout *layout, int64_t batch,
-                                    int64_t cell, int64_t *counts, size_t length);
 
 // ---- As plain tensors, for files. Both directions refuse a layout whose block rows and block
 // columns, over all batch entries, number more than 2^20 plus 64 for each present block. ----

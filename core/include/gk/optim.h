@@ -31,6 +31,7 @@ typedef struct {
 
 // `clip`, unless it is 0, is the most that the L2 norm of all gradients together may be. Larger
 // ones are scaled down as they are read. If the norm is not finite, the step only sets grad_norm.
+// A weight_decay of 0 means none, though Lua's default is 0.01.
 typedef struct {
   const double *betas;  // two numbers; NULL for 0.9 and 0.999
   double eps;           // 0 for 1e-8

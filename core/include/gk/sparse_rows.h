@@ -42,13 +42,13 @@ GK_API gk_status gk_sparse_gather(gk_context *cx, const gk_sparse *s,
 
 typedef enum {
   GK_SCATTER_SUM,
-  GK_SCATTER_LAST,  // the last source in order of (batch entry, row, column) wins; of any dtype
+  GK_SCATTER_NONE,  // the last source in order of (batch entry, row, column) wins; of any dtype
 } gk_scatter_reduction;
 
 // Sends each element of s to where the indices, which have its layout, point on `layout`. Writes
 // to absent elements are dropped, and an element that gets none is 0. Gradients: s.
 GK_API gk_status gk_sparse_scatter(gk_context *cx, const gk_sparse *s,
                                    const gk_sparse *const index[3], const gk_layout *layout,
-                                   gk_scatter_reduction reduction, gk_sparse **y, gk_saved **saved);
+                                   gk_scatter_reduction reduce, gk_sparse **y, gk_saved **saved);
 
 #endif

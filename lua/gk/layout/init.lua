@@ -57,6 +57,6 @@ end
 for name, pattern in pairs(internal.load("layout/patterns")) do
   layout[name] = pattern
 end
-layout.top_k = internal.load("layout/top_k")
+layout.topk = internal.load("layout/topk")
 
 return surplus.refuse_in("layout.", layout)

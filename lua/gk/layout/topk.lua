@@ -1,10 +1,10 @@
--- gk.layout.top_k: the blocks with the highest scores, as pruning keeps them.
+-- gk.layout.topk: the blocks with the highest scores, as pruning keeps them.
 local gk, internal = ...
 
 local check = internal.load("check")
 local block_size = internal.load("layout/block_size")
 
-local WHO = "layout.top_k"
+local WHO = "layout.topk"
 
 local OPTIONS = {
   block = { block_size },
