@@ -116,14 +116,11 @@ static gk_status finish(op_frame *op, mapping *m, gk_sparse **y, gk_saved **save
 
 // ---- The ops ----
 
+#define NAME(name, which) [which] = "sparse." #name,
+
 gk_status gk_sparse_unary(gk_context *cx, gk_unary_op which, const gk_sparse *s, gk_sparse **y,
                           gk_saved **saved) {
-  static const char *const names[] = {
-      [GK_NEG] = "sparse.neg",   [GK_ABS] = "sparse.abs",     [GK_RELU] = "sparse.relu",
-      [GK_BNOT] = "sparse.bnot", [GK_EXP] = "sparse.exp",     [GK_LOG] = "sparse.log",
-      [GK_SQRT] = "sparse.sqrt", [GK_RSQRT] = "sparse.rsqrt", [GK_TANH] = "sparse.tanh",
-      [GK_SIN] = "sparse.sin",   [GK_COS] = "sparse.cos",     [GK_SIGMOID] = "sparse.sigmoid",
-      [GK_SILU] = "sparse.silu", [GK_GELU] = "sparse.gelu"};
+  static const char *const names[] = {GK_UNARY_OPS(NAME) GK_UNARY_OPS_WITHOUT_BACKWARD(NAME)};
   if ((size_t)which >= sizeof names / sizeof *names) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "there is no unary op %d", (int)which);
   }
@@ -147,17 +144,7 @@ static const gk_tensor *safe_divisor(op_frame *op, const gk_sparse *s, const gk_
 
 gk_status gk_sparse_binary(gk_context *cx, gk_binary_op which, gk_sparse_operand a,
                            gk_sparse_operand b, gk_sparse **y, gk_saved **saved) {
-  static const char *const names[] = {
-      [GK_ADD] = "sparse.add",         [GK_SUB] = "sparse.sub",
-      [GK_MUL] = "sparse.mul",         [GK_DIV] = "sparse.div",
-      [GK_POW] = "sparse.pow",         [GK_IDIV] = "sparse.idiv",
-      [GK_MOD] = "sparse.mod",         [GK_MAXIMUM] = "sparse.maximum",
-      [GK_MINIMUM] = "sparse.minimum", [GK_BAND] = "sparse.band",
-      [GK_BOR] = "sparse.bor",         [GK_BXOR] = "sparse.bxor",
-      [GK_SHL] = "sparse.shl",         [GK_SHR] = "sparse.shr",
-      [GK_LT] = "sparse.lt",           [GK_LE] = "sparse.le",
-      [GK_GT] = "sparse.gt",           [GK_GE] = "sparse.ge",
-      [GK_EQ] = "sparse.eq",           [GK_NE] = "sparse.ne"};
+  static const char *const names[] = {GK_BINARY_OPS(NAME) GK_BINARY_OPS_WITHOUT_BACKWARD(NAME)};
   if ((size_t)which >= sizeof names / sizeof *names) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "there is no binary op %d", (int)which);
   }

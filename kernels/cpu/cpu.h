@@ -39,7 +39,18 @@ static inline cpu_queue *cpu_of(queue *q) {
 void load_span(float *to, const void *from, gk_dtype dtype, int64_t stride, int64_t count);
 void store_span(void *to, gk_dtype dtype, int64_t stride, const float *from, int64_t count);
 
-// The same for i64: from an integer dtype or bool, and to any dtype.
+// The same for adjacent elements, from `index` on.
+static inline void load_at(float *to, const void *data, gk_dtype dtype, int64_t index,
+                           int64_t count) {
+  load_span(to, element_at(data, dtype, index), dtype, 1, count);
+}
+
+static inline void store_at(void *data, gk_dtype dtype, int64_t index, const float *from,
+                            int64_t count) {
+  store_span(element_at(data, dtype, index), dtype, 1, from, count);
+}
+
+// As load_span and store_span, for i64: from an integer dtype or bool, and to any dtype.
 void load_integer_span(int64_t *to, const void *from, gk_dtype dtype, int64_t stride,
                        int64_t count);
 void store_integer_span(void *to, gk_dtype dtype, int64_t stride, const int64_t *from,

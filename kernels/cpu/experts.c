@@ -3,14 +3,6 @@
 
 #include "cpu/cpu.h"
 
-static void load_at(float *to, const void *data, gk_dtype dtype, int64_t index, int64_t count) {
-  load_span(to, element_at(data, dtype, index), dtype, 1, count);
-}
-
-static void store_at(void *data, gk_dtype dtype, int64_t index, const float *from, int64_t count) {
-  store_span(element_at(data, dtype, index), dtype, 1, from, count);
-}
-
 VECTORISED static void swiglu_span(const swiglu_args *args, int64_t row, int64_t column) {
   float gate[SPAN], value[SPAN], dy[SPAN];
   int64_t count = min64(SPAN, args->width - column);

@@ -65,14 +65,6 @@ static void multiply_tile(const cpu_blas *blas, product_kind kind, const product
   }
 }
 
-static void store_at(void *data, gk_dtype dtype, int64_t at, const float *from, int32_t count) {
-  store_span(element_at(data, dtype, at), dtype, 1, from, count);
-}
-
-static void load_at(float *to, const void *data, gk_dtype dtype, int64_t at, int32_t count) {
-  load_span(to, element_at(data, dtype, at), dtype, 1, count);
-}
-
 static inline void activate_all(gk_activation act, float *z, int32_t count) {
   for (int32_t i = 0; i < count; i++) z[i] = activate(act, z[i]);
 }

@@ -255,3 +255,10 @@ int arg_options(call *c, int index, const char *const *keys) {
   arg_end(c, index);
   return first;
 }
+
+placement arg_placement(call *c, int index, gk_dtype dtype, const gk_device *device) {
+  int first = arg_options(c, index, NAMES("dtype", "device"));
+  placement p = {OR_DEFAULT(arg_dtype, c, first, "dtype", dtype)};
+  p.device = OR_DEFAULT(arg_device, c, first + 1, "device", device ? *device : default_device(c));
+  return p;
+}

@@ -69,6 +69,12 @@ void add_functions(lua_State *L, int table, const binding *list);
 // here and in add_functions, the key is what follows its last dot.
 void add_ops(lua_State *L, int table, const binding *list);
 
+// Makes each arithmetic and bitwise operator the method of the same name. The indices are absolute.
+void add_operators(lua_State *L, int methods, int metatable);
+
+// Stores a list for arg_choice as the array internal[key], so that layers accept the same.
+void add_choices(const tables *t, const char *key, const char *const *choices);
+
 // Pushes the function alone. An op's function is called with `saves` false.
 void push_binding(lua_State *L, const binding *b);
 
@@ -217,6 +223,14 @@ int arg_options(call *c, int index, const char *const *keys);
   (lua_isnoneornil((c)->L, index) ? (fallback) : reader(c, index, name))
 
 gk_device default_device(call *c);
+
+typedef struct {
+  gk_dtype dtype;
+  gk_device device;
+} placement;
+
+// Reads the options {dtype =, device =}, given what each is if left out; NULL is default_device.
+placement arg_placement(call *c, int index, gk_dtype dtype, const gk_device *device);
 
 gk_dist_info join_job(call *c);  // (dist.c)
 

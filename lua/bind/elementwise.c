@@ -65,42 +65,24 @@ static int refuse_comparison(call *c) {
               strict ? "< and >" : "<= and >=", c->name, strict ? "gt" : "ge");
 }
 
+#define UNARY(name, which) {#name, unary, which},
+#define BINARY(name, which) {#name, binary, which},
+
+// clang-format off
 static const binding OPS[] = {
-    {"neg", unary, GK_NEG},
-    {"abs", unary, GK_ABS},
-    {"exp", unary, GK_EXP},
-    {"log", unary, GK_LOG},
-    {"sqrt", unary, GK_SQRT},
-    {"rsqrt", unary, GK_RSQRT},
-    {"tanh", unary, GK_TANH},
-    {"sin", unary, GK_SIN},
-    {"cos", unary, GK_COS},
-    {"relu", unary, GK_RELU},
-    {"sigmoid", unary, GK_SIGMOID},
-    {"silu", unary, GK_SILU},
-    {"gelu", unary, GK_GELU},
-    {"add", binary, GK_ADD},
-    {"sub", binary, GK_SUB},
-    {"mul", binary, GK_MUL},
-    {"div", binary, GK_DIV},
-    {"pow", binary, GK_POW},
-    {"idiv", binary, GK_IDIV},
-    {"mod", binary, GK_MOD},
-    {"maximum", binary, GK_MAXIMUM},
-    {"minimum", binary, GK_MINIMUM},
+    GK_UNARY_OPS(UNARY)
+    GK_BINARY_OPS(BINARY)
     {"where", where},
     {0},
 };
 
 static const binding WITHOUT_BACKWARD[] = {
-    {"bnot", unary, GK_BNOT}, {"band", binary, GK_BAND},
-    {"bor", binary, GK_BOR},  {"bxor", binary, GK_BXOR},
-    {"shl", binary, GK_SHL},  {"shr", binary, GK_SHR},
-    {"lt", binary, GK_LT},    {"le", binary, GK_LE},
-    {"gt", binary, GK_GT},    {"ge", binary, GK_GE},
-    {"eq", binary, GK_EQ},    {"ne", binary, GK_NE},
-    {"allclose", allclose},   {0},
+    GK_UNARY_OPS_WITHOUT_BACKWARD(UNARY)
+    GK_BINARY_OPS_WITHOUT_BACKWARD(BINARY)
+    {"allclose", allclose},
+    {0},
 };
+// clang-format on
 
 static const binding IN_PLACE[] = {
     {"add_", update, GK_ADD},
@@ -110,30 +92,15 @@ static const binding IN_PLACE[] = {
     {0},
 };
 
-// Each operator is the method of the same name.
-static void add_operators(const tables *t) {
-  static const char *const names[] = {"add",  "sub", "mul",  "div",  "pow", "idiv", "mod",
-                                      "band", "bor", "bxor", "bnot", "shl", "shr"};
+void open_elementwise(const tables *t) {
   static const binding less = {"lt", refuse_comparison, GK_LT},
                        at_most = {"le", refuse_comparison, GK_LE};
-  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
-    lua_pushfstring(t->L, "__%s", names[i]);
-    lua_getfield(t->L, t->methods, names[i]);
-    lua_rawset(t->L, t->metamethods);
-  }
-  lua_getfield(t->L, t->methods, "neg");
-  lua_setfield(t->L, t->metamethods, "__unm");
-  push_binding(t->L, &less);
-  lua_setfield(t->L, t->metamethods, "__lt");
-  push_binding(t->L, &at_most);
-  lua_setfield(t->L, t->metamethods, "__le");
-}
-
-void open_elementwise(const tables *t) {
   add_ops(t->L, t->module, OPS);
   add_functions(t->L, t->module, WITHOUT_BACKWARD);
   add_functions(t->L, t->methods, OPS);
   add_functions(t->L, t->methods, WITHOUT_BACKWARD);
   add_functions(t->L, t->methods, IN_PLACE);
-  add_operators(t);
+  add_operators(t->L, t->methods, t->metamethods);
+  set_binding(t->L, t->metamethods, "__lt", &less);
+  set_binding(t->L, t->metamethods, "__le", &at_most);
 }

@@ -1,7 +1,6 @@
 // The layout object: its methods and operators.
 #include "bind/layout.h"
 
-#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -237,10 +236,6 @@ static void set_picture_function(const tables *t, const char *name) {
 
 // ---- Registration ----
 
-void add_layout_functions(lua_State *L, const binding *list) {
-  for (const binding *b = list; b->name; b++) set_binding(L, -1, strchr(b->name, '.') + 1, b);
-}
-
 static void push_methods(const tables *t) {
   static const binding methods[] = {
       {"layout.shape", shape},
@@ -265,7 +260,7 @@ static void push_methods(const tables *t) {
       {0},
   };
   lua_newtable(t->L);
-  add_layout_functions(t->L, methods);
+  add_functions(t->L, -1, methods);
   set_picture_function(t, "picture");
   set_picture_function(t, "svg");
   set_picture_function(t, "save_svg");

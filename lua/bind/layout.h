@@ -20,9 +20,6 @@ gk_shape arg_tile_counts(call *c, int index);
 
 // ---- For the bindings of layouts ----
 
-// Adds functions whose names are "layout.NAME" to the table on top of the stack, as NAME.
-void add_layout_functions(lua_State *L, const binding *list);
-
 // Makes internal.layout, which lua/gk/layout/init.lua completes (layout_build.c).
 void open_layout_builders(const tables *t);
 

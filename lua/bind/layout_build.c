@@ -352,7 +352,7 @@ void open_layout_builders(const tables *t) {
   };
   static const binding packed = {"layout.of_indices", of_indices};
   lua_newtable(t->L);
-  add_layout_functions(t->L, builders);
+  add_functions(t->L, -1, builders);
   lua_setfield(t->L, t->internal, "layout");
   set_binding(t->L, t->internal, "of_packed_indices", &packed);
 }

@@ -2,9 +2,11 @@
 #include "bind/groups.h"
 #include "bind/protocol.h"
 
+static const char *const ACTIVATIONS[] = {"relu", "sigmoid", "silu", "gelu", NULL};
+static const char *const PARALLEL_KINDS[] = {"data", "experts", NULL};
+
 static gk_activation arg_activation(call *c, int index, const char *name) {
-  return (gk_activation)(GK_ACT_RELU +
-                         arg_choice(c, index, name, NAMES("relu", "sigmoid", "silu", "gelu")));
+  return (gk_activation)(GK_ACT_RELU + arg_choice(c, index, name, ACTIVATIONS));
 }
 
 // Pushes room for `count` items, which lives as long as the call.
@@ -46,7 +48,7 @@ static int gmm(call *c) {
 
 static gk_parallel arg_parallel(call *c, int index, const char *name) {
   join_job(c);
-  return (gk_parallel)(GK_PARALLEL_DATA + arg_choice(c, index, name, NAMES("data", "experts")));
+  return (gk_parallel)(GK_PARALLEL_DATA + arg_choice(c, index, name, PARALLEL_KINDS));
 }
 
 static int moe(call *c) {
@@ -183,4 +185,6 @@ void open_products(const tables *t) {
                                     {"group_gemm", group_gemm_backward, 1}};
   add_ops(t->L, t->module, ops);
   replace_backward(t->L, t->module, listed);
+  add_choices(t, "activations", ACTIVATIONS);
+  add_choices(t, "parallel_kinds", PARALLEL_KINDS);
 }

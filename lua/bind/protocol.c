@@ -54,6 +54,27 @@ void add_functions(lua_State *L, int table, const binding *list) {
   for (const binding *b = list; b->name; b++) set_binding(L, table, key_of(b), b);
 }
 
+void add_operators(lua_State *L, int methods, int metatable) {
+  static const char *const names[] = {"add",  "sub", "mul",  "div",  "pow", "idiv", "mod",
+                                      "band", "bor", "bxor", "bnot", "shl", "shr"};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    lua_pushfstring(L, "__%s", names[i]);
+    lua_getfield(L, methods, names[i]);
+    lua_rawset(L, metatable);
+  }
+  lua_getfield(L, methods, "neg");
+  lua_setfield(L, metatable, "__unm");
+}
+
+void add_choices(const tables *t, const char *key, const char *const *choices) {
+  lua_newtable(t->L);
+  for (int i = 0; choices[i]; i++) {
+    lua_pushstring(t->L, choices[i]);
+    lua_rawseti(t->L, -2, i + 1);
+  }
+  lua_setfield(t->L, t->internal, key);
+}
+
 const gk_saved *arg_saved(call *c, int index) {
   const gk_saved *saved = arg_object(c, index, "ctx", &SAVED_HANDLE);
   if (strcmp(gk_saved_op(saved), c->name) != 0) {

@@ -3,22 +3,11 @@
 
 static const gk_device HOST = {GK_CPU, 0};
 
-typedef struct {
-  gk_dtype dtype;
-  gk_device device;
-} placement;
-
-static placement arg_placement(call *c, int index, gk_dtype usual) {
-  int option = arg_options(c, index, NAMES("dtype", "device"));
-  gk_dtype dtype = OR_DEFAULT(arg_dtype, c, option, "dtype", usual);
-  return (placement){dtype, OR_DEFAULT(arg_device, c, option + 1, "device", default_device(c))};
-}
-
 enum { UNIFORM, NORMAL };
 
 static int random_floats(call *c) {
   gk_shape shape = arg_shape(c, 1, "shape");
-  placement p = arg_placement(c, 2, GK_F32);
+  placement p = arg_placement(c, 2, GK_F32, NULL);
   gk_tensor **y = push_tensor(c);
   CORE(c, (c->variant == NORMAL ? gk_randn : gk_rand)(c->cx, p.device, p.dtype, shape, y));
   return 1;
@@ -27,7 +16,7 @@ static int random_floats(call *c) {
 static int randint(call *c) {
   int64_t high = arg_integer(c, 1, "high");
   gk_shape shape = arg_shape(c, 2, "shape");
-  placement p = arg_placement(c, 3, GK_I64);
+  placement p = arg_placement(c, 3, GK_I64, NULL);
   gk_tensor **y = push_tensor(c);
   CORE(c, gk_randint(c->cx, p.device, p.dtype, high, shape, y));
   return 1;
@@ -35,7 +24,7 @@ static int randint(call *c) {
 
 static int arange(call *c) {
   int64_t count = arg_integer(c, 1, "count");
-  placement p = arg_placement(c, 2, GK_I64);
+  placement p = arg_placement(c, 2, GK_I64, NULL);
   gk_tensor **y = push_tensor(c);
   CORE(c, gk_arange(c->cx, p.device, p.dtype, count, y));
   return 1;

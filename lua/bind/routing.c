@@ -1,8 +1,10 @@
 // The pieces of an expert layer: gk.route, balance_loss, swiglu, dispatch and combine.
 #include "bind/groups.h"
 
+static const char *const GATES[] = {"softmax", "softmax_all", "sigmoid", NULL};
+
 gk_gate arg_gate(call *c, int index, const char *name) {
-  return (gk_gate)arg_choice(c, index, name, NAMES("softmax", "softmax_all", "sigmoid"));
+  return (gk_gate)arg_choice(c, index, name, GATES);
 }
 
 // The plain call returns the weights and the ids. route.forward keeps the ids in its ctx.
@@ -64,4 +66,5 @@ void open_routing(const tables *t) {
       {"dispatch", dispatch, 0}, {"combine", combine, 0},           {0},
   };
   add_ops(t->L, t->module, ops);
+  add_choices(t, "gates", GATES);
 }

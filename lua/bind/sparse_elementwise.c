@@ -53,76 +53,39 @@ static int refuse_comparison(call *c) {
               "Lua's <, <=, > and >= cannot give a sparse tensor: use a:lt(b), a:le(b) and so on");
 }
 
+#define UNARY(name, which) {"sparse." #name, unary, which},
+#define BINARY(name, which) {"sparse." #name, binary, which},
+
+// clang-format off
 static const binding OPS[] = {
-    {"sparse.neg", unary, GK_NEG},
-    {"sparse.abs", unary, GK_ABS},
-    {"sparse.exp", unary, GK_EXP},
-    {"sparse.log", unary, GK_LOG},
-    {"sparse.sqrt", unary, GK_SQRT},
-    {"sparse.rsqrt", unary, GK_RSQRT},
-    {"sparse.tanh", unary, GK_TANH},
-    {"sparse.sin", unary, GK_SIN},
-    {"sparse.cos", unary, GK_COS},
-    {"sparse.relu", unary, GK_RELU},
-    {"sparse.sigmoid", unary, GK_SIGMOID},
-    {"sparse.silu", unary, GK_SILU},
-    {"sparse.gelu", unary, GK_GELU},
-    {"sparse.add", binary, GK_ADD},
-    {"sparse.sub", binary, GK_SUB},
-    {"sparse.mul", binary, GK_MUL},
-    {"sparse.div", binary, GK_DIV},
-    {"sparse.pow", binary, GK_POW},
-    {"sparse.idiv", binary, GK_IDIV},
-    {"sparse.mod", binary, GK_MOD},
-    {"sparse.maximum", binary, GK_MAXIMUM},
-    {"sparse.minimum", binary, GK_MINIMUM},
+    GK_UNARY_OPS(UNARY)
+    GK_BINARY_OPS(BINARY)
     {"sparse.where", where},
     {"sparse.cast", cast},
     {0},
 };
 
 static const binding WITHOUT_BACKWARD[] = {
-    {"sparse.bnot", unary, GK_BNOT},
-    {"sparse.band", binary, GK_BAND},
-    {"sparse.bor", binary, GK_BOR},
-    {"sparse.bxor", binary, GK_BXOR},
-    {"sparse.shl", binary, GK_SHL},
-    {"sparse.shr", binary, GK_SHR},
-    {"sparse.lt", binary, GK_LT},
-    {"sparse.le", binary, GK_LE},
-    {"sparse.gt", binary, GK_GT},
-    {"sparse.ge", binary, GK_GE},
-    {"sparse.eq", binary, GK_EQ},
-    {"sparse.ne", binary, GK_NE},
+    GK_UNARY_OPS_WITHOUT_BACKWARD(UNARY)
+    GK_BINARY_OPS_WITHOUT_BACKWARD(BINARY)
     {0},
 };
-
-// Each operator is the method of the same name.
-static void add_operators(lua_State *L) {
-  static const char *const names[] = {"add",  "sub", "mul",  "div",  "pow", "idiv", "mod",
-                                      "band", "bor", "bxor", "bnot", "shl", "shr"};
-  static const binding comparison = {"sparse", refuse_comparison};
-  push_handle_metatable(L, &SPARSE_HANDLE);
-  lua_getfield(L, -1, "__index");
-  int methods = lua_gettop(L), metatable = methods - 1;
-  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
-    lua_pushfstring(L, "__%s", names[i]);
-    lua_getfield(L, methods, names[i]);
-    lua_rawset(L, metatable);
-  }
-  lua_getfield(L, methods, "neg");
-  lua_setfield(L, metatable, "__unm");
-  set_binding(L, metatable, "__lt", &comparison);
-  set_binding(L, metatable, "__le", &comparison);
-  lua_pop(L, 2);
-}
+// clang-format on
 
 void open_sparse_elementwise(const tables *t) {
+  static const binding comparison = {"sparse", refuse_comparison};
   add_sparse_ops(t, OPS);
   lua_getfield(t->L, t->module, "sparse");
   add_functions(t->L, -1, WITHOUT_BACKWARD);
   lua_pop(t->L, 1);
   add_sparse_methods(t, OPS);
   add_sparse_methods(t, WITHOUT_BACKWARD);
-  add_operators(t->L);
+
+  push_handle_metatable(t->L, &SPARSE_HANDLE);
+  int metatable = lua_gettop(t->L);
+  lua_getfield(t->L, metatable, "__index");
+  add_operators(t->L, metatable + 1, metatable);
+  set_binding(t->L, metatable, "__lt", &comparison);
+  set_binding(t->L, metatable, "__le", &comparison);
+  lua_pop(t->L, 2);
 }

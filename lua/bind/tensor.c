@@ -21,23 +21,8 @@ gk_tensor *push_empty(call *c, gk_device device, gk_dtype dtype, gk_shape shape)
   return *t;
 }
 
-typedef struct {
-  gk_dtype dtype;
-  gk_device device;
-} placement;
-
-// Reads {dtype =, device =}. What is left out is that of `like`, or else the default.
-static placement arg_placement(call *c, int index, const gk_tensor *like) {
-  int options = arg_options(c, index, NAMES("dtype", "device"));
-  placement p;
-  p.dtype = OR_DEFAULT(arg_dtype, c, options, "dtype", like ? gk_tensor_dtype(like) : GK_F32);
-  p.device = OR_DEFAULT(arg_device, c, options + 1, "device",
-                        like ? gk_tensor_device(like) : default_device(c));
-  return p;
-}
-
 static int tensor(call *c) {
-  placement p = arg_placement(c, 2, NULL);
+  placement p = arg_placement(c, 2, GK_F32, NULL);
   push_tensor_from_value(c, 1, "values", p.device, p.dtype);
   return 1;
 }
@@ -46,7 +31,7 @@ enum { ZEROS, ONES, FULL, EMPTY };
 
 static int filled(call *c) {
   gk_shape shape = arg_shape(c, 1, "shape");
-  placement p = arg_placement(c, c->variant == FULL ? 3 : 2, NULL);
+  placement p = arg_placement(c, c->variant == FULL ? 3 : 2, GK_F32, NULL);
   gk_scalar value =
       c->variant == FULL ? arg_element(c, 2, "value", p.dtype) : gk_integer(c->variant == ONES);
   gk_tensor *t = push_empty(c, p.device, p.dtype, shape);
@@ -155,7 +140,7 @@ static int to(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
   placement p = {gk_tensor_dtype(t), gk_tensor_device(t)};
   if (lua_istable(c->L, 2)) {
-    p = arg_placement(c, 2, t);
+    p = arg_placement(c, 2, p.dtype, &p.device);
   } else {
     arg_destination(c, 2, &p);
     if (!lua_isnoneornil(c->L, 3)) arg_destination(c, 3, &p);

@@ -6,6 +6,24 @@
 #include "gk/context.h"
 #include "gk/layout.h"
 
+// The elementwise ops by name, for tables that dense and sparse tensors have alike.
+// clang-format off
+#define GK_UNARY_OPS(X) \
+  X(neg, GK_NEG) X(abs, GK_ABS) X(exp, GK_EXP) X(log, GK_LOG) \
+  X(sqrt, GK_SQRT) X(rsqrt, GK_RSQRT) X(tanh, GK_TANH) X(sin, GK_SIN) \
+  X(cos, GK_COS) X(relu, GK_RELU) X(sigmoid, GK_SIGMOID) X(silu, GK_SILU) \
+  X(gelu, GK_GELU)
+#define GK_BINARY_OPS(X) \
+  X(add, GK_ADD) X(sub, GK_SUB) X(mul, GK_MUL) X(div, GK_DIV) \
+  X(pow, GK_POW) X(idiv, GK_IDIV) X(mod, GK_MOD) X(maximum, GK_MAXIMUM) \
+  X(minimum, GK_MINIMUM)
+#define GK_UNARY_OPS_WITHOUT_BACKWARD(X) X(bnot, GK_BNOT)
+#define GK_BINARY_OPS_WITHOUT_BACKWARD(X) \
+  X(band, GK_BAND) X(bor, GK_BOR) X(bxor, GK_BXOR) X(shl, GK_SHL) \
+  X(shr, GK_SHR) X(lt, GK_LT) X(le, GK_LE) X(gt, GK_GT) \
+  X(ge, GK_GE) X(eq, GK_EQ) X(ne, GK_NE)
+// clang-format on
+
 // The live bytes of all devices together, and the bytes that the host has lent. It is cheap enough
 // to ask after every op.
 GK_API size_t gk_live_bytes(const gk_context *cx);

@@ -19,7 +19,7 @@ function GroupedLinear:init(in_features, out_features, n_groups, options)
   local groups = check.count(self.name, "n_groups", n_groups)
   local chosen, placement = common.options(self, options, {
     bias = { check.boolean, true },
-    act = { check.choice("relu", "sigmoid", "silu", "gelu") },
+    act = { check.choice(table.unpack(internal.activations)) },
   })
   self.act = chosen.act
   self:add_parameter("weight", common.uniform({ groups, outputs, inputs }, inputs, placement))

@@ -24,7 +24,7 @@ local MoE = internal.load("nn/module"):extend("MoE")
 ---@field top_k integer? 2 by default, or 1 if there is one expert
 ---@field gate ("softmax"|"softmax_all"|"sigmoid")?
 
-local parallel_kind = check.choice("data", "experts")
+local parallel_kind = check.choice(table.unpack(internal.parallel_kinds))
 
 -- The generator makes four numbers at a time, so draws of four experts continue each other.
 local EXPERTS_PER_DRAW = 4
@@ -55,7 +55,7 @@ function MoE:init(width, hidden, n_experts, options)
   local experts = check.count(self.name, "n_experts", n_experts)
   local chosen, placement = common.options(self, options, {
     top_k = { check.count, math.min(2, experts) },
-    gate = { check.choice("softmax", "softmax_all", "sigmoid"), "softmax" },
+    gate = { check.choice(table.unpack(internal.gates)), "softmax" },
     balance = { check.non_negative, 0 },
     parallel = { parallel_kind },
   })
