@@ -52,7 +52,7 @@ typedef struct {
   int variant;
 } binding;
 
-// ---- Registration (module.c, protocol.c). Lists end in {0}. ----
+// ---- Registration (module.c, binding.c, protocol.c). Lists end in {0}. ----
 
 // The stack indices of the tables that a family's `open` fills in.
 typedef struct {
@@ -81,26 +81,14 @@ void push_binding(lua_State *L, const binding *b);
 // Stores the function under a key other than the name that its messages use.
 void set_binding(lua_State *L, int table, const char *key, const binding *b);
 
+// In the order in which they open.
+// clang-format off
 #define FAMILIES(X) \
-  X(protocol)       \
-  X(surplus)        \
-  X(runtime)        \
-  X(scope)          \
-  X(capture)        \
-  X(tensor)         \
-  X(elementwise)    \
-  X(reduce)         \
-  X(random)         \
-  X(indexing)       \
-  X(rotary)         \
-  X(rowwise)        \
-  X(attention)      \
-  X(hashing)        \
-  X(group_norm)     \
-  X(matmul)         \
-  X(dist)           \
-  X(optim)          \
-  X(groups) X(routing) X(products) X(layout) X(sparse) X(sparse_matmul) X(sparse_rows) X(files)
+  X(protocol) X(surplus) X(runtime) X(scope) X(capture) X(tensor) X(elementwise) \
+  X(reduce) X(random) X(indexing) X(rotary) X(rowwise) X(attention) X(hashing) \
+  X(group_norm) X(matmul) X(dist) X(optim) X(groups) X(routing) X(products) \
+  X(layout) X(sparse) X(sparse_matmul) X(sparse_rows) X(load) X(save) X(json)
+// clang-format on
 #define DECLARE_FAMILY(name) void open_##name(const tables *t);
 FAMILIES(DECLARE_FAMILY)
 #undef DECLARE_FAMILY
@@ -157,6 +145,9 @@ void push_handle_metatable(lua_State *L, const handle_kind *kind);
 handle *push_handle(call *c, const handle_kind *kind);
 gk_tensor **push_tensor(call *c);
 gk_saved **push_saved(call *c);  // NULL, with nothing pushed, unless called as op.forward
+
+// push_handle, for a handle that is freed when the binding returns or fails.
+handle *push_local_handle(call *c, const handle_kind *kind);
 
 // The handle at `index`, of this kind or (with NULL) of any; NULL if the value is something else.
 handle *to_handle(lua_State *L, int index, const handle_kind *kind);

@@ -105,6 +105,12 @@ handle *push_handle(call *c, const handle_kind *kind) {
   return h;
 }
 
+handle *push_local_handle(call *c, const handle_kind *kind) {
+  handle *h = push_handle(c, kind);
+  lua_toclose(c->L, -1);
+  return h;
+}
+
 gk_tensor **push_tensor(call *c) {
   return &push_handle(c, &TENSOR_HANDLE)->tensor;
 }

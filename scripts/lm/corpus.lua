@@ -25,10 +25,12 @@ local PROJECT_FILES = {
   { "core/include/gk/%s.h", "context elementwise files groups optim products routing tensor" },
   { "kernels/cuda/%s.cu", "copy device elementwise experts groups norm reduce softmax sort topk" },
   { "kernels/cpu/%s.c", "copy elementwise experts groups indexing matmul norm reduce softmax" },
-  { "lua/bind/%s.c", "args elementwise files groups handle protocol runtime scope table tensor" },
+  { "lua/bind/%s.c", "args binding elementwise groups handle json load protocol runtime save" },
+  { "lua/bind/%s.c", "scope table tensor" },
   { "core/io/%s.c", "file json npy reader safetensors save shards transfer types" },
-  { "core/runtime/%s.c", "allocator check context device graph op saved shape tensor view" },
-  { "core/ops/%s.c", "binary cat copy cross_entropy dispatch gather group matmul moe norm" },
+  { "core/runtime/%s.c", "allocator backward check context device graph memory op saved shape" },
+  { "core/runtime/%s.c", "tensor timer view" },
+  { "core/ops/%s.c", "binary cat copy cross_entropy dispatch fill gather group matmul moe norm" },
   { "core/ops/%s.c", "optim random reduce route scatter softmax topk unary" },
 }
 

@@ -1,4 +1,4 @@
-// gk.load, gk.inspect, gk.save and internal.read_json.
+// gk.load, and gk.inspect, which describes what loading would read.
 #include <string.h>
 
 #include "bind/sparse.h"
@@ -7,21 +7,7 @@ static void release_reader(void *object) {
   gk_reader_close(object);
 }
 
-static void release_json(void *object) {
-  gk_json_release(object);
-}
-
 static const handle_kind READER_HANDLE = {"gk.Reader", "reader", release_reader};
-static const handle_kind JSON_HANDLE = {"gk.Json", "JSON tree", release_json};
-
-// Pushes a handle that is freed when the binding returns or fails.
-static handle *push_local_handle(call *c, const handle_kind *kind) {
-  handle *h = push_handle(c, kind);
-  lua_toclose(c->L, -1);
-  return h;
-}
-
-// ---- Loading, and inspecting, which describes what loading would read ----
 
 enum { LOAD, INSPECT };
 
@@ -176,120 +162,7 @@ static int inspect(call *c) {
   return read_path(c, &r, arg_options(c, 2, NAMES("only")));
 }
 
-// ---- Saving. The strings and tensors stay alive in the caller's tables. ----
-
-typedef void entry_reader(call *c, void *item, const char *key, const char *label);
-
-static void read_tensor_entry(call *c, void *item, const char *key, const char *label) {
-  gk_named_value *named = item;
-  *named = (gk_named_value){key};
-  if (is_sparse(c, -2)) {
-    named->sparse = arg_sparse(c, -2, label);
-  } else if (to_handle(c->L, -2, &LAYOUT_HANDLE)) {
-    named->layout = arg_layout(c, -2, label);
-  } else {
-    named->tensor = arg_tensor(c, -2, label);
-  }
-}
-
-static void read_metadata_entry(call *c, void *item, const char *key, const char *label) {
-  *(gk_metadata_entry *)item = (gk_metadata_entry){key, arg_string(c, -2, label)};
-}
-
-// Pushes an array with an item for each entry of a table with string keys. `read` finds the value
-// on the stack, under its label.
-static void *push_entries(call *c, int table, const char *name, entry_reader *read,
-                          size_t item_size, size_t *count) {
-  lua_State *L = c->L;
-  if (!lua_istable(L, table)) raise_argument(c, table, name, "a table");
-  size_t room = 0;
-  for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1)) room++;
-  char *items = lua_newuserdatauv(L, room * item_size, 0);
-  const char *key_label = lua_pushfstring(L, "a name in %s", name);
-  for (lua_pushnil(L); *count < room && lua_next(L, table); lua_pop(L, 2)) {
-    const char *key = arg_string(c, -2, key_label);
-    read(c, items + (*count)++ * item_size, key, lua_pushfstring(L, "%s[\"%s\"]", name, key));
-  }
-  return items;
-}
-
-enum { METADATA, SHARD_BYTES };
-
-static void save_table(call *c, const char *path, int options) {
-  gk_save_options o = {0};
-  if (!lua_isnil(c->L, options + SHARD_BYTES)) {
-    o.shard_bytes = arg_integer(c, options + SHARD_BYTES, "shard_bytes");
-    if (o.shard_bytes <= 0) raise_argument(c, options + SHARD_BYTES, "shard_bytes", "positive");
-  }
-  if (!lua_isnil(c->L, options + METADATA)) {
-    o.metadata = push_entries(c, options + METADATA, "metadata", read_metadata_entry,
-                              sizeof *o.metadata, &o.metadata_count);
-  }
-  size_t count = 0;
-  const gk_named_value *tensors =
-      push_entries(c, 2, "tensors", read_tensor_entry, sizeof *tensors, &count);
-  CORE(c, gk_save_safetensors(c->cx, path, tensors, count, &o));
-}
-
-static void save_tensor(call *c, const char *path, int options) {
-  const gk_tensor *t = arg_tensor(c, 2, "the tensor");
-  if (!lua_isnil(c->L, options + METADATA) || !lua_isnil(c->L, options + SHARD_BYTES)) {
-    raise_error(c, "an npy file has no metadata or shards; save a table of named tensors");
-  }
-  CORE(c, gk_save_npy(c->cx, path, t));
-}
-
-static int save(call *c) {
-  const char *path = arg_string(c, 1, "path");
-  int options = arg_options(c, 3, NAMES("metadata", "shard_bytes"));
-  if (lua_istable(c->L, 2)) {
-    save_table(c, path, options);
-  } else if (to_handle(c->L, 2, &TENSOR_HANDLE)) {
-    save_tensor(c, path, options);
-  } else if (is_sparse(c, 2) || to_handle(c->L, 2, &LAYOUT_HANDLE)) {
-    raise_error(c, "a sparse tensor or a layout needs a name: save {name = value} as safetensors");
-  } else {
-    raise_argument(c, 2, "the second argument", "a tensor or a table of named tensors");
-  }
-  return 0;
-}
-
-// ---- JSON ----
-
-static void push_json(lua_State *L, const gk_json *value) {
-  luaL_checkstack(L, 3, NULL);
-  switch (value->kind) {
-    case GK_JSON_NULL: lua_pushnil(L); return;
-    case GK_JSON_BOOLEAN: lua_pushboolean(L, value->number.integer != 0); return;
-    case GK_JSON_STRING: lua_pushstring(L, value->text); return;
-    case GK_JSON_NUMBER:
-      value->number.is_integer ? lua_pushinteger(L, value->number.integer)
-                               : lua_pushnumber(L, value->number.real);
-      return;
-    default: lua_newtable(L);
-  }
-  for (size_t i = 0; i < value->count; i++) {
-    const gk_json *item = &value->items[i];
-    push_json(L, item);
-    item->key ? lua_setfield(L, -2, item->key) : lua_rawseti(L, -2, (lua_Integer)i + 1);
-  }
-}
-
-// Objects and arrays become tables, and null becomes nil.
-static int read_json(call *c) {
-  const char *path = arg_string(c, 1, "path");
-  handle *owner = push_local_handle(c, &JSON_HANDLE);
-  gk_json *root;
-  CORE(c, gk_json_read(c->cx, path, &root));
-  owner->object = root;
-  push_json(c->L, root);
-  return 1;
-}
-
-void open_files(const tables *t) {
-  static const binding functions[] = {
-      {"load", load, LOAD}, {"inspect", inspect, INSPECT}, {"save", save}, {0}};
-  static const binding internal[] = {{"read_json", read_json}, {0}};
+void open_load(const tables *t) {
+  static const binding functions[] = {{"load", load, LOAD}, {"inspect", inspect, INSPECT}, {0}};
   add_functions(t->L, t->module, functions);
-  add_functions(t->L, t->internal, internal);
 }

@@ -1,0 +1,68 @@
+// What a context reports about its memory, and the limits on it.
+#include "runtime/context.h"
+
+gk_status gk_memory(gk_context *cx, gk_device id, gk_memory_info *out) {
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (status != GK_OK) return status;
+  allocator *a = &dev->allocator;
+  pthread_mutex_lock(&a->lock);
+  *out = (gk_memory_info){a->live, a->peak, a->reserved, a->limit};
+  pthread_mutex_unlock(&a->lock);
+  return GK_OK;
+}
+
+gk_status gk_reset_peak(gk_context *cx, gk_device id) {
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (status == GK_OK) dev->allocator.peak = dev->allocator.live;
+  return status;
+}
+
+void device_apply_limit(device *dev) {
+  size_t limit = dev->chosen_limit > 0 ? dev->chosen_limit : dev->queue->capacity;
+  size_t ceiling = dev->cx->memory_ceiling;
+  dev->allocator.limit = ceiling > 0 && ceiling < limit ? ceiling : limit;
+}
+
+gk_status gk_set_memory_limit(gk_context *cx, gk_device id, size_t bytes) {
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (status != GK_OK) return status;
+  dev->chosen_limit = bytes;
+  device_apply_limit(dev);
+  return GK_OK;
+}
+
+void gk_set_memory_ceiling(gk_context *cx, size_t bytes) {
+  cx->memory_ceiling = bytes;
+  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+    if (cx->devices[slot]) device_apply_limit(cx->devices[slot]);
+  }
+}
+
+gk_status gk_trim_memory(gk_context *cx, gk_device id) {
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (status == GK_OK) allocator_trim(&dev->allocator);
+  return status;
+}
+
+size_t gk_live_bytes(const gk_context *cx) {
+  size_t live = cx->lent_bytes;
+  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+    if (cx->devices[slot]) live += cx->devices[slot]->allocator.live;
+  }
+  return live;
+}
+
+size_t gk_spare_bytes(const gk_context *cx) {
+  size_t least = SIZE_MAX;
+  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+    if (!cx->devices[slot]) continue;
+    size_t live = cx->devices[slot]->allocator.live, limit = cx->devices[slot]->allocator.limit;
+    size_t spare = limit > live ? limit - live : 0;
+    if (spare < least) least = spare;
+  }
+  return least;
+}
