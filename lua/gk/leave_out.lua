@@ -32,7 +32,7 @@ function leave_out.files()
   refuse(access, io, "io.", "close flush input lines open output read tmpfile write")
   refuse(access, os, "os.", "remove rename tmpname")
   refuse(access, package, "package.", "loadlib searchpath")
-  refuse(access, gk, "gk.", "load save")
+  refuse(access, gk, "gk.", "inspect load save")
   refuse(access, internal, "", "read_json")
   for _, stream in ipairs({ "stdin", "stdout", "stderr" }) do
     rawset(io, stream, nil)

@@ -157,10 +157,15 @@ static void any_lua_allocation_may_fail(void **state) {
 
 static void access_can_be_left_out(void **state) {
   static const char *const files[] = {
-      "io.open('x')",     "io.lines('x')",
-      "os.remove('x')",   "dofile('x')",
-      "loadfile('x')",    "gk.load('x')",
-      "gk.save('x', {})", "gk.layout.causal{rows = 16, cols = 16, block = 8}:save_svg('x.svg')"};
+      "io.open('x')",
+      "io.lines('x')",
+      "os.remove('x')",
+      "dofile('x')",
+      "loadfile('x')",
+      "gk.load('x')",
+      "gk.inspect('x')",
+      "gk.save('x', {})",
+      "gk.layout.causal{rows = 16, cols = 16, block = 8}:save_svg('x.svg')"};
   gk_interpreter *lua = start(
       *state, (gk_interpreter_options){.no_files = true, .no_debug = true, .no_bytecode = true});
   for (size_t i = 0; i < sizeof files / sizeof *files; i++) {
