@@ -1,6 +1,9 @@
 -- Times gk's ops. scripts/peers.py times the same cases in PyTorch, by the same method.
 local gk = require("gk")
 
+local folder = arg[0]:match("(.*)/") or "."
+local flags = dofile(folder .. "/flags.lua")
+
 local FAMILIES = {
   "attention",
   "gather_lse",
@@ -38,39 +41,30 @@ end
 ---@field match string
 ---@field samples integer
 
+---@type table<string, flags.Flag>
+local FLAGS = { json = flags.text, match = flags.text, samples = flags.integer(1, 1000000) }
+
 ---@param words string[]
 ---@return bench.Settings
 local function read_flags(words)
-  local settings, known = { families = {}, match = "", samples = "21" }, {}
+  local settings, known = { match = "", samples = 21 }, {}
+  local ok, families = pcall(flags.read, words, FLAGS, settings)
+  if not ok then
+    refuse(families)
+  elseif not families then
+    print(USAGE)
+    os.exit(0, true)
+  end
   for _, family in ipairs(FAMILIES) do
     known[family] = true
   end
-  local i = 1
-  while words[i] do
-    local word, flag = words[i], words[i]:match("^%-%-(.*)")
-    if flag == "help" then
-      print(USAGE)
-      os.exit(0, true)
-    elseif flag == "json" or flag == "match" or flag == "samples" then
-      i = i + 1
-      settings[flag] = words[i] or refuse(word .. " needs a value")
-    elseif known[word] then
-      table.insert(settings.families, word)
-    else
-      refuse(("unknown %s %q"):format(flag and "flag" or "family", word))
+  for _, word in ipairs(families) do
+    if not known[word] then
+      refuse(("unknown family %q"):format(word))
     end
-    i = i + 1
   end
-  local samples = math.tointeger(tonumber(settings.samples))
-  if not samples or samples < 1 then
-    refuse(("--samples must be a positive integer, got %q"):format(settings.samples))
-  end
-  return {
-    families = #settings.families > 0 and settings.families or FAMILIES,
-    json = settings.json,
-    match = settings.match,
-    samples = samples or 1,
-  }
+  settings.families = #families > 0 and families or FAMILIES
+  return settings
 end
 
 ---@alias bench.Amount {flops: number?, bytes: number?, tokens: number?} one of them
@@ -117,7 +111,6 @@ end
 io.stdout:setvbuf("line")
 print(("%s, %s kernels"):format(gk.info().model, gk.info().path))
 gk.seed(0)
-local folder = arg[0]:match("(.*)/") or "."
 for _, family in ipairs(settings.families) do
   dofile(("%s/bench/%s.lua"):format(folder, family))(bench)
   gk.trim_memory()

@@ -1,5 +1,6 @@
 -- Trains an encoder from features to binary codes with gk.gather_lse, and measures retrieval.
 local gk = require("gk")
+local flags = dofile((arg[0]:match("^(.*)/") or ".") .. "/flags.lua")
 
 local USAGE = [[
 usage: gk [--device NAME] scripts/learn_hash.lua [FEATURES.npy LABELS.npy] [flags]
@@ -33,46 +34,27 @@ end
 ---@field seed integer
 ---@field out string
 
-local RANGES = { bits = { 1, 64 }, steps = { 0, 1 << 40 }, seed = { 0, 1 << 40 } }
-
----@param name string
----@param value string?
----@return (integer|string)?
-local function flag_value(name, value)
-  local range = RANGES[name]
-  if name == "device" then
-    fail("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
-  elseif not range and name ~= "out" then
-    fail("--%s is not a flag; --help lists them", name)
-  elseif not value or value:find("^%-%-") then
-    return fail("--%s needs a value", name)
-  elseif not range then
-    return value:find("%.npy$") and value or fail('--out must end in .npy, got "%s"', value)
-  end
-  local number = math.tointeger(tonumber(value))
-  return number and number >= range[1] and number <= range[2] and number
-    or fail('--%s must be a whole number from %d to %d, got "%s"', name, range[1], range[2], value)
-end
+---@type table<string, flags.Flag>
+local FLAGS = {
+  bits = flags.integer(1, 64),
+  steps = flags.integer(0, 1 << 40),
+  seed = flags.integer(0, 1 << 40),
+  out = {
+    read = function(word)
+      return word:match("^.*%.npy$")
+    end,
+    expected = "a path that ends in .npy",
+  },
+}
 
 ---@param words string[]
 ---@return hash.Settings? settings nil if help was asked for
 local function read_settings(words)
-  local settings = { files = {}, bits = 16, steps = 1000, seed = 0, out = "learn_hash.npy" }
-  local rest = { table.unpack(words) }
-  while rest[1] do
-    local word = table.remove(rest, 1)
-    local name, equals, value = word:match("^%-%-([^=]*)(=?)(.*)$")
-    if word == "-h" or word == "--help" then
-      return nil
-    elseif name then
-      settings[name] = flag_value(name, equals == "=" and value or table.remove(rest, 1))
-    elseif word:find("^%-") then
-      fail("%s is not a flag; --help lists them", word)
-    else
-      table.insert(settings.files, word)
-    end
-  end
-  if #settings.files ~= 0 and #settings.files ~= 2 then
+  local settings = { bits = 16, steps = 1000, seed = 0, out = "learn_hash.npy" }
+  settings.files = flags.read(words, FLAGS, settings)
+  if not settings.files then
+    return nil
+  elseif #settings.files ~= 0 and #settings.files ~= 2 then
     fail("it takes two files, features and labels, or none, but got %d", #settings.files)
   end
   return settings

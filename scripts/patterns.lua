@@ -1,6 +1,7 @@
 -- Draws several layouts, and times attention on each. A pattern of your own takes one more entry
 -- in PATTERNS.
 local gk = require("gk")
+local flags = dofile((arg[0]:match("^(.*)/") or ".") .. "/flags.lua")
 local L = gk.layout
 
 local USAGE = [[
@@ -87,33 +88,26 @@ local function refuse(format, ...)
   os.exit(1, true)
 end
 
-local RANGES =
-  { ["--length"] = { SHORTEST, LONGEST }, ["--heads"] = { 1, 1024 }, ["--head-size"] = { 1, 256 } }
+---@type table<string, flags.Flag>
+local FLAGS = {
+  length = flags.integer(SHORTEST, LONGEST),
+  heads = flags.integer(1, 1024),
+  ["head-size"] = flags.integer(1, 256),
+}
 
 ---@param words string[]
 ---@param sizes table<string, integer> by flag: the defaults, which it replaces
 ---@return string[] chosen
 local function read_flags(words, sizes)
-  local chosen, rest = {}, { table.unpack(words) }
-  while #rest > 0 do
-    local word = table.remove(rest, 1)
-    local flag, text = word:match("^(.-)=(.*)$")
-    flag = flag or word
-    if word == "-h" or word == "--help" then
-      print(USAGE:format(table.concat(names, ", ")))
-      os.exit(0, true)
-    elseif RANGES[flag] then
-      text = text or table.remove(rest, 1) or ""
-      local value, least, most = math.tointeger(tonumber(text)), table.unpack(RANGES[flag])
-      if not value or value < least or value > most then
-        refuse('%s must be a whole number from %d to %d, got "%s"', flag, least, most, text)
-      end
-      sizes[flag] = value or least
-    elseif builders[word] then
-      chosen[#chosen + 1] = word
-    elseif flag == "--device" then
-      refuse("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
-    else
+  local ok, chosen = pcall(flags.read, words, FLAGS, sizes)
+  if not ok then
+    refuse("%s", chosen)
+  elseif not chosen then
+    print(USAGE:format(table.concat(names, ", ")))
+    os.exit(0, true)
+  end
+  for _, word in ipairs(chosen) do
+    if not builders[word] then
       refuse("%s is neither a pattern nor a flag; --help lists them", word)
     end
   end
@@ -144,12 +138,12 @@ end
 
 local on_cpu = gk.device() == "cpu"
 local sizes = {
-  ["--length"] = on_cpu and 1024 or 16384,
-  ["--heads"] = on_cpu and 2 or 16,
-  ["--head-size"] = on_cpu and 64 or 128,
+  length = on_cpu and 1024 or 16384,
+  heads = on_cpu and 2 or 16,
+  ["head-size"] = on_cpu and 64 or 128,
 }
 local chosen = read_flags(arg, sizes)
-local length, heads, head_size = sizes["--length"], sizes["--heads"], sizes["--head-size"]
+local length, heads, head_size = sizes.length, sizes.heads, sizes["head-size"]
 local dtype, block = on_cpu and "f32" or "bf16", on_cpu and 32 or 128
 
 io.stdout:setvbuf("line")

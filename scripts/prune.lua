@@ -1,5 +1,6 @@
 -- Prunes a matrix of a checkpoint by block magnitude, and reports error, size and speed.
 local gk = require("gk")
+local flags = dofile((arg[0]:match("^(.*)/") or ".") .. "/flags.lua")
 
 local USAGE = [[
 usage: gk [--device NAME] scripts/prune.lua WEIGHTS [TENSOR] [flags]
@@ -41,18 +42,17 @@ end
 ---@field rows integer
 ---@field dtype string
 
----Each flag's reader, which gives nil for a wrong value, and what the value must be.
----@type table<string, {[1]: (fun(word: string): any), [2]: string}>
+---@type table<string, flags.Flag>
 local FLAGS = {
   block = {
-    function(word)
+    read = function(word)
       local side = math.tointeger(tonumber(word))
       return side and side >= 1 and 128 % side == 0 and side or nil
     end,
-    "a power of two from 1 to 128",
+    expected = "a power of two from 1 to 128",
   },
   densities = {
-    function(word)
+    read = function(word)
       local list = {}
       for item in (word .. ","):gmatch("([^,]*),") do
         local density = tonumber(item)
@@ -63,37 +63,16 @@ local FLAGS = {
       end
       return list
     end,
-    "numbers from 0 to 1, with commas between them",
+    expected = "numbers from 0 to 1, with commas between them",
   },
-  rows = {
-    function(word)
-      local rows = math.tointeger(tonumber(word))
-      return rows and rows >= 1 and rows or nil
-    end,
-    "a positive integer",
-  },
+  rows = flags.integer(1, 0x7FFFFFFF),
   dtype = {
-    function(word)
+    read = function(word)
       return word ~= "f64" and IS_FLOAT[word] and word or nil
     end,
-    "f32, f16 or bf16",
+    expected = "f32, f16 or bf16",
   },
 }
-
----Reads the flag `word`. Its value follows an "=", or is the first of `rest`.
----@param settings table
----@param word string
----@param rest string[]
-local function read_flag(settings, word, rest)
-  local name, value = word:match("^%-%-([^=]*)=(.*)$")
-  name = name or word:match("^%-%-(.*)")
-  if name == "device" then
-    fail("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
-  end
-  local flag = FLAGS[name] or fail("%s is not a flag; --help lists them", word)
-  value = value or table.remove(rest, 1) or fail("%s needs a value", word)
-  settings[name] = flag[1](value) or fail('--%s must be %s, got "%s"', name, flag[2], value)
-end
 
 ---@param words string[]
 ---@return prune.Settings? settings nil if help was asked for
@@ -105,18 +84,10 @@ local function read_settings(words)
     rows = on_cpu and 256 or 8192,
     dtype = on_cpu and "f32" or "bf16",
   }
-  local rest, plain = { table.unpack(words) }, {}
-  while #rest > 0 do
-    local word = table.remove(rest, 1)
-    if word == "-h" or word == "--help" then
-      return nil
-    elseif word:find("^%-") then
-      read_flag(settings, word, rest)
-    else
-      plain[#plain + 1] = word
-    end
-  end
-  if #plain == 0 or #plain > 2 then
+  local plain = flags.read(words, FLAGS, settings)
+  if not plain then
+    return nil
+  elseif #plain == 0 or #plain > 2 then
     fail("it takes a checkpoint and at most one tensor's name; --help says more")
   end
   settings.path, settings.name = plain[1], plain[2]

@@ -31,7 +31,7 @@ describe("patterns.lua", function()
       ["%s"] = "%s is neither a pattern nor a flag; --help lists them",
       ["--length=15"] = '--length must be a whole number from 16 to 1048576, got "15"',
       ["--device"] = "--device is a flag of gk: put it before the script's name, or set GK_DEVICE",
-      ["--heads"] = '--heads must be a whole number from 1 to 1024, got ""',
+      ["--heads"] = "--heads needs a value",
       ["--head-size=2.5"] = '--head-size must be a whole number from 1 to 256, got "2.5"',
     }) do
       assert.same({ out = "", err = "patterns: " .. message .. "\n", status = 1 }, run("cpu", word))
