@@ -167,6 +167,43 @@ bool plan_one_pass(const image_layout *image, const tiling_limits *limits, bool 
   return found;
 }
 
+// With more groups than processors, each processor must hold several blocks that are worth
+// starting, and memory must come in runs that waste little.
+static bool keeps_the_card_busy(const image_tiling *t, const image_layout *image,
+                                const tiling_limits *limits) {
+  int shortest_run = input_bytes(image, limits) <= SMALL_INPUT ? SECTOR : 2 * SECTOR;
+  return t->threads >= 2 * WARP && t->threads <= SMALL_THREADS / 2 &&
+         (int64_t)t->neighbours.value * held_vector_bytes(t) >= shortest_run;
+}
+
+bool plan_small_groups(const image_layout *image, const tiling_limits *limits, group_tiling *out) {
+  image_tiling t = grid_of(image, limits);
+  if (limits->inputs > 1 || t.vector == 1 || image->width % t.spread != 0) return false;
+  if (image->width > TILE_THREADS || image->samples * image->channels > INT32_MAX / t.rows) {
+    return false;
+  }
+  int64_t lanes = 1LL << log2_floor(2 * ceil_div(t.rows, SMALL_STEPS) - 1);
+  t.columns = (int)image->width / t.spread;
+  if (lanes * t.columns > SMALL_THREADS) return false;
+  t.lanes = (int)lanes;
+  complete(&t, image, 1);
+  if (t.blocks > limits->processors && !keeps_the_card_busy(&t, image, limits)) return false;
+  *out = (group_tiling){.groups = t.slabs,
+                        .row_stride = t.row_stride,
+                        .column_stride = t.column_stride,
+                        .sample_stride = t.sample_stride,
+                        .neighbours = t.neighbours.value,
+                        .neighbours_magic = ceil_div(1 << WIDTH_BITS, t.neighbours.value),
+                        .rows = t.rows,
+                        .columns = t.columns,
+                        .lanes = t.lanes,
+                        .threads = t.threads,
+                        .log_lanes = t.log_lanes,
+                        .spread = t.spread,
+                        .planar = t.planar};
+  return true;
+}
+
 image_tiling plan_two_passes(const image_layout *image, const tiling_limits *limits) {
   image_tiling t = grid_of(image, limits);
   if (t.planar) {

@@ -106,6 +106,36 @@ HOST_DEVICE int table_slot(int channel) {
   return channel + (channel >> 3);
 }
 
+// Tiles of one group each, in whole vectors, of which a thread takes at most SMALL_STEPS.
+#define SMALL_THREADS 1024
+#define SMALL_STEPS 4
+typedef struct {
+  divisor groups;
+  uint32_t row_stride, column_stride, sample_stride;  // in vectors
+  uint32_t neighbours, neighbours_magic;
+  uint16_t rows, columns, lanes, threads;
+  uint8_t log_lanes, spread;
+  bool planar;
+} group_tiling;
+
+HOST_DEVICE tile_share share_of_group(const group_tiling *t, uint32_t block, uint32_t thread) {
+  tile_share s = {quotient(block, t->groups)};
+  s.slab = block - s.sample * t->groups.value;
+  s.channels = t->columns * t->spread;
+  s.first_channel = (uint32_t)(s.slab * (uint32_t)s.channels);
+  s.rows = t->rows;
+
+  uint32_t far = thread * t->neighbours_magic >> WIDTH_BITS, near = thread - far * t->neighbours;
+  uint32_t column = t->planar ? far : near, lane = t->planar ? near : far;
+  bool reads = column < t->columns && lane < t->lanes;
+  s.column = reads ? (int)column : 0;
+  s.steps = reads ? (int)(t->rows + t->lanes - 1 - lane) >> t->log_lanes : 0;
+  s.first = (uint32_t)(s.sample * t->sample_stride + lane * t->row_stride +
+                       (s.slab * t->columns + column) * t->column_stride);
+  s.stride = (uint32_t)(t->row_stride << t->log_lanes);
+  return s;
+}
+
 // What the choice of tiles depends on, besides the image.
 typedef struct {
   int inputs;    // 1 forward, 2 backward
@@ -119,6 +149,10 @@ typedef struct {
 // none or, unless `forced`, if two passes should be faster.
 C_LINKAGE bool plan_one_pass(const image_layout *image, const tiling_limits *limits, bool forced,
                              image_tiling *out);
+
+// For the forward pass. False if a group does not fit, or if one of the others should be faster.
+C_LINKAGE bool plan_small_groups(const image_layout *image, const tiling_limits *limits,
+                                 group_tiling *out);
 
 // Tiles of any length, whose slabs may cut through groups.
 C_LINKAGE image_tiling plan_two_passes(const image_layout *image, const tiling_limits *limits);

@@ -43,6 +43,11 @@ gk_status cuda_group_norm(queue *q, const group_norm_args *args) {
       .processors = q->processors,
       .shared_bytes = int(cuda->shared_bytes),
       .largest_cluster = cuda->hopper ? largest_group_norm_cluster(q) : 1};
+  group_tiling small;
+  if (args->algo != GK_NORM_TWO_PASS && plan_small_groups(&args->image, &limits, &small)) {
+    q->path = "one_pass";
+    return group_norm_in_registers(q, *args, small);
+  }
   image_tiling t;
   if (args->algo != GK_NORM_TWO_PASS &&
       plan_one_pass(&args->image, &limits, args->algo == GK_NORM_ONE_PASS, &t)) {

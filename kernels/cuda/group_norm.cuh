@@ -70,15 +70,16 @@ struct pending_facts {
   float2 moments = {};
 
   // `group` counts through all samples, and is negative if the moments are not known yet.
-  __device__ pending_facts(const group_norm_args &args, const tile_share &s, int64_t group) {
+  template <typename Args>
+  __device__ pending_facts(const Args &args, const tile_share &s, int64_t group) {
     if (int(threadIdx.x) >= s.channels) return;
     const int64_t channel = s.first_channel + threadIdx.x;
     if (args.weight.data) weight.request(args.weight.data, args.weight.dtype, channel);
     if (args.bias.data) bias.request(args.bias.data, args.bias.dtype, channel);
     if (group >= 0) moments = reinterpret_cast<const float2 *>(args.moments)[group];
   }
-  __device__ void store(const group_norm_args &args, const tile_share &s,
-                        channel_facts *table) const {
+  template <typename Args>
+  __device__ void store(const Args &args, const tile_share &s, channel_facts *table) const {
     if (int(threadIdx.x) >= s.channels) return;
     table[table_slot(threadIdx.x)] = {moments.x, moments.y,
                                       args.weight.data ? weight.value(args.weight.dtype) : 1,
@@ -93,7 +94,8 @@ __device__ T *shared_at(int offset) {
 }
 
 // The slab's channel for element i of a thread's vectors.
-__device__ inline int channel_of(const image_tiling &t, const tile_share &s, int i) {
+template <typename Tiling>
+__device__ int channel_of(const Tiling &t, const tile_share &s, int i) {
   return s.column * t.spread + (t.planar ? 0 : i);
 }
 
@@ -330,8 +332,8 @@ struct backward_pass : affine_map<Form> {
   }
 };
 
-template <typename Form, typename Pass>
-__device__ void learn_channels(Pass &pass, const image_tiling &t, const tile_share &s) {
+template <typename Form, typename Pass, typename Tiling>
+__device__ void learn_channels(Pass &pass, const Tiling &t, const tile_share &s) {
   // The table has no gap inside a column.
   const channel_facts *facts = shared_at<channel_facts>(0) + table_slot(channel_of(t, s, 0));
   EACH_OF(Form, i) pass.learn(i, facts[t.planar ? 0 : i]);
@@ -345,6 +347,12 @@ struct kernel_kind {
   using Pass = P;
 };
 
+template <typename Run>
+gk_status with_packed_form(gk_dtype dtype, Run run) {
+  if (dtype == GK_F32) return run(packed_form<GK_F32>());
+  return dtype == GK_F16 ? run(packed_form<GK_F16>()) : run(packed_form<GK_BF16>());
+}
+
 // Calls `run` with the kernel_kind of these arguments.
 template <typename Run>
 gk_status with_kind(const group_norm_args &args, const image_tiling &t, Run run) {
@@ -353,10 +361,7 @@ gk_status with_kind(const group_norm_args &args, const image_tiling &t, Run run)
     return args.dy ? run(kernel_kind<Form, backward_pass<Form>>())
                    : run(kernel_kind<Form, forward_pass<Form>>());
   };
-  if (t.vector == 1) return with_form(single_form());
-  if (args.image.dtype == GK_F32) return with_form(packed_form<GK_F32>());
-  return args.image.dtype == GK_F16 ? with_form(packed_form<GK_F16>())
-                                    : with_form(packed_form<GK_BF16>());
+  return t.vector == 1 ? with_form(single_form()) : with_packed_form(args.image.dtype, with_form);
 }
 
 // Where one pass leaves what dweight and dbias are made of.
@@ -365,6 +370,7 @@ struct sample_sums {
   unsigned *arrivals;  // by slab, for the kernel to add up the samples itself; or NULL
 };
 
+gk_status group_norm_in_registers(queue *q, const group_norm_args &args, const group_tiling &t);
 gk_status group_norm_in_two_passes(queue *q, const group_norm_args &args, const image_tiling &t);
 
 // Adds up [rows, channels] pairs into dbias and dweight.

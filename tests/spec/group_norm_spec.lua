@@ -42,28 +42,31 @@ support.on_each_device("gk.group_norm", function(device)
     end)
   end)
 
-  it("keeps it, and a constant group's bias, where several blocks share a group", function()
-    local steps = (gk.arange(16384) & 3):reshape({ 1, -1, 1 }) * gk.ones({ 8 })
-    local want, bias = (steps - 1.5) * (RAMP[3] * 2), gk.full({ 8 }, 0.3)
-    for _, algo in ipairs(ALGOS) do
-      for _, format in ipairs(FORMATS) do
-        local function norm(x, shift)
-          local axis, options = format == "nchw" and 2 or 3, { algo = algo, format = format }
-          return gk.group_norm(x:transpose(axis, 3), 2, nil, shift, options):transpose(axis, 3)
+  it("keeps it, and a constant group's bias, where warps or blocks share a group", function()
+    for _, pixels in ipairs({ 132, 4096, 16384 }) do
+      local steps = (gk.arange(pixels) & 3):reshape({ 1, -1, 1 }) * gk.ones({ 8 })
+      local want, bias = (steps - 1.5) * (RAMP[3] * 2), gk.full({ 8 }, 0.3)
+      for _, algo in ipairs(ALGOS) do
+        for _, format in ipairs(FORMATS) do
+          local function norm(x, shift)
+            local axis, options = format == "nchw" and 2 or 3, { algo = algo, format = format }
+            return gk.group_norm(x:transpose(axis, 3), 2, nil, shift, options):transpose(axis, 3)
+          end
+          assert.near(0, (norm(steps + 10000) - want):abs():max():item(), 2e-5)
+          assert_same_bits(norm(gk.full(steps:shape(), 1234.567), bias), bias)
         end
-        assert.near(0, (norm(steps + 10000) - want):abs():max():item(), 2e-5)
-        assert_same_bits(norm(gk.full(steps:shape(), 1234.567), bias), bias)
       end
     end
   end)
 
   it("keeps the variance when the first pixel is far from the rest", function()
-    local pixels = 8192
-    local x = gk.full({ 1, pixels, 8 }, 0.1)
-    x:narrow(2, 1, 1):fill_(1234.567)
-    for _, algo in ipairs(ALGOS) do
-      local first = gk.group_norm(x, 2, nil, nil, { algo = algo })[1][1][1]
-      close(first, { math.sqrt(pixels - 1) }, 1e-4)
+    for _, pixels in ipairs({ 1000, 4096, 8192 }) do
+      local x = gk.full({ 1, pixels, 8 }, 0.1)
+      x:narrow(2, 1, 1):fill_(1234.567)
+      for _, algo in ipairs(ALGOS) do
+        local first = gk.group_norm(x, 2, nil, nil, { algo = algo })[1][1][1]
+        close(first, { math.sqrt(pixels - 1) }, 1e-4)
+      end
     end
   end)
 
@@ -214,14 +217,16 @@ support.on_each_device("gk.group_norm", function(device)
   it("keeps a NaN, an infinity or a variance past f32 inside its group", function()
     for _, algo in ipairs(ALGOS) do
       for _, poison in ipairs({ 0 / 0, math.huge, 1e25 }) do
-        local x, dy = noise({ 2, 6, 24 }), noise({ 2, 6, 24 })
-        local want = reference.compute(x, dy, 4)
-        x[1][1][7] = poison
-        want.y[1]:narrow(2, 7, 6):fill_(0 / 0)
-        want.dx[1]:narrow(2, 7, 6):fill_(0 / 0)
-        local y, ctx = gk.group_norm.forward(x, 4, nil, nil, { algo = algo })
-        close(y, want.y)
-        close(gk.group_norm.backward(ctx, dy), want.dx)
+        for _, width in ipairs({ 6, 8 }) do
+          local x, dy = noise({ 2, 6, 4 * width }), noise({ 2, 6, 4 * width })
+          local want = reference.compute(x, dy, 4)
+          x[1][1][width + 1] = poison
+          want.y[1]:narrow(2, width + 1, width):fill_(0 / 0)
+          want.dx[1]:narrow(2, width + 1, width):fill_(0 / 0)
+          local y, ctx = gk.group_norm.forward(x, 4, nil, nil, { algo = algo })
+          close(y, want.y)
+          close(gk.group_norm.backward(ctx, dy), want.dx)
+        end
       end
     end
   end)
