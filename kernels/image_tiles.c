@@ -167,13 +167,10 @@ bool plan_one_pass(const image_layout *image, const tiling_limits *limits, bool 
   return found;
 }
 
-// With more groups than processors, each processor must hold several blocks that are worth
-// starting, and memory must come in runs that waste little.
-static bool keeps_the_card_busy(const image_tiling *t, const image_layout *image,
-                                const tiling_limits *limits) {
-  int shortest_run = input_bytes(image, limits) <= SMALL_INPUT ? SECTOR : 2 * SECTOR;
-  return t->threads >= 2 * WARP && t->threads <= SMALL_THREADS / 2 &&
-         (int64_t)t->neighbours.value * held_vector_bytes(t) >= shortest_run;
+// The most input for which a group's short runs of memory lose less than a slab's barriers.
+static double most_bytes_in_registers(const image_tiling *t) {
+  int64_t run = t->columns * (t->planar ? t->rows : 1) * held_vector_bytes(t);
+  return run >= 2 * SECTOR ? INFINITY : run >= SECTOR ? SMALL_INPUT / 2.0 : SMALL_INPUT / 8.0;
 }
 
 bool plan_small_groups(const image_layout *image, const tiling_limits *limits, group_tiling *out) {
@@ -187,7 +184,9 @@ bool plan_small_groups(const image_layout *image, const tiling_limits *limits, g
   if (lanes * t.columns > SMALL_THREADS) return false;
   t.lanes = (int)lanes;
   complete(&t, image, 1);
-  if (t.blocks > limits->processors && !keeps_the_card_busy(&t, image, limits)) return false;
+  // Blocks that take turns on a processor must fit it in pairs, for one to load while one writes.
+  if (t.blocks > limits->processors && t.threads > SMALL_THREADS / 2) return false;
+  if (input_bytes(image, limits) > most_bytes_in_registers(&t)) return false;
   *out = (group_tiling){.groups = t.slabs,
                         .row_stride = t.row_stride,
                         .column_stride = t.column_stride,
