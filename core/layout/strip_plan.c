@@ -57,18 +57,42 @@ static void skip_to(block_list *list, int32_t k) {
 
 // ---- Two dense operands ----
 
+#define PATCH_LINES 64
+
+// Adds the strip of a line's blocks from `at` on.
+static void add_pieces(strip_plan *p, int32_t line, int32_t at, int32_t pieces) {
+  int32_t rows = p->problem.out->block_rows;
+  add_strip(p, (strip){line / rows, line % rows, .first_piece = at, .pieces = pieces});
+}
+
+// The lines take turns, so that the strips which run together have few rows and few columns.
+static void add_full_strips(strip_plan *p, int32_t first_line, int32_t end_line, int32_t pieces) {
+  const int32_t *start = p->problem.out->row_start;
+  bool found = true;
+  for (int32_t done = 0; found; done += pieces) {
+    found = false;
+    for (int32_t line = first_line; line < end_line; line++) {
+      if (start[line + 1] - start[line] - done < pieces) continue;
+      add_pieces(p, line, start[line] + done, pieces);
+      found = true;
+    }
+  }
+}
+
 // Strips of equal cost stay in step and share what they load, so the short ones come last.
 static void plan_dense_operands(strip_plan *p) {
   const layout_view *out = p->problem.out;
   int32_t widest = STRIP_WIDTH / out->block, lines = out->batch * out->block_rows;
-  for (int32_t pieces = widest; pieces > 0; pieces--) {
+  int32_t patch =
+      widest > 2 ? PATCH_LINES : 1;  // a strip of two blocks gains more from a shared row
+  for (int64_t line = 0; line < lines; line += patch) {
+    add_full_strips(p, (int32_t)line, (int32_t)min64(line + patch, lines), widest);
+  }
+  for (int32_t pieces = widest - 1; pieces > 0; pieces--) {
     for (int32_t line = 0; line < lines; line++) {
-      int32_t first = out->row_start[line], end = out->row_start[line + 1];
-      if (pieces < widest && (end - first) % widest != pieces) continue;
-      for (int32_t at = pieces < widest ? end - pieces : first; end - at >= pieces; at += pieces) {
-        add_strip(p, (strip){line / out->block_rows, line % out->block_rows, .first_piece = at,
-                             .pieces = pieces});
-      }
+      int32_t end = out->row_start[line + 1];
+      if ((end - out->row_start[line]) % widest == pieces)
+        add_pieces(p, line, end - pieces, pieces);
     }
   }
 }

@@ -123,14 +123,16 @@ static void check_terms(const product_case *c, strip s, int32_t col) {
   assert_int_equal(count, s.terms);
 }
 
-// Full strips in row order, then at most one short strip a row, the longest first.
+// Full strips, from left to right in a row, then at most one short strip a row, the longest first.
 static void check_order(const product_case *c) {
   bool has_short[MOST_BATCH][MOST_SIDE] = {{false}};
-  strip last = {.pieces = STRIP_WIDTH / c->block, .first_piece = -1};
+  int32_t reached[MOST_BATCH][MOST_SIDE] = {{0}};
+  strip last = {.pieces = STRIP_WIDTH / c->block};
   for (int64_t i = 0; i < c->plan.strip_count; last = c->plan.strips[i++]) {
     strip s = c->plan.strips[i];
     assert_in_range(s.pieces, 1, last.pieces);
-    assert_true(s.pieces < last.pieces || s.first_piece > last.first_piece);
+    assert_true(s.first_piece >= reached[s.batch][s.row]);
+    reached[s.batch][s.row] = s.first_piece + s.pieces;
     assert_false(has_short[s.batch][s.row]);
     has_short[s.batch][s.row] = s.pieces < STRIP_WIDTH / c->block;
   }

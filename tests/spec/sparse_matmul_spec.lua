@@ -287,6 +287,10 @@ support.on_gpu("sparse.matmul with many tiles", function()
     return { m = 3080, n = 4104, k = 2056, patterns = { 0.2, 0.2, 0.4 }, aligned = true }
   end)
 
+  each_form("so deep as to take several launches", { "dd>s" }, { "NN" }, { 64, 128 }, function()
+    return { m = 2304, n = 2304, k = 16448, patterns = { 1, 1, 0.9 }, aligned = true }
+  end)
+
   each_form("large batch", MAIN_MIXES, { "NT" }, BLOCKS, function()
     return { m = 264, n = 392, k = 256, batches = { 96, 1, 96 }, aligned = true }
   end)

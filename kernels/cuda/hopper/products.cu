@@ -104,6 +104,14 @@ int deepest_first(const void *a, const void *b) {
          product_depth(FORM, static_cast<const product *>(a));
 }
 
+// Strips of two dense operands share their loads in L2 only while they keep step, and the
+// processors drift apart. A new launch lines them up again.
+int32_t strips_per_launch(const queue *q, const sparse_product_args &args) {
+  constexpr int32_t DRIFT_DEPTH = 512 * PANEL;
+  const int32_t rounds = DRIFT_DEPTH / int32_t(min64(max64(args.k, 1), DRIFT_DEPTH));
+  return args.terms ? args.strip_count : rounds * q->processors;
+}
+
 }  // namespace
 
 // All epilogues but EPILOGUE_STORE move whole vectors only.
@@ -153,7 +161,6 @@ bool hopper_takes(queue *q, const sparse_product_args &args) {
 gk_status hopper_sparse(queue *q, const sparse_product_args &args) {
   const int in_block = min32(args.block, PANEL), along = args.terms ? in_block : PANEL;
   sparse_plan p = {};
-  follow(q, strip_schedule(&args, STRIP_WIDTH), 1, &p);
   p.product = args;
   p.a_format = {args.a.transposed, in_block, along, args.block};
   p.b_format = {args.b.transposed, args.pieces ? in_block : PANEL, along, PANEL};
@@ -161,5 +168,13 @@ gk_status hopper_sparse(queue *q, const sparse_product_args &args) {
   p.b_slices = slice_descriptors(p.b_format);
   TRY(encode_boxes(q, args.a, p.a_format, &p.maps.a));
   TRY(encode_boxes(q, args.b, p.b_format, &p.maps.b));
-  return launch_sparse(q, p);
+  int32_t left = args.strip_count;
+  do {
+    p.product.strip_count = min32(strips_per_launch(q, args), left);
+    follow(q, strip_schedule(&p.product, STRIP_WIDTH), 1, &p);
+    TRY(launch_sparse(q, p));
+    p.product.strips += p.product.strip_count;
+    left -= p.product.strip_count;
+  } while (left > 0);
+  return GK_OK;
 }
