@@ -49,8 +49,8 @@ struct attention_memory {
 
   __device__ void init_barriers() {
     posts.init(1);
-    for (auto &own : residents) own.init(WARPGROUP_WARPS);
-    firsts.init(TILE_CONSUMERS * WARPGROUP_WARPS);
+    for (auto &own : residents) own.init(WARPGROUP);
+    firsts.init(TILE_CONSUMERS * WARPGROUP);
     seconds.init(TILE_CONSUMERS * WARPGROUP_WARPS);
     fence_barrier_init();
   }

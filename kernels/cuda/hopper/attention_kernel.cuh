@@ -24,6 +24,8 @@ class attention_consumer {
     return shared.steps[step % memory::RECORDS];
   }
 
+  // For a buffer that only the tensor cores read. The others also stand for statistics or a step's
+  // record, which every thread reads, so every thread arrives.
   static __device__ void release(mbarrier &empty) {
     if (lane() == 0) empty.arrive();
   }
@@ -106,11 +108,11 @@ class attention_consumer {
     return shared.of_queries[Pass::BY_KEYS ? first.index : own];
   }
 
-  __device__ void release_first() const { release(shared.firsts.empty[first.index]); }
+  __device__ void release_first() const { shared.firsts.empty[first.index].arrive(); }
   __device__ void release_second() const { release(shared.seconds.empty[second.index]); }
 
   __device__ void release_previous_first() const {
-    if (has_previous()) release(shared.firsts.empty[first.previous().index]);
+    if (has_previous()) shared.firsts.empty[first.previous().index].arrive();
   }
 
   __device__ void release_previous_second() const {
@@ -118,7 +120,7 @@ class attention_consumer {
   }
 
   __device__ void release_residents_at_end() const {
-    if (flags & ENDS_JOB) release(shared.residents[consumer].empty[resident.index]);
+    if (flags & ENDS_JOB) shared.residents[consumer].empty[resident.index].arrive();
   }
 
   // ---- Scores and results ----

@@ -82,6 +82,6 @@ __device__ void run_loader(pipeline &shared, const dense_plan &p) {
       if (b_panels > 0) load_b<Op>(to, landed, &maps->b, t, n, steps, step);
       load_a<Op>(to, landed, &maps->a, t, a_panels, steps, step);
     }
-    shared.job_done[index].arrive_in(0);
+    shared.job_done[index].arrive_in(0, WARP);  // for its whole warp
   }
 }

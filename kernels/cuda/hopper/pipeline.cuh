@@ -38,10 +38,11 @@ __device__ inline int next_job(pipeline &shared, ring<JOBS> &place) {
   return place.previous_index();
 }
 
-// The whole warp calls it, once it has read all that it needs.
+// The whole warp calls it, once it has read all that it needs. Each lane arrives for itself, since
+// racecheck follows no other way of handing a buffer back.
 __device__ inline void release_job(pipeline &shared, int index) {
   __syncwarp();
-  if (lane() == 0) shared.job_done[index].arrive_in(0);
+  shared.job_done[index].arrive_in(0);
 }
 
 // Waits until the consumers have left a stage.

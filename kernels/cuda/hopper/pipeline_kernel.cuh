@@ -70,7 +70,7 @@ __device__ inline void init_barriers(pipeline &shared, int copying_threads) {
   }
   for (int i = 0; i < JOBS; i++) {
     shared.job_posted[i].init(1);
-    shared.job_done[i].init((1 + copying_threads / WARP + CONSUMER_WARPS) * cluster_size());
+    shared.job_done[i].init((WARP + copying_threads + CONSUMERS * WARPGROUP) * cluster_size());
   }
   shared.job_wanted.init(1);
   fence_barrier_init();

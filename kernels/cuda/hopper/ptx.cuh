@@ -82,9 +82,11 @@ struct mbarrier {
   }
 
   // Arrives at this barrier's twin in block `rank`.
-  __device__ void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank))
-                 : "memory");
+  __device__ void arrive_in(int rank, int arrivals = 1) {
+    asm volatile(
+        "mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in_block(this, rank)),
+        "r"(arrivals)
+        : "memory");
   }
 
   // The same, and whoever waits with wait_published sees this thread's earlier stores.
