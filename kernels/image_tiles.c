@@ -24,6 +24,11 @@ static divisor divisor_of(int64_t value) {
   return d;
 }
 
+// Divides a thread's number by a multiplication and a shift of WIDTH_BITS.
+static uint32_t short_magic(int64_t value) {
+  return (uint32_t)ceil_div(1 << WIDTH_BITS, max64(value, 1));
+}
+
 static int log2_floor(int64_t value) {
   return 63 - __builtin_clzll((uint64_t)max64(value, 1));
 }
@@ -93,7 +98,7 @@ static bool hold_tiles(image_tiling *t, const image_layout *image, const tiling_
   complete(t, image, parts);
 
   t->width = (int)image->width;
-  t->width_magic = (uint32_t)ceil_div(1 << WIDTH_BITS, t->width);
+  t->width_magic = short_magic(t->width);
   t->groups = channels / t->width;
   t->group_team = team_for(t->threads, t->groups, image->width);
   t->part_sums_at = t->groups_at + t->groups * PAIR;
@@ -192,7 +197,7 @@ bool plan_small_groups(const image_layout *image, const tiling_limits *limits, g
                         .column_stride = t.column_stride,
                         .sample_stride = t.sample_stride,
                         .neighbours = t.neighbours.value,
-                        .neighbours_magic = ceil_div(1 << WIDTH_BITS, t.neighbours.value),
+                        .neighbours_magic = short_magic(t.neighbours.value),
                         .rows = t.rows,
                         .columns = t.columns,
                         .lanes = t.lanes,

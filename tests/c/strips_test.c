@@ -178,6 +178,23 @@ static void dense_operands_fill_their_strips(void **state) {
   check_mix(false, false, true);
 }
 
+static void lines_of_small_blocks_take_turns_in_patches(void **state) {
+  enum { LINES = 70, ACROSS = 2 };
+  for (int32_t block = 64; block <= 128; block *= 2) {
+    int32_t row_start[LINES + 1];
+    for (int32_t line = 0; line <= LINES; line++) {
+      row_start[line] = line * ACROSS * STRIP_WIDTH / block;
+    }
+    layout_view out = {.batch = 1, .block = block, .block_rows = LINES, .row_start = row_start};
+    strip strips[LINES * ACROSS];
+    plan_strips(&(strip_plan){{.out = &out, .batch = 1, .summed = 1}, .strips = strips});
+    for (int32_t i = 0; i < LINES * ACROSS; i++) {
+      int32_t in_patches = i < 64 * ACROSS ? i % 64 : 64 + (i - 64 * ACROSS) % (LINES - 64);
+      assert_int_equal(strips[i].row, block == 128 ? i / ACROSS : in_patches);
+    }
+  }
+}
+
 static void one_sparse_operand_gives_its_lists(void **state) {
   check_mix(true, false, true);
   check_mix(false, true, true);
@@ -191,6 +208,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_dense_output_has_a_strip_per_block_row),
       cmocka_unit_test(dense_operands_fill_their_strips),
+      cmocka_unit_test(lines_of_small_blocks_take_turns_in_patches),
       cmocka_unit_test(one_sparse_operand_gives_its_lists),
       cmocka_unit_test(two_sparse_operands_give_their_common_blocks),
   };

@@ -1,5 +1,5 @@
--- Launches every GPU kernel on small inputs, and reads every result. It waits for the device once
--- a family, where the specs wait thousands of times, which is slow under compute-sanitizer.
+-- Launches each op's GPU kernels on small inputs, and reads every result. It waits for the device
+-- once a family, where the specs wait thousands of times, which is slow under a sanitizer.
 --
 --   gk tests/sanitizer/tour.lua [FAMILY ...]
 local gk = require("gk")

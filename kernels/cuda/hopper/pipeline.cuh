@@ -41,7 +41,7 @@ __device__ inline int next_job(pipeline &shared, ring<JOBS> &place) {
 // The whole warp calls it, once it has read all that it needs. Each lane arrives for itself, since
 // racecheck follows no other way of handing a buffer back.
 __device__ inline void release_job(pipeline &shared, int index) {
-  __syncwarp();
+  __syncwarp();  // so that one instruction serves the warp
   shared.job_done[index].arrive_in(0);
 }
 
