@@ -154,10 +154,9 @@ static void moe_backward(op_frame *op, const backward_call *call) {
   matrix dh = op_matrix(op, "h", hidden.dh);
   const gk_tensor *dlogits = backward_to_logits(op, call, at_home(op, call, hidden.dweights));
 
-  // The large temporaries come before the ranks agree, and before what adds to a buffer.
+  // The large temporaries come before what adds to a buffer.
   if (grad[GRAD_X]) backward_to_x(op, call, groups, dh, dlogits);
   const gk_tensor *tokens = grad[GRAD_ROUTER] ? as_tokens(op, x, kept[KEPT_ROUTER]->dtype) : NULL;
-  if (params->ranks > 0) op_agree(op);
   if (grad[GRAD_DOWN]) {
     op_weight_gradient(op, x->dtype, groups, dy, op_matrix(op, "h", hidden.weighted),
                        grad[GRAD_DOWN], call->add[GRAD_DOWN]);
@@ -281,7 +280,9 @@ static bool start_saving(op_frame *op, gk_saved **saved, gk_gate gate, double we
   *params = fixed;
   memcpy(params->counts, plan.sent, each);
   memcpy(params->counts + fixed.ranks, plan.received, each);
-  return op_save(op, saved, moe_backward, params, sizeof fixed + 2 * each);
+  if (!op_save(op, saved, moe_backward, params, sizeof fixed + 2 * each)) return false;
+  save_agreement(op, op_agree);
+  return true;
 }
 
 static void save_routing(op_frame *op, const routing *r, const expert_work *work, balance b) {

@@ -98,7 +98,8 @@ static void gather_outputs(op_frame *op, const gk_saved *saved, const request *r
   call->add = add;
 }
 
-static void deliver_gradients(op_frame *op, const request *r, const backward_call *call) {
+static void deliver_gradients(op_frame *op, const gk_saved *saved, const request *r,
+                              const backward_call *call) {
   int count = call->grads < r->grad_count ? call->grads : r->grad_count;
   for (int i = 0; i < count; i++) note_added(op, call, i);
   for (int i = 0; i < count; i++) {
@@ -106,6 +107,7 @@ static void deliver_gradients(op_frame *op, const request *r, const backward_cal
       r->grads[i].sparse = op_sparse(op, call->grad_layout[i], call->grad[i]);
     }
   }
+  if (saved->agree) saved->agree(op);
   // Nothing is allocated from here on.
   for (int i = 0; i < count; i++) {
     gk_grad *grad = &r->grads[i];
@@ -119,9 +121,12 @@ static void run_backward(op_frame *op, const gk_saved *saved, const request *r) 
   backward_call call = {.params = saved->params, .inner = saved->inner};
   gather_inputs(op, saved, r, &call);
   gather_outputs(op, saved, r, &call);
-  if (!op_ok(op)) return;
-  saved->backward(op, &call);
-  deliver_gradients(op, r, &call);
+  if (op_ok(op)) {
+    saved->backward(op, &call);
+    deliver_gradients(op, saved, r, &call);
+  } else if (saved->agree) {
+    saved->agree(op);
+  }
 }
 
 static gk_status backward(gk_context *cx, const gk_saved *saved, request r) {

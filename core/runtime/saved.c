@@ -103,6 +103,10 @@ void save_inner(op_frame *op, gk_saved **inner) {
   *inner = NULL;
 }
 
+void save_agreement(op_frame *op, agreement *agree) {
+  op->saved->agree = agree;
+}
+
 void save_report(op_frame *op, const char *name, const gk_tensor *t) {
   save_by_product(op, name, t);
   if (op_ok(op)) op->saved->entries[op->saved->count - 1].is_unread = true;

@@ -69,6 +69,11 @@ void save_layout(op_frame *op, const gk_layout *layout);
 // Takes over the saved state of another op that this one is built on, and sets `*inner` to NULL.
 void save_inner(op_frame *op, gk_saved **inner);
 
+// For a backward pass that several ranks make together. It then ends in `agree`, also where it
+// fails before the backward function, so that all ranks get one outcome.
+typedef bool agreement(op_frame *op);
+void save_agreement(op_frame *op, agreement *agree);
+
 // A by-product that the backward function does not read, and that callers may therefore change.
 void save_report(op_frame *op, const char *name, const gk_tensor *t);
 

@@ -25,6 +25,7 @@ struct gk_saved {
   device *device;  // holds a reference to its context
   const char *op;
   backward_function *backward;
+  agreement *agree;  // or NULL
   gk_saved *inner;
   entry *entries;
   int count, capacity, of_kind[ENTRY_KINDS];

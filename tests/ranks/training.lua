@@ -79,6 +79,30 @@ t.case("experts: a rank may receive no tokens", function()
   end
 end)
 
+t.case("experts: an error in one rank's backward is an error on all", function()
+  local layer = nn.MoE(64, 64, 4, { parallel = "experts" })
+  local y, ctx = layer:forward(gk.randn({ 32, 64 }))
+  local is_last = rank == size - 1
+  t.refuses("dy must have shape", layer.backward, layer, ctx, is_last and y:narrow(1, 1, 3) or y)
+  local function gradients()
+    return gk.cat({ layer:grad("router"):reshape({ -1 }), layer:grad("up"):reshape({ -1 }) }, 1)
+  end
+  layer:backward(ctx, y)
+  local want, room = gradients(), 0
+  repeat
+    layer:zero_grad()
+    gk.trim_memory()
+    gk.empty({ room // 8 }) -- garbage, which lets gk's own second try get further
+    gk.set_memory_limit(is_last and gk.memory().live + room or nil)
+    local ok, problem = pcall(layer.backward, layer, ctx, y)
+    gk.set_memory_limit(nil)
+    assert(ok or problem:find("out of memory"), problem)
+    t.close(dist.all_reduce(gk.tensor(ok and 1 or 0)), gk.tensor(ok and size or 0))
+    room = room + room // 4 + 1024
+  until ok
+  t.close(gradients(), want)
+end)
+
 t.case("experts: the layer starts as its part of one process's, and says so", function()
   local single, layer = twins(3, 5, 7, {}, "experts")
   t.close(layer.up, own(single.up))
