@@ -10,6 +10,7 @@
 #define HELD_STEPS 8
 #define LONE_BLOCK_THREADS 320  // two such blocks fit a processor, which clusters may need
 #define SMALL_INPUT (8 << 20)   // as long to read as a kernel takes to start and end
+#define TINY_GROUP 1024         // bytes: less can be moved sooner than a block is started
 
 // Two passes.
 #define STREAM_COLUMNS 32
@@ -191,6 +192,8 @@ bool plan_small_groups(const image_layout *image, const tiling_limits *limits, g
   complete(&t, image, 1);
   // Blocks that take turns on a processor must fit it in pairs, for one to load while one writes.
   if (t.blocks > limits->processors && t.threads > SMALL_THREADS / 2) return false;
+  bool is_tiny = t.rows * t.columns * held_vector_bytes(&t) < TINY_GROUP;
+  if (is_tiny && t.blocks > 8LL * limits->processors) return false;
   if (input_bytes(image, limits) > most_bytes_in_registers(&t)) return false;
   *out = (group_tiling){.groups = t.slabs,
                         .row_stride = t.row_stride,

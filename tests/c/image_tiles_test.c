@@ -105,6 +105,8 @@ static void registers_hold_a_group_of_at_most_64_kib(void **state) {
       assert_false(check_small_groups(&image, &HOPPER));
     }
   }
+  image_layout many_tiny_groups = {GK_F32, false, 8192, 1, 512, 32, 16};
+  assert_false(check_small_groups(&many_tiny_groups, &HOPPER));
   image_layout past_32_bits = {GK_BF16, false, 1 << 22, 256, 1280, 32, 40};
   assert_false(check_small_groups(&past_32_bits, &HOPPER));
 }
