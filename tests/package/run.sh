@@ -66,6 +66,7 @@ is_small_and_complete() {
   diff -r --exclude=parts "$root/lua/meta" "$1/share/gk/meta"
   diff -r "$root/lua/gk" "$1/share/gk/meta/parts"
   diff -r "$root/docs" "$1/share/doc/gk/docs"
+  cmp "$root/scripts/train_lm.lua" "$1/share/doc/gk/docs/../scripts/train_lm.lua"
   for library in libgk libgk_lua; do
     prints "$1/lib/$library.so.$version" readlink -f "$1/lib/$library.so"
     prints "$library.so.${version%%.*}" dynamic SONAME "$1/lib/$library.so"
