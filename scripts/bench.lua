@@ -116,6 +116,9 @@ for _, family in ipairs(settings.families) do
   gk.trim_memory()
 end
 
+if #entries == 0 and settings.match ~= "" then
+  refuse(("no case was timed whose name contains %q"):format(settings.match))
+end
 if settings.json then
   local file = assert(io.open(settings.json, "w"))
   assert(file:write("{\n", table.concat(entries, ",\n"), "\n}\n"))

@@ -8,7 +8,7 @@ local flags = {}
 ---@param format string
 ---@param ... any
 local function fail(format, ...)
-  error(format:format(...), 0)
+  error(format:format(...):gsub("%c", "?"), 0)
 end
 
 ---@param least integer

@@ -84,7 +84,7 @@ end
 ---@param format string
 ---@param ... any
 local function refuse(format, ...)
-  io.stderr:write("patterns: ", format:format(...), "\n")
+  io.stderr:write("patterns: ", format:format(...):gsub("%c", "?"), "\n")
   os.exit(1, true)
 end
 

@@ -6,22 +6,28 @@
 
 #define LONGEST_QUOTE 60
 
+// The message may quote a user's text or a file's, which must not steer a terminal.
 static _Noreturn void raise_with_position(lua_State *L) {
+  const char *message = lua_tostring(L, -1);
   luaL_where(L, 1);
-  lua_insert(L, -2);
+  luaL_Buffer shown;
+  luaL_buffinit(L, &shown);
+  for (const char *at = message; *at; at++)
+    luaL_addchar(&shown, (unsigned char)*at < ' ' || *at == 0x7F ? '?' : *at);
+  luaL_pushresult(&shown);
   lua_concat(L, 2);
   lua_error(L);
   __builtin_unreachable();
 }
 
 void raise_core_error(call *c) {
-  luaL_checkstack(c->L, 2, NULL);
+  luaL_checkstack(c->L, 5, NULL);
   lua_pushstring(c->L, gk_last_error(c->cx));
   raise_with_position(c->L);
 }
 
 void raise_error(call *c, const char *format, ...) {
-  luaL_checkstack(c->L, 4, NULL);
+  luaL_checkstack(c->L, 5, NULL);
   lua_pushfstring(c->L, "%s: ", c->name);
   va_list values;
   va_start(values, format);

@@ -10,7 +10,7 @@ local check = {}
 
 local LONGEST_QUOTE = 60
 
----Raises "who: message" at the nearest line outside gk's own Lua files.
+---Raises "who: message" at the nearest line outside gk's own Lua files, with no control character.
 ---@param who string
 ---@param format string
 ---@param ... any
@@ -21,7 +21,7 @@ function check.fail(who, format, ...)
     level = level + 1
     frame = debug.getinfo(level, "S")
   end
-  error(who .. ": " .. format:format(...), frame and level or 0)
+  error(who .. ": " .. format:format(...):gsub("%c", "?"), frame and level or 0)
 end
 
 ---A short description of a value: nil, 2.5, "text", a tensor.

@@ -50,7 +50,7 @@ end
 
 local function fail(format, ...)
   local rank = gk.dist.size() > 1 and ("rank %d: "):format(gk.dist.rank()) or ""
-  io.stderr:write("train_lm: " .. rank .. format:format(...) .. "\n")
+  io.stderr:write("train_lm: " .. rank .. format:format(...):gsub("%c", "?") .. "\n")
   os.exit(1)
 end
 
@@ -106,8 +106,9 @@ local function as_given(_, word)
 end
 
 local function checkpoint_name(flag, word)
-  if word:find("%.np[yz]$") then
-    fail('%s names a safetensors file, so it cannot end in .npy or .npz, got "%s"', flag, word)
+  local ending = word:match("%.np[yz]$") or word:match("%.json$")
+  if ending then
+    fail('%s names a safetensors file, so it cannot end in %s, got "%s"', flag, ending, word)
   end
   return word
 end
