@@ -67,10 +67,12 @@ function families.dense()
   both(gk.gather, x, 2, gk.randint(5000, { 3, 7 }))
   both(gk.gather, x, 2, gk.randint(5000, { 3, 3000 }))
   both(gk.embedding, x:transpose(1, 2), gk.randint(5000, { 9000 }))
-  for _, optimizer in ipairs({ gk.optim.AdamW, gk.optim.SGD }) do
-    local whole = { name = "whole", value = x:to("bf16"), grad = x }
-    optimizer({ whole }, { clip = 1 }):step()
-    read(whole.value)
+  for _, make in ipairs({ gk.optim.AdamW, gk.optim.SGD }) do
+    local whole = { name = "whole", value = x:to("bf16"), grad = x:clone() }
+    local optimizer = make({ whole }, { clip = 1 })
+    optimizer:step()
+    optimizer:zero_grad()
+    read(whole.value, whole.grad)
   end
   local layer = gk.nn.MoE(8, 8, 2, { top_k = 1, parallel = "experts" })
   gk.optim.SGD(layer:parameters(), { clip = 1 }):step()
