@@ -95,7 +95,7 @@ static void every_allocation_may_fail(void **state) {
 int main(void) {
   setenv("GK_MEMORY_CHECK", "exact", 1);  // no cache, so that every tensor is an allocation
   setenv("GK_DEVICE", "cpu", 1);
-  setenv("LUA_PATH_5_4", "?.lua", 1);
+  setenv("LUA_PATH_5_4", "?.lua;?/init.lua", 1);
   const struct CMUnitTest tests[] = {cmocka_unit_test(every_allocation_may_fail)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

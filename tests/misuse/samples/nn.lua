@@ -1,0 +1,74 @@
+-- Samples for layers, optimisers and ops of one's own.
+local common = require("misuse.samples.common")
+local gk = require("gk")
+local inputs = require("support.inputs")
+
+local below, call = inputs.below, inputs.call
+local add, add_under, given = common.add, common.add_under, common.given
+local floats, x, window = common.floats, common.x, common.window
+local groups, parameters = common.groups, common.parameters
+local backward_arguments = common.backward_arguments
+
+local function layer(name, settings, ...)
+  local new = call(gk.nn[name], table.unpack(settings))
+  local prefix, forward = "gk.nn." .. name, given(new, ...)
+  add(prefix, given(table.unpack(settings)))
+  add(prefix .. ".init", given(new, table.unpack(settings)))
+  add(prefix .. ".settings", given(new))
+  add(prefix .. ".forward " .. prefix .. ".__call", forward)
+  add(prefix .. ".backward", function()
+    local self = new()
+    return self, backward_arguments(self.forward, self, select(2, forward()))
+  end)
+  return new
+end
+
+local linear = layer("Linear", { 4, 5 }, x)
+local attention = layer("Attention", { 8, 2, { kv_heads = 1 } }, floats(3, 10, 8), window)
+local sparse_linear = layer("SparseLinear", { window }, floats(3, 10))
+local sequential = layer("Sequential", { linear, gk.gelu }, x)
+layer("Embedding", { 3, 4 }, below(3, { 5 }))
+layer("GroupNorm", { 2, 4 }, floats(3, 5, 4))
+layer("GroupedLinear", { 4, 6, 3 }, floats(5, 4), groups)
+layer("LayerNorm", { 4 }, x)
+layer("MoE", { 4, 6, 3 }, floats(5, 4))
+layer("RMSNorm", { 4 }, x)
+add("gk.nn.SparseLinear.sparse_weight", given(sparse_linear))
+add("gk.nn.Attention.cache", given(attention, 3, 10))
+add("gk.nn.Attention.decode", function()
+  local self = attention()
+  return self, gk.rand({ 3, 2, 8 }), window(), self:cache(3, 10)
+end)
+add("gk.nn.Attention.__newindex", given(linear, "field", x))
+add("gk.nn.Attention.__index", given(linear, "weight"))
+add("gk.nn.Attention.__pairs", given(linear))
+add("gk.nn.Attention.__tostring", given(sequential))
+
+local function with_own_state(new)
+  return function()
+    local self = new()
+    return self, self:state()
+  end
+end
+
+add("gk.nn.Module", given())
+add_under("gk.nn.Module", "init settings forward backward", given(call(gk.nn.Module)))
+add_under("gk.nn.Module", "parameters zero_grad state", given(sequential))
+add_under("gk.nn.Module", "add_parameter cast", given(linear, "weight", x))
+add("gk.nn.Module.grad", given(linear, "weight"))
+add("gk.nn.Module.extend", given(gk.nn.Module, "Mine"))
+add("gk.nn.Module.load_state", with_own_state(sequential))
+
+local adamw = call(gk.optim.AdamW, parameters, { clip = 1 })
+local sgd = call(gk.optim.SGD, parameters, { momentum = 0.9 })
+add("gk.optim.AdamW", given(parameters, { betas = { 0.9, 0.99 } }))
+add("gk.optim.SGD", given(parameters))
+add_under("optimizer", "zero_grad grad_norm state __tostring", given(adamw))
+add("optimizer.step", given(adamw), given(sgd))
+add("optimizer.set_lr", given(adamw, 0.1))
+add("optimizer.load_state", with_own_state(adamw))
+
+local definition = { forward = gk.exp.forward, backward = gk.exp.backward }
+add("gk.op", given(definition))
+add("op.__call op.__tostring", given(call(gk.op, definition), x))
+add("gk.gradcheck", given(gk.mul, floats(2), floats(2)))
