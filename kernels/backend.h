@@ -44,6 +44,12 @@ typedef struct {
   gk_status (*timer_start)(queue *q, double lead);
   gk_status (*timer_stop)(queue *q, double *seconds);
 
+  // Timestamps in the stream, for the profiler; NULL on the host. `event_record` first makes the
+  // event if `*event` is NULL, and does not wait. `event_elapsed` waits until `to` is reached.
+  gk_status (*event_record)(queue *q, void **event);
+  gk_status (*event_elapsed)(queue *q, void *from, void *to, double *seconds);
+  void (*event_release)(queue *q, void *event);
+
   // NULL on a device without graphs. `capture_end` abandons the recording if `graph` is NULL.
   gk_status (*capture_begin)(queue *q);
   gk_status (*capture_end)(queue *q, void **graph);

@@ -110,7 +110,10 @@ block *allocator_take(allocator *a, size_t bytes) {
     b->bytes = bytes;
     hand_out(a, b);
     a->live += size;
-    if (a->live > a->peak) a->peak = a->live;
+    a->taken += size;
+    size_t live = a->live;
+    if (live > a->peak) a->peak = live;
+    if (live > a->recent_peak) a->recent_peak = live;
   }
   pthread_mutex_unlock(&a->lock);
   return b;

@@ -46,6 +46,8 @@ typedef struct {
   pool shared, *recording;
   atomic_size_t live;
   size_t peak, reserved, limit;
+  // For the profiler: all bytes ever handed out, and a peak that it can reset without the user's.
+  size_t taken, recent_peak;
 } allocator;
 
 void allocator_init(allocator *a, const backend *backend, queue *q, memory_check check);

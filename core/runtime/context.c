@@ -27,6 +27,7 @@ gk_context *gk_context_retain(gk_context *cx) {
 
 void gk_context_release(gk_context *cx) {
   if (!cx || atomic_fetch_sub(&cx->references, 1) > 1) return;
+  if (cx->profiler) gk_profile_end(cx, NULL);
   if (cx->dist) cx->close_dist(cx->dist);
   for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
     if (cx->devices[slot]) device_close(cx->devices[slot]);

@@ -21,6 +21,8 @@ typedef struct {
   const char *(*link_failure)(gk_context *cx);
 } device;
 
+typedef struct profiler profiler;
+
 struct gk_context {
   atomic_int references;
   device *devices[DEVICE_SLOTS];  // the CPU, then the GPUs; each is opened on first use
@@ -34,6 +36,7 @@ struct gk_context {
   gk_graph *recording;
   uint64_t recordings;       // numbers the graphs
   const char *uncapturable;  // see gk_take_uncapturable
+  profiler *profiler;        // NULL unless a profile runs
   const char *path;
   char message[1024];
 
@@ -50,6 +53,10 @@ struct gk_context {
 
 // Keeps a message and returns `status`. The values may include the previous message.
 gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...) PRINTF_LIKE(3);
+
+// A device's position in the context's `devices`, or -1 for a value that names none; and back.
+int device_slot(gk_device id);
+gk_device device_in_slot(int slot);
 
 // Opens the device if need be. `*out` is NULL after a failure.
 gk_status context_device(gk_context *cx, gk_device id, device **out);

@@ -11,14 +11,17 @@ static const char *const DEVICE_NAMES[DEVICE_SLOTS] = {
     "cpu",    "cuda",   "cuda:1",  "cuda:2",  "cuda:3",  "cuda:4",  "cuda:5",  "cuda:6", "cuda:7",
     "cuda:8", "cuda:9", "cuda:10", "cuda:11", "cuda:12", "cuda:13", "cuda:14", "cuda:15"};
 
-// -1 for a value that names no device.
-static int slot_of(gk_device id) {
+int device_slot(gk_device id) {
   if (id.kind == GK_CPU) return id.index == 0 ? 0 : -1;
   return id.kind == GK_CUDA && id.index >= 0 && id.index < MAX_GPUS ? 1 + id.index : -1;
 }
 
+gk_device device_in_slot(int slot) {
+  return slot == 0 ? (gk_device){GK_CPU, 0} : (gk_device){GK_CUDA, slot - 1};
+}
+
 const char *gk_device_name(gk_device id) {
-  int slot = slot_of(id);
+  int slot = device_slot(id);
   return slot < 0 ? "no device" : DEVICE_NAMES[slot];
 }
 
@@ -26,7 +29,7 @@ gk_status gk_device_parse(gk_context *cx, const char *name, gk_device *out) {
   const char *canonical = strcmp(name, "cuda:0") == 0 ? "cuda" : name;
   for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
     if (strcmp(canonical, DEVICE_NAMES[slot]) != 0) continue;
-    *out = slot == 0 ? (gk_device){GK_CPU, 0} : (gk_device){GK_CUDA, slot - 1};
+    *out = device_in_slot(slot);
     return GK_OK;
   }
   return context_fail(cx, GK_ERROR_ARGUMENT,
@@ -99,7 +102,7 @@ void device_close(device *dev) {
 
 // `stream` counts only if the device is not yet open.
 static gk_status find_device(gk_context *cx, gk_device id, void *const *stream, device **out) {
-  int slot = slot_of(id);
+  int slot = device_slot(id);
   *out = NULL;
   if (slot < 0) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "there is no device of kind %d and index %d",
@@ -149,7 +152,7 @@ static gk_device own_gpu(int count) {
 
 static bool has_open_gpu(const gk_context *cx) {
   for (int index = 0; index < MAX_GPUS; index++) {
-    if (cx->devices[slot_of((gk_device){GK_CUDA, index})]) return true;
+    if (cx->devices[device_slot((gk_device){GK_CUDA, index})]) return true;
   }
   return false;
 }

@@ -1,6 +1,7 @@
 // Recording ops as a graph, and replaying it.
 #include <stdlib.h>
 
+#include "runtime/profile.h"
 #include "runtime/tensor.h"
 
 typedef struct {
@@ -14,6 +15,7 @@ struct gk_graph {
   pool *pool;
   void *runnable;
   bool has_run;
+  profile_call profiled;        // to a profile, the whole recording is one op
   launch_check *before_launch;  // or NULL
   retained_storage *retained;   // what its ops touched outside the pool
   size_t count, capacity;
@@ -82,6 +84,7 @@ gk_status gk_capture_begin(gk_context *cx, gk_device id) {
   dev->backend->leave(dev->queue);
   if (status == GK_OK) {
     cx->recording = graph;
+    graph->profiled = profile_enter(cx);
   } else {
     allocator_stop_recording(&dev->allocator);
     gk_graph_release(graph);
@@ -98,6 +101,7 @@ gk_status gk_capture_end(gk_context *cx, gk_graph **out) {
   gk_status status = dev->backend->capture_end(dev->queue, out ? &graph->runnable : NULL);
   dev->backend->leave(dev->queue);
   allocator_stop_recording(&dev->allocator);
+  profile_leave(cx, graph->profiled, "capture", false, dev);
   status = device_status(dev, "capture", status);
   if (status == GK_OK && out) {
     *out = graph;
@@ -118,6 +122,16 @@ static void count_writes(gk_graph *graph) {
   graph->has_run = true;
 }
 
+static gk_status launch(gk_graph *graph) {
+  count_writes(graph);
+  device *dev = graph->device;
+  dev->backend->enter(dev->queue);
+  if (dev->cx->profiler) profiler_note_work(dev->cx->profiler, dev);
+  gk_status status = dev->backend->graph_launch(dev->queue, graph->runnable);
+  dev->backend->leave(dev->queue);
+  return device_status(dev, "capture", status);
+}
+
 gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
   if (!graph || graph->device->cx != cx) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "capture: graph is not one of this context's");
@@ -125,12 +139,9 @@ gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
   if (cx->recording) {
     return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph cannot run inside a recording");
   }
+  profile_call profiled = profile_enter(cx);
   gk_status status = graph->before_launch ? graph->before_launch(cx) : GK_OK;
-  if (status != GK_OK) return status;
-  count_writes(graph);
-  device *dev = graph->device;
-  dev->backend->enter(dev->queue);
-  status = dev->backend->graph_launch(dev->queue, graph->runnable);
-  dev->backend->leave(dev->queue);
-  return device_status(dev, "capture", status);
+  if (status == GK_OK) status = launch(graph);
+  profile_leave(cx, profiled, "graph", false, graph->device);
+  return status;
 }

@@ -197,6 +197,7 @@ queue *op_enter(op_frame *op) {
   q->owner = op;
   q->path = NULL;
   op->device->backend->enter(q);
+  if (op->cx->profiler) profiler_note_work(op->cx->profiler, op->device);
   return q;
 }
 
@@ -283,5 +284,6 @@ gk_status op_end(op_frame *op) {
     op->host = memory->next;
     free(memory);
   }
+  profile_leave(op->cx, op->profiled, op->name, op->is_backward, op->device);
   return op->status;
 }

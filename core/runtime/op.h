@@ -16,6 +16,7 @@
 #include <inttypes.h>
 
 #include "common/numeric.h"
+#include "runtime/profile.h"
 #include "runtime/tensor.h"
 
 // The frame tracks every tensor that the op touches. It owns the temporaries and the results; a
@@ -44,6 +45,8 @@ typedef struct op_frame {
   const char *device_source;  // the argument that set the device
   bool copies_results;        // some destination is written only at the end
   bool ranks_know;            // in a collective: every rank has been told of the failure
+  bool is_backward;           // the op's backward pass, which a profile lists apart
+  profile_call profiled;
   int count, capacity;
   tracked_tensor inline_tracked[INLINE_TRACKED], *spilled;
   address_index touched, overwritten;
@@ -56,8 +59,10 @@ typedef struct op_frame {
   void (*end_attachment)(struct op_frame *op);
 } op_frame;
 
+// Every frame must reach op_end, and an inner frame before the one around it.
 static inline op_frame op_begin(gk_context *cx, const char *name) {
-  return (op_frame){.cx = cx, .name = name, .capacity = INLINE_TRACKED};
+  return (op_frame){
+      .cx = cx, .name = name, .profiled = profile_enter(cx), .capacity = INLINE_TRACKED};
 }
 
 gk_status op_end(op_frame *op);

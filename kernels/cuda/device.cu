@@ -236,14 +236,32 @@ gk_status timer_start(queue *q, double lead) {
   return cuda_check(q, cudaEventRecord(cuda_of(q)->started, cuda_of(q)->stream));
 }
 
-gk_status timer_stop(queue *q, double *seconds) {
-  cuda_queue *cuda = cuda_of(q);
+gk_status event_record(queue *q, void **event) {
+  if (!*event) {
+    cudaEvent_t created;
+    TRY(cuda_check(q, cudaEventCreate(&created)));
+    *event = created;
+  }
+  return cuda_check(q, cudaEventRecord(static_cast<cudaEvent_t>(*event), cuda_of(q)->stream));
+}
+
+gk_status event_elapsed(queue *q, void *from, void *to, double *seconds) {
+  cudaEvent_t first = static_cast<cudaEvent_t>(from), last = static_cast<cudaEvent_t>(to);
   float milliseconds;
-  TRY(cuda_check(q, cudaEventRecord(cuda->stopped, cuda->stream)));
-  TRY(cuda_check(q, cudaEventSynchronize(cuda->stopped)));
-  TRY(cuda_check(q, cudaEventElapsedTime(&milliseconds, cuda->started, cuda->stopped)));
+  TRY(cuda_check(q, cudaEventSynchronize(last)));
+  TRY(cuda_check(q, cudaEventElapsedTime(&milliseconds, first, last)));
   *seconds = milliseconds * 1e-3;
   return GK_OK;
+}
+
+void event_release(queue *q, void *event) {
+  cudaEventDestroy(static_cast<cudaEvent_t>(event));
+}
+
+gk_status timer_stop(queue *q, double *seconds) {
+  cuda_queue *cuda = cuda_of(q);
+  TRY(cuda_check(q, cudaEventRecord(cuda->stopped, cuda->stream)));
+  return event_elapsed(q, cuda->started, cuda->stopped, seconds);
 }
 
 // ---- Graphs ----
@@ -293,6 +311,9 @@ const backend *cuda_backend(void) {
                                 .sync = sync,
                                 .timer_start = timer_start,
                                 .timer_stop = timer_stop,
+                                .event_record = event_record,
+                                .event_elapsed = event_elapsed,
+                                .event_release = event_release,
                                 .capture_begin = capture_begin,
                                 .capture_end = capture_end,
                                 .graph_launch = graph_launch,

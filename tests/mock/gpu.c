@@ -88,6 +88,25 @@ static gk_status timer_stop(queue *q, double *seconds) {
   return cpu_backend()->timer_stop(q, seconds);
 }
 
+// An event is the time at which it was recorded, since kernels run at once.
+static gk_status event_record(queue *q, void **event) {
+  if (is_recording) return queue_fail(q, GK_ERROR_DEVICE, "mock: an event went into a graph");
+  if (!*event) *event = malloc(sizeof(double));
+  if (!*event) return queue_fail(q, GK_ERROR_MEMORY, "mock: no memory for an event");
+  *(double *)*event = now();
+  return GK_OK;
+}
+
+static gk_status event_elapsed(queue *q, void *from, void *to, double *seconds) {
+  wait_for_stream();
+  *seconds = *(double *)to - *(double *)from;
+  return GK_OK;
+}
+
+static void event_release(queue *q, void *event) {
+  free(event);
+}
+
 static gk_status download(queue *q, const download_args *args) {
   wait_for_stream();
   return cpu_backend()->download(q, args);
@@ -124,6 +143,9 @@ const backend *cuda_backend(void) {
   table.is_idle = is_idle;
   table.sync = sync_stream;
   table.timer_stop = timer_stop;
+  table.event_record = event_record;
+  table.event_elapsed = event_elapsed;
+  table.event_release = event_release;
   table.download = download;
   table.fill = fill;
   table.capture_begin = capture_begin;

@@ -1,4 +1,4 @@
-// Contexts, their devices and memory, timing, and graph capture.
+// Contexts, their devices and memory, timing, profiles, and graph capture.
 #ifndef GK_CONTEXT_H
 #define GK_CONTEXT_H
 
@@ -6,6 +6,7 @@
 
 typedef struct gk_context gk_context;
 typedef struct gk_graph gk_graph;
+typedef struct gk_profile gk_profile;
 
 typedef enum { GK_CPU, GK_CUDA } gk_device_kind;
 
@@ -91,6 +92,42 @@ GK_API gk_status gk_timer_start(gk_context *cx, gk_device device, double lead);
 
 // Waits for the work queued since gk_timer_start, and gives its duration.
 GK_API gk_status gk_timer_stop(gk_context *cx, gk_device device, double *seconds);
+
+// ---- Profiles ----
+
+// All calls of one op, in one pass and on one device. The ops that it calls are part of it, so rows
+// add up. Two more names occur: "graph" is a launch of a graph, and "capture" a whole recording.
+// Later versions may add fields at the end.
+typedef struct {
+  const char *name;  // static
+  bool backward;
+  gk_device device;  // the CPU for an op that needs none, such as a view
+  int64_t calls;
+  double seconds;       // by the device's clock: on a GPU, from its first kernel to its last's end
+  double host_seconds;  // that the caller spent in it
+  size_t allocated;     // the bytes that all calls took on the device, temporaries included
+  size_t peak;          // the most by which one call raised the device's live bytes
+} gk_profile_row;
+
+// Waits for all devices, and then measures every op of the context until gk_profile_end. No op
+// waits for a GPU on that account. Profiles cannot nest, or begin while a graph is recorded.
+GK_API gk_status gk_profile_begin(gk_context *cx);
+
+// Waits for all devices, as gk_sync does, and gives the profile. If `out` is NULL it abandons the
+// profile, and does not wait. Measuring stops even if it fails.
+GK_API gk_status gk_profile_end(gk_context *cx, gk_profile **out);
+GK_API void gk_profile_release(gk_profile *profile);  // NULL is ignored
+
+// The rows count from 0, the slowest first, and live as long as the profile. NULL past the last.
+GK_API const gk_profile_row *gk_profile_get_row(const gk_profile *profile, size_t position);
+
+// The host's time from the beginning to the end, and the most bytes that were live in between.
+GK_API double gk_profile_seconds(const gk_profile *profile);
+GK_API size_t gk_profile_peak(const gk_profile *profile, gk_device device);
+
+// Writes the first million calls as Chrome trace-event JSON, which Perfetto opens. An old file is
+// replaced only once the new one is whole.
+GK_API gk_status gk_profile_save_trace(gk_context *cx, const gk_profile *profile, const char *path);
 
 // ---- Graphs ----
 

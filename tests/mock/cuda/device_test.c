@@ -27,6 +27,10 @@ static struct {
   int waits;
   int strays;  // calls that ran on another GPU than `expected`
   int expected;
+  int events;           // that exist
+  int launches;         // each takes a millisecond of the GPU's time
+  int event_waits;      // calls of cudaEventSynchronize
+  bool refuses_events;  // cudaEventCreate fails
 } mock;
 
 static context *current(void) {
@@ -63,17 +67,41 @@ MOCK(cudaHostAlloc)(void **memory, size_t bytes) { *memory = malloc(bytes); retu
 MOCK(cudaFree)(void *memory) { free(memory); return use_context(); }
 MOCK(cudaFreeHost)(void *memory) { free(memory); return use_context(); }
 MOCK(cudaStreamCreateWithFlags)(cudaStream_t *stream) { return make(stream); }
-MOCK(cudaEventCreate)(cudaEvent_t *event) { return make(event); }
 MOCK(cudaStreamEndCapture)(cudaStream_t stream, cudaGraph_t *graph) { return make(graph); }
 MOCK(cudaGraphInstantiate)(cudaGraphExec_t *graph) { return make(graph); }
 MOCK(cudaStreamBeginCapture)(void) { return use_context(); }
 MOCK(cudaGraphDestroy)(void) { return use_context(); }
 MOCK(cudaGraphExecDestroy)(void) { return use_context(); }
 MOCK(cudaStreamDestroy)(void) { return use_context(); }
-MOCK(cudaEventDestroy)(void) { return use_context(); }
 MOCK(cudaMemsetAsync)(void) { return use_context(); }
-MOCK(cudaLaunchKernelExC)(void) { return use_context(); }
+MOCK(cudaFuncSetAttribute)(void) { return use_context(); }
+MOCK(cudaLaunchKernelExC)(void) { mock.launches++; return use_context(); }
+MOCK(cudaEventSynchronize)(void) { mock.event_waits++; return use_context(); }
 // clang-format on
+
+// An event is the number of launches before it.
+MOCK(cudaEventCreate)(int **event) {
+  if (mock.refuses_events) return cudaErrorMemoryAllocation;
+  *event = malloc(sizeof **event);
+  mock.events++;
+  return use_context();
+}
+
+MOCK(cudaEventRecord)(int *event) {
+  *event = mock.launches;
+  return use_context();
+}
+
+MOCK(cudaEventElapsedTime)(float *milliseconds, const int *from, const int *to) {
+  *milliseconds = (float)(*to - *from);
+  return *to < *from ? cudaErrorInvalidValue : use_context();  // one was reused too early
+}
+
+MOCK(cudaEventDestroy)(int *event) {
+  free(event);
+  mock.events--;
+  return use_context();
+}
 
 MOCK(cudaGetDeviceProperties)(struct cudaDeviceProp *properties) {
   *properties =
@@ -196,12 +224,69 @@ static void only_a_write_from_pinned_memory_waits(void **state) {
   gk_context_release(cx);
 }
 
+// Returns a tensor on GPU 1, with a profile running and nothing launched in it.
+static gk_tensor *begin_profile(gk_context *cx) {
+  gk_tensor *t;
+  mock.expected = 1;
+  unsetenv("GK_MEMORY_CHECK");  // whose checks are launches too
+  OK(gk_empty(cx, GPU(1), GK_F32, SHAPE(64), &t));
+  OK(gk_profile_begin(cx));
+  mock.waits = mock.launches = 0;
+  return t;
+}
+
+static void a_profile_reads_the_gpus_clock_and_no_op_waits(void **state) {
+  enum { FEW = 1000, MANY = 5000 };
+  gk_context *cx = new_context();
+  gk_tensor *t = begin_profile(cx);
+  int events_of_the_device = mock.events;
+  for (int i = 1; i <= MANY; i++) {
+    OK(gk_unary(cx, GK_EXP, t, &(gk_tensor *){t}, NULL));
+    if (i == FEW) assert_int_equal(mock.event_waits, 0);
+  }
+  assert_int_equal(mock.waits, 0);
+  assert_true(mock.launches >= MANY && mock.events < MANY);  // events are reused
+  gk_profile *profile;
+  OK(gk_profile_end(cx, &profile));
+  const gk_profile_row *row = gk_profile_get_row(profile, 0);
+  assert_string_equal(row->name, "exp");
+  assert_int_equal(row->calls, MANY);
+  assert_int_equal(row->device.index, 1);
+  assert_int_equal((int)(row->seconds * 1e3 + 0.5), mock.launches);
+  assert_null(gk_profile_get_row(profile, 1));
+  assert_int_equal(mock.events, events_of_the_device);
+  gk_profile_release(profile);
+  RELEASE(t);
+  gk_context_release(cx);
+  assert_int_equal(mock.strays, 0);
+}
+
+static void a_profile_without_events_fails_at_its_end_and_no_op_does(void **state) {
+  gk_context *cx = new_context();
+  gk_tensor *t = begin_profile(cx);
+  OK(gk_unary(cx, GK_EXP, t, &(gk_tensor *){t}, NULL));
+  mock.refuses_events = true;
+  OK(gk_unary(cx, GK_EXP, t, &(gk_tensor *){t}, NULL));
+  gk_profile *profile;
+  FAILS(gk_profile_end(cx, &profile), GK_ERROR_MEMORY, "profile: CUDA reports: out of memory");
+  assert_null(profile);
+
+  mock.refuses_events = false;
+  OK(gk_profile_begin(cx));  // and this one is still running when the context goes
+  OK(gk_unary(cx, GK_EXP, t, &(gk_tensor *){t}, NULL));
+  RELEASE(t);
+  gk_context_release(cx);
+  assert_int_equal(mock.events, 0);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test_setup(a_process_on_gpu_1_leaves_gpu_0_alone, reset),
       cmocka_unit_test_setup(the_hosts_own_context_is_put_back, reset),
       cmocka_unit_test_setup(the_hosts_context_on_the_same_gpu_is_used, reset),
       cmocka_unit_test_setup(only_a_write_from_pinned_memory_waits, reset),
+      cmocka_unit_test_setup(a_profile_reads_the_gpus_clock_and_no_op_waits, reset),
+      cmocka_unit_test_setup(a_profile_without_events_fails_at_its_end_and_no_op_does, reset),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
