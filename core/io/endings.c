@@ -24,6 +24,7 @@ static const struct {
     [GK_FORMAT_SAFETENSORS] = {"named tensors are saved as safetensors", ".safetensors",
                                " safetensors ckpt "},  // which names a checkpoint in no one format
     [GK_FORMAT_SVG] = {"the picture is SVG", ".svg", " svg xml html htm "},
+    [GK_FORMAT_TRACE] = {"the trace is JSON", ".json", " json "},
 };
 
 bool check_ending(op_frame *op, const char *path, gk_file_format format) {

@@ -406,6 +406,7 @@ static void run_backward(op_frame *op, const gk_saved *saved, const request *r) 
 
 static gk_status backward(gk_context *cx, const gk_saved *saved, request r) {
   op_frame op = op_begin(cx, saved ? saved->op : "backward");
+  op.is_backward = true;
   if (!r.grads) r.grad_count = 0;
   for (int i = 0; i < r.grad_count; i++) r.grads[i].sparse = NULL;
   if (OP_REQUIRE(&op, saved, "the saved state is missing") &&

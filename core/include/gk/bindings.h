@@ -63,7 +63,12 @@ GK_API gk_status gk_layout_coverage(gk_context *cx, const gk_layout *layout, int
 
 // ---- Files ----
 
-typedef enum { GK_FORMAT_NPY, GK_FORMAT_SAFETENSORS, GK_FORMAT_SVG } gk_file_format;
+typedef enum {
+  GK_FORMAT_NPY,
+  GK_FORMAT_SAFETENSORS,
+  GK_FORMAT_SVG,
+  GK_FORMAT_TRACE
+} gk_file_format;
 
 // Fails if the path has the ending of another format. `what` names the call in the message.
 GK_API gk_status gk_check_ending(gk_context *cx, const char *what, const char *path,
