@@ -26,14 +26,17 @@
 ---@field why_no_gpu? string
 
 ---@class gk
----@field version string
+---@field version string such as "0.1.0"
 ---@field time fun(fn: function, options?: gk.TimeOptions): number
+---@field profile fun(fn: function): gk.Profile, ...
+---@field progress fun(total?: integer, options?: gk.ProgressOptions): gk.Progress, nil, nil, gk.Progress
+---@field plot fun(series: gk.PlotValues|gk.PlotSeries|(gk.PlotValues|gk.PlotSeries)[], options?: gk.PlotOptions): gk.Plot
 ---@field capture fun(fn: function): function
 ---@field gradcheck function
----@field op fun(definition: table): gk.Op
+---@field op fun(definition: table): gk.Op an op of your own, from a forward and a backward function
 ---@field dist gk.dist
----@field nn gk.nn
----@field optim gk.optim
+---@field nn gk.nn layers, and the class from which to make your own
+---@field optim gk.optim optimisers
 local gk = {}
 
 ---The default device.
