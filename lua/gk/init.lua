@@ -30,5 +30,8 @@ internal.lazy(gk, {
   nn = "nn/init",
   op = "op",
   optim = "optim",
+  plot = "plot/init",
+  profile = "profile",
+  progress = "progress",
   time = "time",
 })

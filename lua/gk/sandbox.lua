@@ -34,6 +34,7 @@ function sandbox.deny_files()
   refuse(access, package, "package.", "loadlib searchpath")
   refuse(access, gk, "gk.", "inspect load save")
   refuse(access, internal, "", "read_json")
+  refuse(access, internal, "profile.", "save_trace")
   for _, stream in ipairs({ "stdin", "stdout", "stderr" }) do
     rawset(io, stream, nil)
   end

@@ -184,6 +184,9 @@ static void access_can_be_left_out(void **state) {
   }
   RUNS("assert(not debug and not pcall(require, 'debug') and #package.searchers == 1)");
   RUNS("assert(require('gk').nn.Linear(2, 2))");
+  RAISES(run(lua, "gk.profile(os.time):save_trace('a.json')"), GK_ERROR_SCRIPT, "file access");
+  RAISES(run(lua, "gk.plot({1}):save_svg('a.svg')"), GK_ERROR_SCRIPT, "file access");
+  RUNS("for _ in gk.progress(2, {log_every = 0}) do end");
   gk_interpreter_close(lua);
 
   lua = start(*state, (gk_interpreter_options){.no_process = true});

@@ -81,6 +81,9 @@ local function add_lua_names()
   }) do
     add_object(name, object, sources)
   end
+  add_fields("Plot:", getmetatable(gk.plot({})))
+  add_fields("Profile:", getmetatable((gk.profile(os.time))))
+  add_fields("Progress:", getmetatable((gk.progress(0))))
   add_fields("Optimizer:", getmetatable(gk.optim.SGD(gk.nn.Linear(2, 2):parameters())))
 end
 

@@ -5,8 +5,16 @@ local functions = require("misuse.functions")
 local gk = require("gk")
 local samples_of = require("misuse.samples")
 
-local TAKES_A_PATH = { load = true, save = true, inspect = true, save_svg = true }
-local NONDETERMINISTIC = { ["gk.empty"] = true, ["gk.memory"] = true, ["gk.time"] = true }
+local TAKES_A_PATH =
+  { load = true, save = true, inspect = true, save_svg = true, save_trace = true }
+local NONDETERMINISTIC = {
+  ["gk.empty"] = true,
+  ["gk.memory"] = true,
+  ["gk.time"] = true,
+  ["gk.profile"] = true,
+  ["gk.progress"] = true,
+  ["profile.__tostring"] = true,
+}
 local ALL = math.maxinteger
 
 -- The allocator asks twice. If it still has nothing, a binding collects garbage and calls the core

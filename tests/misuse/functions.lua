@@ -44,6 +44,8 @@ walk("sparse", getmetatable(gk.sparse.from_dense(t, layout)))
 walk("groups", getmetatable(gk.groups(t:to("i64"), 2)))
 walk("ctx", getmetatable(select(2, gk.exp.forward(t))))
 walk("info", getmetatable(gk.info("cpu")))
+walk("plot", getmetatable(gk.plot({})))
+walk("profile", getmetatable((gk.profile(os.time))))
 walk("op", getmetatable(gk.op({ forward = print, backward = print })))
 walk("optimizer", getmetatable(gk.optim.SGD({ { value = t, grad = t:clone() } })))
 return list

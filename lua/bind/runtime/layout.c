@@ -1,9 +1,6 @@
 // The layout object: its methods and operators.
 #include "bind/runtime/layout.h"
 
-#include <sys/ioctl.h>
-#include <unistd.h>
-
 static void release_layout(void *object) {
   gk_layout_release(object);
 }
@@ -206,15 +203,6 @@ static int coverage(call *c) {
   return push_integers(c, counts, cells);
 }
 
-// The columns and lines of the terminal that takes the standard output, or nothing.
-static int terminal_size(call *c) {
-  struct winsize size;
-  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_col == 0) return 0;
-  lua_pushinteger(c->L, size.ws_col);
-  lua_pushinteger(c->L, size.ws_row);
-  return 2;
-}
-
 // Upvalues: the internal table, and the name of a function in picture.lua.
 static int call_picture_function(lua_State *L) {
   lua_getfield(L, lua_upvalueindex(1), "load");
@@ -289,7 +277,7 @@ static void open_object(const tables *t) {
 }
 
 void open_layout(const tables *t) {
-  static const binding helpers[] = {{"coverage", coverage}, {"terminal_size", terminal_size}, {0}};
+  static const binding helpers[] = {{"coverage", coverage}, {0}};
   open_object(t);
   add_functions(t->L, t->internal, helpers);
 }

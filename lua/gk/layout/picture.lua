@@ -225,41 +225,13 @@ function picture.svg(layout, options, ...)
   return table.concat(parts) .. "</svg>\n"
 end
 
----@return any ok
----@return string? reason
-local function write_file(path, text)
-  local file, reason = io.open(path, "wb")
-  if not file then
-    return false, reason
-  end
-  local written, write_reason = file:write(text)
-  local closed, close_reason = file:close()
-  return written and closed, write_reason or close_reason
-end
-
 ---Replaces an old file only once the new one is whole.
 ---@param layout gk.Layout
 ---@param path string
 ---@param options? gk.SvgOptions
 function picture.save_svg(layout, path, options, ...)
   check.arity("layout.save_svg", options, ...)
-  local who = "layout.save_svg"
-  if check.string(who, "path", path):find("\0", 1, true) then
-    check.fail(who, "path has a zero byte")
-  end
-  local fits, problem = pcall(internal.check_svg_name, path)
-  if not fits then
-    check.fail(who, "%s", tostring(problem):sub(#who + 3))
-  end
-  local draft = ("%s.%p.tmp"):format(path, layout)
-  local ok, reason = write_file(draft, picture.svg(layout, options))
-  if ok then
-    ok, reason = os.rename(draft, path)
-  end
-  if not ok then
-    os.remove(draft)
-    check.fail(who, "cannot write %s: %s", path, (tostring(reason):gsub("^.*: ", "")))
-  end
+  internal.load("svg_file")("layout.save_svg", path, picture.svg(layout, options))
 end
 
 return picture
