@@ -1,9 +1,10 @@
--- How tensors and gk.info() print.
+-- How tensors, sparse tensors and gk.info() print.
 local gk, internal = ...
 
 local MOST_SHOWN = 200 -- elements; a larger tensor shows only the ends of its long axes
+local MOST_SHOWN_OF_SPARSE = 256 -- so that a pattern of 16 by 16 is seen whole
 local LINE_WIDTH = 100
-local GAP = "..."
+local GAP, ABSENT = "...", "."
 
 local text = {}
 
@@ -50,7 +51,7 @@ local function flatten(rows, into)
   for _, row in ipairs(rows) do
     if type(row) == "table" then
       flatten(row, into)
-    elseif row ~= GAP then
+    elseif row ~= GAP and row ~= ABSENT then
       into[#into + 1] = row
     end
   end
@@ -79,7 +80,7 @@ end
 local function cell_writer(values)
   local format = math.type(values[1] or 0) == "float" and float_format(values) or "%s"
   local function write(value)
-    return value ~= value and "nan" or format:format(value)
+    return value == ABSENT and ABSENT or value ~= value and "nan" or format:format(value)
   end
   local width = 0
   for _, value in ipairs(values) do
@@ -149,6 +150,92 @@ function text.tensor(t)
   end
   return head .. gk.scope(values_of, t)
 end
+
+-- ---- Sparse tensors ----
+
+---The position of a block among the packed ones, which are in the order of their coordinates.
+---@param coordinates gk.Tensor [count, 3] on the CPU, as layout:indices gives them
+---@param wanted integer[] batch entry, block row and block column, from 0
+---@return integer
+local function find_block(coordinates, wanted)
+  local first, last = 1, #coordinates
+  while first < last do
+    local middle, axis = math.floor((first + last) / 2), 1
+    local found = coordinates[middle]:totable()
+    while axis < 3 and found[axis] == wanted[axis] do
+      axis = axis + 1
+    end
+    if found[axis] < wanted[axis] then
+      first = middle + 1
+    else
+      last = middle
+    end
+  end
+  return first
+end
+
+---An array of item(position) for an axis, with GAP in the middle of a long one.
+local function along(size, edge, item)
+  local items, position = {}, 1
+  while position <= size do
+    if position == edge + 1 and size > 2 * edge then
+      items[#items + 1], position = GAP, size - edge + 1
+    end
+    items[#items + 1], position = item(position), position + 1
+  end
+  return items
+end
+
+---It never makes the dense tensor, which may not fit the memory.
+---@param s gk.Sparse
+---@return string
+local function sparse_values(s)
+  local layout, blocks, batch, rows, cols = s:layout(), s:blocks(), table.unpack(s:shape())
+  local side, coordinates = layout:block(), layout:indices({ device = "cpu" })
+  local function element(entry, row, col)
+    if not layout:has(row, col, entry) then
+      return ABSENT
+    end
+    local place = { entry - 1, math.floor((row - 1) / side), math.floor((col - 1) / side) }
+    return blocks[find_block(coordinates, place)][(row - 1) % side + 1][(col - 1) % side + 1]:item()
+  end
+  local is_small = 1.0 * batch * rows * cols <= MOST_SHOWN_OF_SPARSE
+  local edge = is_small and math.huge or batch == 1 and 4 or 2
+  local shown = along(batch, edge, function(entry)
+    return along(rows, edge, function(row)
+      return along(cols, edge, function(col)
+        return element(entry, row, col)
+      end)
+    end)
+  end)
+  return "\n" .. render(shown, 1, 3, cell_writer(flatten(shown, {})))
+end
+
+---@param s gk.Sparse
+---@return string
+function text.sparse(s)
+  local alive, shape = pcall(s.shape, s)
+  if not alive then
+    return "sparse (freed)"
+  end
+  local count = s:layout():count()
+  local head = ("sparse %s [%s] on %s, %d block%s of %d"):format(
+    s:dtype(),
+    table.concat(shape, ", "),
+    s:device(),
+    count,
+    count == 1 and "" or "s",
+    s:layout():block()
+  )
+  if math.min(table.unpack(shape)) == 0 then
+    return head
+  elseif internal.is_recording() then
+    return head .. " (no values while a graph is recorded)"
+  end
+  return head .. gk.scope(sparse_values, s)
+end
+
+-- ---- gk.info ----
 
 ---@param info table
 ---@return string

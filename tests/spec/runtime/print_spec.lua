@@ -57,3 +57,32 @@ support.on_each_device("printing a tensor", function(device)
     assert.equal(4 * 4 * 4, select(2, body(huge):gsub("1", "")))
   end)
 end)
+
+support.on_each_device("printing a sparse tensor", function(device)
+  it("puts each value in its place, and tells an absent element from 0", function()
+    local layout = gk.layout.window({ rows = 3, block = 2, left = 1, right = 0 })
+    local s = gk.sparse.from_dense(gk.tensor({ { 1, 9, 9 }, { 0, -20, 9 }, { 9, 4, 5 } }), layout)
+    local head = "sparse f32 [1, 3, 3] on " .. device .. ", 3 blocks of 2\n"
+    assert.equal(head .. "{{{  1,   .,   .},\n  {  0, -20,   .},\n  {  .,   4,   5}}}", tostring(s))
+  end)
+
+  it("agrees with the dense tensor on random layouts", function()
+    math.randomseed(16)
+    for seed = 1, 30 do
+      local shape = { math.random(3), math.random(9), math.random(9) }
+      local size = { batch = shape[1], rows = shape[2], cols = shape[3], block = 1 << seed % 3 }
+      size.density, size.seed = math.random(0, 4) / 4, seed
+      local x = counting(shape[1] * shape[2] * shape[3]):reshape(shape)
+      local s = gk.sparse.from_dense(x, gk.layout.random(size))
+      local shown = load("return " .. body(s):gsub("%.", "-1"))()
+      assert.same(s:to_dense({ fill = -1 }):totable(), shown)
+    end
+  end)
+
+  it("shows the corners of one whose dense form would not fit", function()
+    local layout = gk.layout.window({ rows = 2 ^ 19, block = 8, left = 0, right = 0 })
+    local s = gk.sparse.new(gk.ones({ 1, 1, 1 }):expand({ layout:count(), 8, 8 }), layout)
+    assert.matches("^{{{1, %., %., %., %.%.%., %., %., %., %.},\n.*\n  %.%.%.,\n.*, 1}}}$", body(s))
+    assert.equal(8, select(2, body(s):gsub("1", "")))
+  end)
+end)
