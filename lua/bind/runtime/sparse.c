@@ -1,8 +1,6 @@
 // The sparse tensor object, and the ops of gk.sparse that convert and rearrange.
 #include "bind/runtime/sparse.h"
 
-#include <string.h>
-
 #include "bind/runtime/tensor.h"
 
 static void release_sparse(void *object) {
@@ -99,26 +97,6 @@ static int to(call *c) {
   return 1;
 }
 
-// A line about the whole, and below it the blocks as a tensor prints them.
-static int text(call *c) {
-  const handle *h = to_handle(c->L, 1, &SPARSE_HANDLE);
-  if (!h || h->freed || !h->object) {
-    lua_pushliteral(c->L, "sparse (freed)");
-    return 1;
-  }
-  const gk_tensor *packed = gk_sparse_blocks(h->object);
-  gk_layout_shape s = gk_layout_get_shape(gk_sparse_layout(h->object));
-  lua_Integer count = gk_layout_count(gk_sparse_layout(h->object));
-  blocks(c);
-  const char *values = strchr(luaL_tolstring(c->L, -1, NULL), '\n');
-  lua_pushfstring(c->L, "sparse %s [%I, %I, %I] on %s, %I block%s of %I%s",
-                  gk_dtype_name(gk_tensor_dtype(packed)), (lua_Integer)s.batch, (lua_Integer)s.rows,
-                  (lua_Integer)s.cols, gk_device_name(gk_tensor_device(packed)), count,
-                  count == 1 ? "" : "s", (lua_Integer)s.block, values ? values : "");
-  discard_handle(c, -3);
-  return 1;
-}
-
 // ---- Conversions ----
 
 enum { NEW, FROM_DENSE };
@@ -212,7 +190,6 @@ static const binding METHODS[] = {
 };
 
 void open_sparse(const tables *t) {
-  static const binding printer = {"sparse", text};
   lua_newtable(t->L);
   lua_setfield(t->L, t->module, "sparse");
   add_sparse_ops(t, CONSTRUCTORS);
@@ -220,6 +197,7 @@ void open_sparse(const tables *t) {
   add_sparse_methods(t, METHODS);
   add_sparse_methods(t, OPS);
   push_handle_metatable(t->L, &SPARSE_HANDLE);
-  set_binding(t->L, -1, "__tostring", &printer);
+  push_text_function(t, "sparse");
+  lua_setfield(t->L, -2, "__tostring");
   lua_pop(t->L, 1);
 }
