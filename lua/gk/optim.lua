@@ -174,6 +174,7 @@ function Optimizer:step(...)
   end
 end
 
+---Sets the gradients of its parameters to 0.
 function Optimizer:zero_grad(...)
   check.arity("zero_grad", self, ...)
   internal.zero_grad(optimizer("zero_grad", "self", self).slots)
@@ -358,6 +359,7 @@ end
 ---@class gk.optim
 local optim = {}
 
+---Adam with decoupled weight decay.
 ---@param parameters gk.Parameter[]
 ---@param options gk.OptimizerOptions?
 ---@return gk.Optimizer
@@ -368,6 +370,7 @@ function optim.AdamW(parameters, options, ...)
   return new("AdamW", parameters, settings, options)
 end
 
+---Stochastic gradient descent, with optional momentum.
 ---@param parameters gk.Parameter[]
 ---@param options gk.OptimizerOptions?
 ---@return gk.Optimizer

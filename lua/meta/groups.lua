@@ -8,7 +8,7 @@ local gk = {}
 ---@field sizes gk.Tensor rows per group
 ---@field order gk.Tensor each grouped row's source row
 ---@field ids gk.Tensor each grouped row's id
----@field free fun(self: gk.Groups)
+---@field free fun(self: gk.Groups) lets go of its tensors now
 
 ---@class gk.RouteOptions
 ---@field top_k integer

@@ -21,13 +21,13 @@
 ---@operator shr(gk.SparseOperand): gk.Sparse
 ---@operator unm: gk.Sparse
 ---@operator bnot: gk.Sparse
----@field layout fun(self: gk.Sparse): gk.Layout
+---@field layout fun(self: gk.Sparse): gk.Layout which elements are present
 ---@field blocks fun(self: gk.Sparse): gk.Tensor [count, block, block], read-only
 ---@field shape fun(self: gk.Sparse): integer[] batch, rows, cols
----@field dtype fun(self: gk.Sparse): gk.Dtype
----@field device fun(self: gk.Sparse): string
----@field to fun(self: gk.Sparse, destination: string|table, other?: string): gk.Sparse
----@field free fun(self: gk.Sparse)
+---@field dtype fun(self: gk.Sparse): gk.Dtype the elements' type
+---@field device fun(self: gk.Sparse): string the device's name
+---@field to fun(self: gk.Sparse, destination: string|table, other?: string): gk.Sparse on this device or in this dtype
+---@field free fun(self: gk.Sparse) lets go of the blocks now
 ---@field to_dense fun(s: gk.Sparse, options?: { fill?: number|boolean }): gk.Tensor
 ---@field adapt fun(s: gk.Sparse, layout: gk.Layout): gk.Sparse
 ---@field split fun(s: gk.Sparse, parts: integer): gk.Sparse
@@ -124,6 +124,7 @@
 ---@overload fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
 ---@field forward fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse, gk.Ctx
 
+---Block-sparse tensors, and their ops.
 ---@class gk.sparse
 ---@field new gk.SparseNewOp a copy of packed blocks
 ---@field from_dense gk.SparseFromDenseOp x on the layout
@@ -135,7 +136,7 @@
 ---@field repeat_interleave gk.SparseInterleaveOp each batch entry several times in a row
 ---@field cast gk.SparseCastOp
 ---@field where gk.SparseWhereOp
----@field transpose gk.SparseUnaryOp
+---@field transpose gk.SparseUnaryOp rows and columns swapped
 ---@field neg gk.SparseUnaryOp
 ---@field abs gk.SparseUnaryOp
 ---@field exp gk.SparseUnaryOp

@@ -134,14 +134,17 @@ end
 
 -- ---- What a subclass defines ----
 
+---Sets up a new layer. Calling its class calls this.
 function Module:init(...)
   check.arity("init", self, ...)
 end
 
+---The result, and a ctx for backward.
 function Module:forward(...) -- luacheck: no unused args
   check.fail(module("forward", "self", self).name, "the class defines no forward")
 end
 
+---Adds to the parameters' gradients, and gives the input's.
 function Module:backward(...) -- luacheck: no unused args
   check.fail(module("backward", "self", self).name, "the class defines no backward")
 end
@@ -214,6 +217,7 @@ function Module:parameters(...)
   return list
 end
 
+---Sets the gradients of all parameters to 0.
 function Module:zero_grad(...)
   check.arity("zero_grad", self, ...)
   guards.layer(module("zero_grad", "self", self))
