@@ -87,7 +87,7 @@ end
 
 function TAGS.field(block, rest)
   local key, optional, tail = rest:match("^([%w_]+)(%??) (.*)")
-  if key and key ~= "private" then
+  if key and key ~= "private" and key ~= "package" then
     local field = member(block.class.name .. "." .. key)
     local kind, note = split_type(tail)
     field.type = kind ~= field.name and kind or nil -- a module's class has the name of its field
@@ -154,7 +154,7 @@ end
 ---@return string?
 local function defined_name(line, file)
   if line:find("^return function%(") then
-    return if_public((file.name:gsub("/", ".")))
+    return if_public((file.name:gsub("/init$", ""):gsub("/", ".")))
   end
   local variable, key = line:gsub("^function ", ""):match("^([%w_]+)[.:](%a[%w_]*) ?[(=]")
   if variable and file.classes[variable] then

@@ -1,99 +1,117 @@
--- Tab completion of variables, fields and methods. It indexes values, and runs none of the text.
+-- Tab completion of variables, fields and methods and, inside a string, of the names of files.
 local cli = ...
-local gk = require("gk")
+local names = cli.load("names")
 
-local MAX_CHAIN = 16 -- of __index tables, which may form a loop
+local MOST_LISTED = 200
 
-local function index(value, key)
-  return value[key]
+local function is_continuation(byte)
+  return byte and byte >= 0x80 and byte < 0xC0
 end
 
-local function field(value, key)
-  local found, result = pcall(index, value, key)
-  if found then
-    return result
-  end
-end
-
----The value of a path such as `model.blocks[1].up`, or nil.
----@param path string
----@param value table the variables
----@return any
-local function follow(path, value)
-  for bracket, word in path:gmatch("(%[?)([%w_]+)") do
-    value = field(value, bracket == "" and word or tonumber(word))
-  end
-  return value
-end
-
----The keys that a value may have, as a set.
----@param value any
----@return table<any, boolean>
-local function possible_keys(value)
-  local keys, holder = {}, value
-  for _ = 1, MAX_CHAIN do
-    for key in next, type(holder) == "table" and holder or {} do
-      keys[key] = true
-    end
-    holder = rawget(debug.getmetatable(holder) or {}, "__index")
-  end
-  -- A layer finds its parameters and its class's methods by a function.
-  if type(value) == "table" and rawget(value, "_order") then
-    keys = possible_keys(debug.getmetatable(value))
-    for key in pairs(value) do
-      keys[key] = true
-    end
-  end
-  -- These find their fields by a function, so every annotated name is tried.
-  if gk.type(value) or rawequal(value, gk) or rawequal(value, rawget(gk, "nn")) then
-    for name in pairs(cli.load("annotations")) do
-      keys[name:match("[^.]*$")] = true
-    end
-  end
-  return keys
-end
-
----@param value any
+---What all the choices have after the prefix. It ends between two characters.
+---@param choices string[]
 ---@param prefix string
----@param methods_only boolean
----@return string[] sorted
-local function matches(value, prefix, methods_only)
-  local names = {}
-  for key in pairs(possible_keys(value)) do
-    local is_name = type(key) == "string" and key:find(prefix == "" and "^%a[%w_]*$" or "^[%w_]+$")
-    if is_name and key:sub(1, #prefix) == prefix then
-      local member = field(value, key)
-      if type(member) == "function" or member ~= nil and not methods_only then
-        names[#names + 1] = key
+---@return string
+local function common_rest(choices, prefix)
+  local first = choices[1] or ""
+  local length = #first
+  for _, choice in ipairs(choices) do
+    while
+      choice:sub(1, length) ~= first:sub(1, length) or is_continuation(first:byte(length + 1))
+    do
+      length = length - 1
+    end
+  end
+  return first:sub(#prefix + 1, length)
+end
+
+---@param choices string[] sorted
+---@return string
+local function listing(choices)
+  local more = #choices > MOST_LISTED and ("\nand %d more"):format(#choices - MOST_LISTED) or ""
+  return cli.load("columns")(table.move(choices, 1, math.min(#choices, MOST_LISTED), 1, {})) .. more
+end
+
+-- ---- Files ----
+
+---The quoted string in which some code ends, if it does.
+---@param code string
+---@return string? quote
+---@return string? typed the string so far, with its escapes
+local function open_string(code)
+  local at = 1
+  while true do
+    local start, mark = code:match("()([\"'%[%-])", at)
+    if not start then
+      return nil
+    end
+    local level = code:match("^%[(=*)%[", start) or code:match("^%-%-%[(=*)%[", start)
+    if level or code:find("^%-%-", start) then
+      at = select(2, code:find(level and "]" .. level .. "]" or "\n", start, true)) or #code
+    elseif mark == "[" or mark == "-" then
+      at = start
+    else
+      at = start + 1
+      while at <= #code and code:sub(at, at) ~= mark do
+        at = at + (code:sub(at, at) == "\\" and 2 or 1)
+      end
+      if at > #code then
+        return mark, code:sub(start + 1)
       end
     end
+    at = at + 1
   end
-  table.sort(names)
-  return names
 end
 
-local function common_prefix(first, last)
-  local length = 0
-  while length < #first and first:byte(length + 1) == last:byte(length + 1) do
-    length = length + 1
+local function as_digits(bytes)
+  return (bytes:gsub(".", function(byte)
+    return ("\\%03d"):format(byte:byte())
+  end))
+end
+
+---A file's name as it is written inside a string. No byte of it can steer the terminal.
+local function escaped(name, quote)
+  name = name:gsub("[\\" .. quote .. "]", "\\%0"):gsub("[\0-\31\127]", as_digits)
+  return (name:gsub(utf8.len(name) and "\xC2[\x80-\x9F]" or "[\128-\255]", as_digits))
+end
+
+local function complete_path(quote, typed)
+  local literal = load("return " .. quote .. typed .. quote, "=path", "t", {})
+  if not literal then -- it ends inside an escape
+    return ""
   end
-  return first:sub(1, length)
+  local folder, prefix = literal():match("^(.-)([^/]*)$")
+  local choices = {}
+  for _, name in ipairs(cli.list_folder(folder == "" and "." or folder)) do
+    local is_hidden = prefix == "" and name:find("^%.")
+    choices[#choices + 1] = not is_hidden and name:sub(1, #prefix) == prefix and name or nil
+  end
+  table.sort(choices)
+  local insertion = escaped(common_rest(choices, prefix), quote)
+  if #choices == 1 then
+    return choices[1]:find("/$") and insertion or insertion .. quote
+  end
+  for i, name in ipairs(choices) do
+    choices[i] = escaped(name, quote)
+  end
+  return insertion, insertion == "" and #choices > 1 and listing(choices) or nil
 end
 
 ---@param text string what lies before the cursor
+---@param after? string what follows it
 ---@return string insertion
 ---@return string? choices to print, if there are several and nothing to insert
-return function(text)
-  if text == "" or text:find("%s$") then
+return function(text, after)
+  local quote, typed = open_string(text)
+  if quote then
+    local insertion, choices = complete_path(quote, typed)
+    local is_closed = (after or ""):sub(1, 1) == quote
+    return is_closed and insertion:gsub(quote .. "$", "") or insertion, choices
+  elseif text == "" or text:find("%s$") then
     return "\t"
   end
-  local expression = text:reverse():match("^[%w_.:%[%]]*"):reverse():gsub(".*%.%.", "")
-  local head, prefix = expression:gsub(".*%[([^%]]*)$", "%1"):match("^(.-)([%w_]*)$")
-  if head ~= "" and not head:find("^[%a_][^:]*[.:]$") then
-    return ""
-  end
-  local value = follow(head, cli.load("locals").visible())
-  local names = matches(value, prefix, head:sub(-1) == ":")
-  local insertion = common_prefix(names[1] or "", names[#names]):sub(#prefix + 1)
-  return insertion, insertion == "" and #names > 1 and cli.load("columns")(names) or nil
+  local head, prefix = names.last_path(text)
+  local choices = head and names.of(names.follow(head), prefix, head:sub(-1) == ":") or {}
+  local insertion = common_rest(choices, prefix)
+  return insertion, insertion == "" and #choices > 1 and listing(choices) or nil
 end

@@ -42,7 +42,8 @@ static int insert_completion(lua_State *L) {
   EditLine *line = lua_touserdata(L, 1);
   const LineInfo *text = el_line(line);
   lua_pushlstring(L, text->buffer, (size_t)(text->cursor - text->buffer));
-  lua_call(L, 1, 2);
+  lua_pushlstring(L, text->cursor, (size_t)(text->lastchar - text->cursor));
+  lua_call(L, 2, 2);
   el_insertstr(line, luaL_checkstring(L, -2));
   if (lua_isstring(L, -1)) {
     printf("\n%s\n", lua_tostring(L, -1));

@@ -1,21 +1,24 @@
 -- help(value): a page made from the annotations.
 local cli = ...
 local gk = require("gk")
-local columns, lookup = cli.load("columns"), cli.load("lookup")
+local lookup = cli.load("lookup")
 
 ---@type table<string, gk.cli.Topic>
 local topics = cli.load("annotations")
 
-local WIDTH = 80
+local WIDTH, LIST_WIDTH = 80, 100
+
+local MIRRORS = { ["gk.Tensor"] = "gk", ["gk.Sparse"] = "gk.sparse", ["gk.sparse"] = "gk" }
 
 local INTRODUCTION = [[
 help(gk.gmm)    a function or op: its signature, shapes, options and an example
-help(gk)        what a module has; also gk.sparse, gk.layout, gk.nn, gk.optim, gk.dist
+help(gk)        a line on each name; also gk.sparse, gk.layout, gk.nn, gk.optim, gk.dist
 help(x)         the methods of a tensor, layout or layer; help(x.reshape) for one
 help("Dtype")   a type, or anything above, by name
 
 An expression is printed and kept in _. Locals last. Tab completes, Up recalls,
-Ctrl-R searches, Ctrl-C stops a loop or drops the entry, and Ctrl-D leaves.]]
+Ctrl-R searches, Ctrl-C stops a loop or drops the entry, and exit leaves, as
+Ctrl-D does. Inside a string, Tab completes the name of a file.]]
 
 ---A topic's members, then those that it inherits.
 ---@param topic gk.cli.Topic?
@@ -69,6 +72,38 @@ local function signature(name, call_type)
   return ("%s(%s)%s"):format(name, params, results)
 end
 
+---A topic's own text or else that of the function which it mirrors: a sparse tensor's method is an
+---op of gk.sparse, and that does what gk's does.
+---@param topic gk.cli.Topic
+---@return string[]
+local function text_of(topic)
+  local owner = topic.owner and topic.owner.name or ""
+  local model = topics[topic.type and topic.type:match("^[%w_.]+")]
+  if #topic.text > 0 then
+    return topic.text
+  elseif model and model.key == topic.key and model ~= topic then -- a layer in gk.nn
+    return model.text
+  end
+  local parent = MIRRORS[owner] or topic.owner and topic.owner.parent
+  local mirrored = parent and topics[parent .. "." .. topic.key]
+  return mirrored and text_of(mirrored) or {}
+end
+
+---The first sentence of a topic's text, cut to a width.
+---@param topic gk.cli.Topic
+---@param width integer
+---@return string
+local function summary(topic, width)
+  local text = table.concat(text_of(topic), " "):gsub("%s+", " "):gsub(" ?```.*", "") .. " "
+  text = text:match("^(.-[^.])%. ") or text:sub(1, -2)
+  text = text:gsub("^%u%l*%f[%A]", string.lower) -- a word, but not a name such as GroupNorm
+  if #text <= width then
+    return text
+  end
+  return text:sub(1, width + 2):match("^(.*); ")
+    or text:sub(1, width - 3):gsub(",? %S*$", "") .. "..."
+end
+
 -- ---- The sections of a page. Each gives its lines. ----
 
 local function heading(topic)
@@ -83,7 +118,7 @@ end
 
 local function description(topic)
   local lines, indent = {}, ""
-  for _, line in ipairs(topic.text) do
+  for _, line in ipairs(text_of(topic)) do
     if line:find("^```") then
       indent = indent == "" and "  " or ""
       lines[#lines + 1] = indent ~= "" and "\nExample:" or nil
@@ -141,12 +176,20 @@ local function contents(topic)
   if topic.name:find("Options$") then
     return field_lines(topic)
   end
-  local names = {}
-  for i, member in ipairs(members_of(topic)) do
-    names[i] = member.key
+  local members, width = members_of(topic), 0
+  table.sort(members, function(a, b)
+    return a.key < b.key
+  end)
+  for _, member in ipairs(members) do
+    width = math.max(width, #member.key + 2)
   end
-  table.sort(names)
-  return #names > 0 and { "Has:", "  " .. columns(names):gsub("\n", "\n  ") } or {}
+  local lines = { members[1] and "Has:" }
+  for _, member in ipairs(members) do
+    local line = summary(member, LIST_WIDTH - 2 - width)
+    local padding = line == "" and "" or (" "):rep(width - #member.key)
+    lines[#lines + 1] = "  " .. member.key .. padding .. line
+  end
+  return lines
 end
 
 ---@param topic gk.cli.Topic
@@ -171,5 +214,10 @@ return function(...)
   else
     local what = type(value) == "string" and ("%q"):format(value) or "this " .. type(value)
     print(("There is no help for %s. help(gk) lists what gk has."):format(what))
+    local path = type(value) == "string" and value:gsub("^gk%.", "")
+    local advice = path and cli.load("suggest").for_path("gk." .. path)
+    if advice then
+      print(advice)
+    end
   end
 end

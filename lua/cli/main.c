@@ -107,9 +107,9 @@ static void open_libraries(lua_State *L, const command_line *line) {
   lua_pushcclosure(L, checked_exit, 1);
   lua_setfield(L, -2, "exit");
   lua_pop(L, 2);
-  open_parts(L);
   push_part(L, "help");
   lua_setglobal(L, "help");
+  open_parts(L);
 }
 
 // As in stock Lua: arg[0] is the script or, if there is none, the program.

@@ -1,9 +1,12 @@
 // Loads the Lua parts, and gives them the table `cli` as their `...`.
 #include "parts.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <lauxlib.h>
+#include <stdbool.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "bind/runtime/sources.h"
@@ -60,6 +63,36 @@ static int create_private(lua_State *L) {
   return 0;
 }
 
+// Argument: the open folder, as a light userdata.
+static int push_entries(lua_State *L) {
+  DIR *folder = lua_touserdata(L, 1);
+  lua_newtable(L);
+  lua_Integer count = 0;
+  for (const struct dirent *entry = readdir(folder); entry; entry = readdir(folder)) {
+    const char *name = entry->d_name;
+    if (strcmp(name, ".") == 0 || strcmp(name, "..") == 0) continue;
+    struct stat status;
+    bool is_folder = fstatat(dirfd(folder), name, &status, 0) == 0 && S_ISDIR(status.st_mode);
+    lua_pushfstring(L, "%s%s", name, is_folder ? "/" : "");
+    lua_rawseti(L, -2, ++count);
+  }
+  return 1;
+}
+
+// cli.list_folder(path) gives the names in a folder, those of folders with a "/" at the end. One
+// that cannot be read has none.
+static int list_folder(lua_State *L) {
+  const char *path = luaL_checkstring(L, 1);
+  lua_newtable(L);
+  DIR *folder = opendir(path);
+  if (!folder) return 1;
+  lua_pushcfunction(L, push_entries);
+  lua_pushlightuserdata(L, folder);
+  int status = lua_pcall(L, 1, 1, 0);
+  closedir(folder);
+  return status == LUA_OK ? 1 : lua_error(L);
+}
+
 static void push_copy_of_globals(lua_State *L) {
   lua_newtable(L);
   lua_pushglobaltable(L);
@@ -72,11 +105,10 @@ static void push_copy_of_globals(lua_State *L) {
 }
 
 void open_parts(lua_State *L) {
-  static const luaL_Reg functions[] = {{"sources", list_sources},
-                                       {"attempt", attempt},
-                                       {"create_private", create_private},
-                                       {"open_editor", open_editor},
-                                       {0}};
+  static const luaL_Reg functions[] = {
+      {"sources", list_sources},          {"attempt", attempt},
+      {"create_private", create_private}, {"list_folder", list_folder},
+      {"open_editor", open_editor},       {0}};
   lua_newtable(L);
   luaL_setfuncs(L, functions, 0);
   push_copy_of_globals(L);

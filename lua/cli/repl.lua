@@ -39,14 +39,72 @@ local function print_results(...)
   end
 end
 
+---Gives advice on the standard error, if there is any. Looking for it can run the user's __index,
+---whose errors are of no interest here.
+---@param kind "for_path"|"for_error"
+local function advise(kind, ...)
+  local succeeded, advice = pcall(function(...)
+    return cli.load("suggest")[kind](...)
+  end, ...)
+  if succeeded and advice then
+    report(advice)
+  end
+end
+
+local PATH = "[%a_][%w_.:%[%]]*"
+local HELP = rawget(_ENV, "help") -- the program's own, since this file has a copy of the globals
+
+---The Lua for a bare `help`, and for `help NAME`, unless the user has given that name another use.
+---@param source string
+---@return string source
+local function expanded(source)
+  local word, rest = source:match("^%s*(%a+)%f[^%w_]%s*(.-)[%s;]*$")
+  if word == "help" and rawequal(locals.visible().help, HELP) then
+    local is_topic = rest:find("^" .. PATH .. "$")
+    return rest == "" and "help()" or is_topic and ("help(%q)"):format(rest) or source
+  end
+  return source
+end
+
+---The status with which an entry asks to leave, as `exit`, `quit`, `exit()` and `exit(3)` do.
+---@param source string
+---@return integer?
+local function exit_status(source)
+  local word, rest = source:match("^%s*(%a+)%s*(.-)[%s;]*$")
+  if (word == "exit" or word == "quit") and locals.visible()[word] == nil then
+    local digits = rest == "" and "" or rest:match("^%(%s*(%d?%d?%d?)%s*%)$")
+    return digits and (math.tointeger(tonumber(digits)) or 0)
+  end
+end
+
+local function after_results(source, ...)
+  print_results(...)
+  local path = source:match("^%s*(" .. PATH .. ")%s*$")
+  if path and ... == nil then
+    advise("for_path", path)
+  end
+  -- help has been given nil, and so cannot know which name was meant.
+  local topic = source:match("^%s*help%s*%(%s*(" .. PATH .. ")%s*%)%s*$")
+  if topic then
+    advise("for_path", topic)
+  end
+end
+
 ---@param text string
+---@return boolean? leaves whether the user has asked to
 local function evaluate(text)
   for _, source in ipairs(entries.split(text)) do
-    local code, problem = entries.code(source)
+    local status = exit_status(source)
+    if status == 0 then
+      return true
+    elseif status then
+      os.exit(status, true)
+    end
+    local code, problem = entries.code(expanded(source))
     if not code then
       error(problem, 0)
     end
-    print_results(locals.compile(code)())
+    after_results(source, locals.compile(code)())
     gk.sync() -- so that a kernel's fault is reported by the entry that caused it
   end
 end
@@ -66,8 +124,8 @@ function plain.read(_, prompt)
   return line
 end
 
-local function complete(text)
-  return cli.load("complete")(text)
+local function complete(text, after)
+  return cli.load("complete")(text, after)
 end
 
 ---Reads lines until they make a whole entry.
@@ -86,7 +144,7 @@ local function read_entry(editor)
     end
     text = text and text .. "\n" .. line or line:gsub("^\u{FEFF}", ""):gsub("^#![^\n]*", "")
     local parts = entries.split(text)
-  until not entries.is_unfinished(parts[#parts])
+  until not entries.is_unfinished(expanded(parts[#parts]))
   return text
 end
 
@@ -94,15 +152,18 @@ return function()
   local editor = cli.open_editor(history.SIZE)
   local remember = editor and history.open(editor)
   if editor then
-    print(("gk %s (%s). Try help(), or Tab. Ctrl-D leaves."):format(gk.version, _VERSION))
+    print(("gk %s (%s). Try help, or Tab. exit or Ctrl-D leaves."):format(gk.version, _VERSION))
   end
   for text in read_entry, editor or plain do
     if remember then
       remember(text)
     end
-    local succeeded, failure = cli.attempt(evaluate, text)
+    local succeeded, outcome = cli.attempt(evaluate, text)
     if not succeeded then
-      report(trimmed(failure))
+      report(trimmed(outcome))
+      cli.attempt(advise, "for_error", outcome, text)
+    elseif outcome then
+      return
     end
   end
 end

@@ -77,6 +77,7 @@ static void launch(session *s, const char *first, const char *second) {
     ioctl(other_end, TIOCSCTTY, 0);
     for (int stream = 0; stream < 3; stream++) dup2(other_end, stream);
     setenv("HOME", s->folder, 1);
+    if (chdir(s->folder) != 0) _exit(127);
     execl(GK_PROGRAM, "gk", "-E", "--device=cpu", first, second, NULL);
     _exit(127);
   }
@@ -88,9 +89,9 @@ static void start(session *s) {
   assert_has(await(s, EDITING), "Ctrl-D leaves");
 }
 
-// Presses Ctrl-D, and returns the exit status. The terminal must be left as it was found.
-static int leave(session *s) {
-  press(s, CTRL_D);
+// Presses keys that leave, and returns the exit status. The terminal must be left as it was found.
+static int leave_by(session *s, const char *keys) {
+  press(s, keys);
   await(s, EDITED);
   int status = 0;
   assert_int_equal(waitpid(s->child, &status, 0), s->child);
@@ -100,6 +101,10 @@ static int leave(session *s) {
   assert_true((modes.c_lflag & ECHO) && (modes.c_lflag & ICANON) && modes.c_cc[VINTR] == 3);
   close(s->terminal);
   return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+}
+
+static int leave(session *s) {
+  return leave_by(s, CTRL_D);
 }
 
 static int make_session(void **state) {
@@ -176,6 +181,41 @@ static void completes(void **state) {
   assert_int_equal(leave(s), 0);
 }
 
+static void completes_paths(void **state) {
+  session *s = *state;
+  start(s);
+  ANSWERS("assert(os.execute('mkdir data')) names = {'a b.npy', 'é', 'è', \"it's\\27\", '.x'}\r",
+          "");
+  ANSWERS("for _, name in ipairs(names) do io.open('data/' .. name, 'w'):close() end\r", "");
+  ANSWERS("'da\ta \t\r", "data/a b.npy\n");
+  ANSWERS("#\"'\" .. \"data/.\t\r", "1data/.x\n");
+  ANSWERS("'data/i\t == 'data/' .. names[4]\r", "true\n");
+  ANSWERS("'data/a'" LEFT "\t\r", "data/a b.npy\n");
+  ANSWERS("'absent/\t' .. [['da]] .. gk.vers\t:sub(1, 0)\r", "absent/'da\n");
+  press(s, "'data/\t");
+  await(s, "\na b.npy    it\\'s\\027  è          é\n> 'data/");
+  ANSWERS("é\t\r", "data/é\n");
+  ANSWERS("for _, name in ipairs(names) do os.remove('data/' .. name) end os.remove('data')\r", "");
+  assert_int_equal(leave_by(s, "exit\r"), 0);
+}
+
+#define CLEAR "\033[K"
+#define DRAWN(line) CLEAR "\033[?7l" line
+
+static void draws_a_progress_bar(void **state) {
+  session *s = *state;
+  start(s);
+  const char *said = enter(s,
+                           "for _, b in gk.progress(8, {initial = 3, label = 'x'}) do "
+                           "b:print('line') error('halt') end\r");
+  assert_has(said, DRAWN("x   37% |███████████████                         |  3/8  0:0"));
+  assert_has(said, CLEAR "line\n" DRAWN("x   37%"));
+  assert_has(said, "\033[?7h" CLEAR "stdin:1: halt");
+  said = enter(s, "for _ in gk.progress(1, {label = ('x'):rep(200)}) do end\r");
+  assert_int_equal(strstr(said, "...\033[?7h") - strchr(said, 'x'), 80 - 1 - 3);
+  assert_int_equal(leave_by(s, "quit(3)\r"), 3);
+}
+
 static void saves_history(void **state) {
   session *s = *state;
   start(s);
@@ -246,6 +286,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       SESSION(evaluates_and_edits),   SESSION(takes_several_lines),
       SESSION(takes_pastes),          SESSION(completes),
+      SESSION(completes_paths),       SESSION(draws_a_progress_bar),
       SESSION(saves_history),         SESSION(drops_the_entry_on_ctrl_c),
       SESSION(stops_loops_on_ctrl_c), SESSION(follows_an_interrupted_script),
   };

@@ -91,6 +91,101 @@ describe("the REPL", function()
   end)
 end)
 
+describe("a bare word", function()
+  it("asks for help", function()
+    answers({ "help" }, (session({ "help()" })))
+    answers({ " help gk.nn.Linear" }, (session({ "help(gk.nn.Linear)" })))
+    answers({ "help = 3", "help" }, "3\n")
+  end)
+
+  it("leaves, unless it is a variable", function()
+    for word, status in pairs({ exit = 0, ["quit()"] = 0, [" exit( 7 );"] = 7 }) do
+      local result = scratch.run_gk({ "--device=cpu", "-i" }, nil, "1\n" .. word .. "\n2\n")
+      assert.same({ out = "> 1\n> ", err = "", status = status }, result)
+    end
+    answers({ "local exit = 5", "exit", "quit = 6", "quit" }, "5\n6\n")
+  end)
+end)
+
+describe("a name with no value", function()
+  local START = "local x, layer, notes = gk.ones({ 2, 2 }), gk.nn.Linear(2, 2), { colour = 1 }"
+
+  -- One session for all. Each entry's errors end at a mark.
+  local function advice_for(entries)
+    local lines, found = { START }, {}
+    for _, entry in ipairs(entries) do
+      table.move({ entry, "do io.stderr:write('@') end" }, 1, 2, #lines + 1, lines)
+    end
+    for said in select(2, session(lines)):gmatch("(.-)@") do
+      found[#found + 1] = said:match("Did you mean (.-)%?\n$") or said:match("gk has no %a+") or ""
+    end
+    return found
+  end
+
+  local function advises(expected)
+    local entries, got = {}, {}
+    for entry in pairs(expected) do
+      entries[#entries + 1] = entry
+    end
+    for i, advice in ipairs(advice_for(entries)) do
+      got[entries[i]] = advice
+    end
+    assert.same(expected, got)
+  end
+
+  it("gets the names that are spelt nearly so", function()
+    advises({
+      ["gk.matmull(x, x)"] = "gk.matmul",
+      ["gk.sofmtax"] = "gk.softmax",
+      ["help(gk.atention)"] = "gk.attention",
+      ["gk.nn.linear(2, 2)"] = "gk.nn.Linear",
+      ["gk.layuot.causal({})"] = "gk.layout",
+      ["gk.layout.casual({})"] = "gk.layout.causal",
+      ["gk.layernorm(x)"] = "gk.layer_norm",
+      ["gk.exp.forwrad(x)"] = "gk.exp.forward",
+      ["x:reshap({ 4 })"] = "x:reshape",
+      ["(x + 1):trasnpose(1, 2)"] = ":transpose",
+      ["layer.wieght:sum()"] = "layer.weight",
+      ["layer:paramters()"] = "layer:parameters",
+      ["notes.color + 1"] = "notes.colour",
+      ["pritn(1)"] = "print",
+      ["lyaer(x)"] = "layer",
+      ["(function(t) return t:numle() end)(x)"] = ":numel",
+    })
+    has(session({ "help('gmmm')" }), "Did you mean gk.gmm?")
+  end)
+
+  it("gets its place in gk, or gk's word for PyTorch's", function()
+    advises({
+      ["randn({ 2 })"] = "gk.randn",
+      ["nn.Linear(2, 2)"] = "gk.nn",
+      ["gk.Linear(2, 2)"] = "gk.nn.Linear",
+      ["gk.nn.AdamW()"] = "gk.optim.AdamW",
+      ["torch.ones({ 2 })"] = "gk",
+      ["gk.manual_seed(0)"] = "gk.seed",
+      ["gk.optim.Adam()"] = "gk.optim.AdamW",
+      ["x:view({ 4 })"] = "x:reshape",
+      ["x:cuda()"] = 'x:to("cuda")',
+      ["layer:state_dict()"] = "layer:state",
+      ["x.shape[1]"] = ":shape()",
+      ["x:backward()"] = "gk has no automatic",
+    })
+  end)
+
+  it("gets nothing far-fetched", function()
+    advises({
+      ["gk.frobnicate()"] = "",
+      ["y"] = "",
+      ["notes.view()"] = "",
+      ["notes.matmul()"] = "",
+      ["('text'):reshape({ 1 })"] = "",
+      ["gk.exp()"] = "",
+      ["error('pritn')"] = "",
+      ["setmetatable({}, { __index = function(_, k) assert(k == 'abcd') end }).abcd()"] = "",
+    })
+  end)
+end)
+
 describe("help", function()
   local function help(code)
     return (session({ "help(" .. code .. ")" }))
@@ -115,6 +210,8 @@ describe("help", function()
     has(help("gk.nn.Linear(2, 2).forward"), "gk.nn.Linear:forward(x: gk.Tensor)")
     has(help("gk.nn.MoE.load"), "gk.nn.MoE.load(")
     has(help("gk.optim.AdamW"), "gk.optim.AdamW(", "lr")
+    has(help("gk.plot"), "gk.plot(", "log_y?: boolean")
+    has(help("gk.plot({})"), "gk.Plot\n", "save_svg")
     has(help("gk.nn"), "GroupedLinear")
     has(help("'Dtype'"), '"bf16"')
     has(help("print"), "no help for this function")
@@ -136,6 +233,25 @@ describe("help", function()
       count = count + 1
     end
     assert.is_true(count > 150)
+  end)
+
+  it("has a line on every public name of the modules and the built-in objects", function()
+    local pages, checked = {}, 0
+    for line in scratch.run_gk({ "tests/interface/list.lua", "lua" }).out:gmatch("[^\n]+") do
+      local owner, key = line:match("^([%w_.]+)[.:]([%w_]+)")
+      -- The members of layers' classes and the operators are left out.
+      if not owner:find("^gk%.nn%.") and not key:find("^_") and owner ~= "Ctx" then
+        pages[owner] = pages[owner] or help(("%q"):format(owner))
+        assert(pages[owner]:find("\n  " .. key .. "  +%S"), line .. " needs a summary")
+        checked = checked + 1
+      end
+    end
+    assert.is_true(checked > 350)
+    for line in pages.gk:gmatch("[^\n]+") do
+      assert.is_true(#line <= 100, line)
+    end
+    assert.matches("\n  zeros +a tensor of zeros\n", pages.gk)
+    assert.matches("\n  exp +e to the power x\n", pages.Sparse)
   end)
 
   it("declares gk.nn to editors with the parameters that each layer takes", function()
