@@ -12,6 +12,10 @@ local cli = {}
 ---@field parallel ("data"|"experts")?
 ---@field resume boolean?
 ---@field no_capture boolean?
+---@field plot string?
+---@field sizes table<string, integer> those that were given, by name
+
+local ENOENT = 2
 
 local DEFAULTS = { steps = 1500, seed = 0, checkpoint = "train_lm.safetensors" }
 
@@ -28,6 +32,7 @@ on gk's own docs and sources. The last tenth of the text is held out.
   --resume           go on from the checkpoint, with the losses of an unbroken run
   --no-capture       on a GPU, launch each step's kernels one by one, not as a graph
   --parallel KIND    under mpirun: the ranks divide the batch (data), or the experts too (experts)
+  --plot FILE.svg    save the plot of the loss as a picture too
   -h, --help         print this
 
 Without --resume a run starts afresh, and keeps the checkpoint before it as FILE.old.]]):format(
@@ -66,6 +71,24 @@ function cli.try(fn, ...)
   return result
 end
 
+---Raises an error now if a file could not be written after the training. It leaves none behind.
+---@param flag string
+---@param path string
+function cli.check_writable(flag, path)
+  local file, problem, code = io.open(path, "r+b")
+  local is_new = code == ENOENT
+  if is_new then
+    file, problem = io.open(path, "ab")
+  end
+  if not file then
+    error(("%s names a file that cannot be written: %s"):format(flag, problem))
+  end
+  file:close()
+  if is_new then
+    os.remove(path)
+  end
+end
+
 ---"0:42", or "1:05:09"
 ---@param seconds number
 ---@return string
@@ -93,10 +116,11 @@ end
 
 local MOST = 1e12
 
-local function whole_number(flag, word)
+local function whole_number(flag, word, least, most)
+  least, most = least or 0, most or MOST
   local value = math.tointeger(tonumber(word))
-  if not value or value < 0 or value > MOST then
-    fail('%s must be a whole number from 0 to %g, got "%s"', flag, MOST, word)
+  if not value or value < least or value > most then
+    fail('%s must be a whole number from %d to %.7g, got "%s"', flag, least, most, word)
   end
   return value
 end
@@ -113,6 +137,13 @@ local function checkpoint_name(flag, word)
   return word
 end
 
+local function picture_name(flag, word)
+  if not word:lower():find("%.svg$") then
+    fail('%s must name a file that ends in .svg, got "%s"', flag, word)
+  end
+  return word
+end
+
 local function parallel_kind(flag, word)
   if word ~= "data" and word ~= "experts" then
     fail('%s must be data or experts, got "%s"', flag, word)
@@ -125,13 +156,24 @@ local READERS = {
   ["--seed"] = whole_number,
   ["--checkpoint"] = checkpoint_name,
   ["--pattern"] = as_given,
+  ["--plot"] = picture_name,
   ["--parallel"] = parallel_kind,
 }
 local SWITCHES = { ["--resume"] = "resume", ["--no-capture"] = "no_capture" }
 
 ---@param patterns lm.Pattern[]
-local function print_help(patterns)
-  cli.say("%s\n\nThe patterns, and what a byte sees in each:", USAGE)
+---@param sizes lm.Size[]
+local function print_help(patterns, sizes)
+  cli.say("%s", USAGE)
+  if sizes[1] then
+    cli.say(
+      "\nThe sizes. With --resume they are the checkpoint's, and only the last two can change:"
+    )
+  end
+  for _, size in ipairs(sizes) do
+    cli.say("  %-19s%s (default %s)", size.flag .. " N", size.about, size.rule or size.default)
+  end
+  cli.say("\nThe patterns, and what a byte sees in each:")
   for _, pattern in ipairs(patterns) do
     cli.say("  %-19s%s", pattern.name, pattern.about)
   end
@@ -155,17 +197,23 @@ function cli.pattern(patterns, name, source)
 end
 
 ---Reads the flag `word` into `flags`. Its value follows an "=", or is the first of `rest`.
-local function read_flag(flags, word, rest)
+---@param sizes table<string, lm.Size> by flag
+local function read_flag(flags, word, rest, sizes)
   local flag, value = word:match("^([^=]*)=(.*)$")
   flag = flag or word
   if SWITCHES[word] then
     flags[SWITCHES[word]] = true
-  elseif READERS[flag] then
+  elseif READERS[flag] or sizes[flag] then
     value = value or table.remove(rest, 1) or ""
     if value == "" or value:find("^%-%-") then
       fail("%s needs a value", flag)
     end
-    flags[flag:sub(3)] = READERS[flag](flag, value)
+    local size = sizes[flag]
+    if size then
+      flags.sizes[size.name] = whole_number(flag, value, size.least, size.most)
+    else
+      flags[flag:sub(3)] = READERS[flag](flag, value)
+    end
   elseif flag == "--device" then
     fail("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
   else
@@ -175,16 +223,21 @@ end
 
 ---@param words string[]
 ---@param patterns lm.Pattern[]
+---@param sizes? lm.Size[] a script copied from release 0.1 has no flags for its sizes
 ---@return lm.Flags
-function cli.parse(words, patterns)
-  local flags, rest = setmetatable({}, { __index = DEFAULTS }), { table.unpack(words) }
+function cli.parse(words, patterns, sizes)
+  local flags = setmetatable({ sizes = {} }, { __index = DEFAULTS })
+  local rest, size_by_flag = { table.unpack(words) }, {}
+  for _, size in ipairs(sizes or {}) do
+    size_by_flag[size.flag] = size
+  end
   while #rest > 0 do
     local word = table.remove(rest, 1)
     if word == "-h" or word == "--help" then
-      print_help(patterns)
+      print_help(patterns, sizes or {})
       os.exit(0)
     elseif word:find("^%-") then
-      read_flag(flags, word, rest)
+      read_flag(flags, word, rest, size_by_flag)
     elseif flags.text_file then
       fail('it takes one text file, but got "%s" and "%s"', flags.text_file, word)
     else

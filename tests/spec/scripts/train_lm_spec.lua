@@ -60,6 +60,55 @@ support.on_each_device("train_lm.lua", function(device)
     assert.is_nil(resumed:find("[\0-\8\11-\31]"))
   end)
 
+  it("takes its sizes from flags, and on resuming from the checkpoint", function()
+    local text = write_text(path("text"))
+    local function begin(name, steps)
+      local model = { "--width=24", "--blocks=1", "--heads=4", "--kv-heads=2", "--head-size=8" }
+      local rest = { "--experts=3", "--hidden=16", "--top-k=1", "--batch=2", "--context=5" }
+      return train(
+        text,
+        "--checkpoint",
+        name,
+        steps,
+        table.unpack(table.move(rest, 1, 5, 6, model))
+      )
+    end
+    local unbroken = begin("unbroken", "--steps=4")
+    assert.matches("1 blocks of 4 heads and 3 experts, 1 for each byte", unbroken, 1, true)
+    assert.matches("in sequences of 5,", unbroken, 1, true)
+    local tensors = gk.load(path("unbroken"))
+    assert.same({ (4 + 2 * 2) * 8, 24 }, tensors["model.blocks.1.attention.qkv.weight"]:shape())
+    assert.equal(3 * 24 * 16, tensors["model.blocks.1.experts.down"]:numel())
+    begin(CHECKPOINT, "--steps=2")
+    local resumed = train(text, "--resume", "--steps=4", "--width=24")
+    assert.is_true(scratch.read(path("unbroken")) == scratch.read(path(CHECKPOINT)))
+    assert.equal(unbroken:match("training loss.*"), resumed:match("training loss.*"))
+
+    local other = run(path(), device, text, "--resume", "--top-k=2")
+    assert.matches("--top-k is 2, but the model in " .. CHECKPOINT .. " has 1", other.err, 1, true)
+    local longer = train(text, "--resume", "--steps=5", "--context=9")
+    assert.matches("sequences of 9,.*trained on another context\n", longer)
+  end)
+
+  it("plots the loss of every step, also from a checkpoint that has no sizes or losses", function()
+    local text = write_text(path("text"))
+    local out = train(text, "--steps=3", "--plot", "loss.svg")
+    local tensors, metadata = gk.load(path(CHECKPOINT))
+    local losses = tensors.losses:totable()
+    assert.near(number_after("3/3 +loss", out), losses[3], 5.1e-5)
+    local labels = { title = "training loss", x_label = "steps", y_label = "nats per byte" }
+    assert.matches(gk.plot(losses, labels):picture({ width = 80 }), out, 1, true)
+    assert.equal(gk.plot(losses, labels):svg(), scratch.read(path("loss.svg")))
+
+    tensors.losses = nil
+    local old = { program = "train_lm", version = "1", step = "3", text_hash = metadata.text_hash }
+    gk.save(path("old"), tensors, { metadata = old })
+    train(text, "--steps=5", "--resume")
+    train(text, "--steps=5", "--resume", "--checkpoint=old", "--plot=loss.svg")
+    local later = gk.load(path(CHECKPOINT)).losses:narrow(1, 4, 2)
+    assert.equal(gk.plot({ x = { 4, 5 }, y = later }, labels):svg(), scratch.read(path("loss.svg")))
+  end)
+
   it("says when a resumed run has no steps left, or another text or pattern", function()
     train(write_text(path("a.txt")), "--steps", "1", "--checkpoint", "mine")
     scratch.write(path("b.txt"), ("ab"):rep(500))
@@ -133,6 +182,13 @@ describe("train_lm.lua", function()
     refuses('--parallel must be data or experts, got "both"', "--parallel", "both")
     refuses("put it before the script's name", "--device", "cpu")
     refuses('got "a" and "b"', "a", "b")
+    refuses('--width must be a whole number from 1 to 1048576, got "0"', "--width=0")
+    refuses("--kv-heads must divide the 2 heads, got 3", "--kv-heads=3")
+    refuses("--head-size must be even", "--head-size=7")
+    refuses("--top-k must be at most the 8 experts, got 9", "--top-k=9")
+    refuses("less than the 1440 bytes", "--context=1440", scratch.write(path("t"), ("ab"):rep(800)))
+    refuses('must name a file that ends in .svg, got "a.png"', "--plot=a.png")
+    refuses("cannot be written: absent/a.svg: No such file", "--plot=absent/a.svg")
   end)
 
   it("names a text that is missing, empty, tiny or a folder", function()
@@ -210,6 +266,9 @@ describe("train_lm.lua", function()
     for _, flag in ipairs({ "--resume", "--steps=1" }) do
       refuses('later is a checkpoint of version "2"', text, "--checkpoint", "later", flag)
     end
+    metadata.width = "wide"
+    gk.save(path("older"), tensors, { metadata = metadata })
+    refuses('older is damaged: its width is "wide"', text, "--checkpoint", "older", "--resume")
     assert.same({ "later", "older", "text", "theirs" }, scratch.list(path()))
     assert.equal(bytes, scratch.read(text))
   end)
