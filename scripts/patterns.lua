@@ -148,12 +148,15 @@ local dtype, block = on_cpu and "f32" or "bf16", on_cpu and 32 or 128
 
 io.stdout:setvbuf("line")
 local rows = {}
-for i, name in ipairs(chosen) do
+for i, bar in gk.progress(#chosen, { unit = "patterns" }) do
+  local name = chosen[i]
   local layout <close> = builders[name](length, block, math.floor(length / 16))
-  print(("%s: %s\n"):format(name, layout:picture({ height = PICTURE_HEIGHT })))
+  bar:set_note(name)
+  bar:print(("%s: %s\n"):format(name, layout:picture({ height = PICTURE_HEIGHT })))
   local ok, forward, backward =
     pcall(gk.scope, time_attention, layout, { 1, heads, length, head_size }, dtype)
   if not ok then
+    bar:close()
     refuse("%s", tostring(forward):gsub("^.-%.lua:%d+: ", ""))
   end
   -- Forward has two GEMMs over the present elements, and backward five.

@@ -13,6 +13,7 @@ density, the blocks with the largest sums of squares are kept.
   --densities A,B    the shares of the blocks to keep (default 0.9,0.75,0.5,0.25,0.1)
   --rows N           of the random input (default 8192 on a GPU, 256 on a CPU)
   --dtype NAME       f32, f16 or bf16 (default bf16 on a GPU, f32 on a CPU)
+  --plot FILE.svg    save a plot of the errors against the density
   -h, --help         print this]]
 
 local MOST_LISTED = 8
@@ -41,6 +42,7 @@ end
 ---@field densities number[]
 ---@field rows integer
 ---@field dtype string
+---@field plot? string
 
 ---@type table<string, flags.Flag>
 local FLAGS = {
@@ -66,6 +68,12 @@ local FLAGS = {
     expected = "numbers from 0 to 1, with commas between them",
   },
   rows = flags.integer(1, 0x7FFFFFFF),
+  plot = {
+    read = function(word)
+      return word:lower():find("%.svg$") and word
+    end,
+    expected = "a name that ends in .svg",
+  },
   dtype = {
     read = function(word)
       return word ~= "f64" and IS_FLOAT[word] and word or nil
@@ -232,24 +240,28 @@ local ROW = "%7s %8s %12.1f%% %12.1f%% %11.1f %8.1f%% %11.1f %5.2fx"
 ---@param dense prune.Baseline
 ---@param density number
 ---@param layout gk.Layout
-local function report(dense, density, layout)
+---@return string row of the table
+---@return number weight_error in percent
+---@return number output_error
+local function measure(dense, density, layout)
   local pruned = gk.sparse.from_dense(dense.weight, layout)
   local function gemm()
     return gk.sparse.matmul(dense.x, pruned, { trans_b = true })
   end
   local bytes, seconds = stored_bytes(pruned), gk.time(gemm)
-  print(
-    ROW:format(
-      ("%g"):format(density),
-      layout:count(),
-      100 * relative_error(gk.sparse.to_dense(pruned), dense.weight),
-      100 * relative_error(gemm(), dense.y),
-      bytes / 1024,
-      100 * bytes / bytes_of(dense.weight),
-      seconds * 1e6,
-      dense.seconds / seconds
-    )
+  local weight_error = 100 * relative_error(gk.sparse.to_dense(pruned), dense.weight)
+  local output_error = 100 * relative_error(gemm(), dense.y)
+  local row = ROW:format(
+    ("%g"):format(density),
+    layout:count(),
+    weight_error,
+    output_error,
+    bytes / 1024,
+    100 * bytes / bytes_of(dense.weight),
+    seconds * 1e6,
+    dense.seconds / seconds
   )
+  return row, weight_error, output_error
 end
 
 ---@param settings prune.Settings
@@ -272,9 +284,19 @@ local function prune(settings)
   print(
     ROW:format("dense", scores:numel(), 0, 0, bytes_of(weight) / 1024, 100, dense.seconds * 1e6, 1)
   )
-  for _, density in ipairs(settings.densities) do
-    local options = { rows = rows, cols = cols, block = block, density = density }
-    gk.scope(report, dense, density, gk.layout.topk(scores, options))
+  local densities = settings.densities
+  local of_weight = { x = densities, y = {}, label = "weight" }
+  local of_output = { x = densities, y = {}, label = "output" }
+  for i, bar in gk.progress(#densities, { unit = "densities" }) do
+    local options = { rows = rows, cols = cols, block = block, density = densities[i] }
+    local row
+    row, of_weight.y[i], of_output.y[i] =
+      gk.scope(measure, dense, densities[i], gk.layout.topk(scores, options))
+    bar:print(row)
+  end
+  if settings.plot then
+    local labels = { title = name, x_label = "density", y_label = "error, %" }
+    gk.plot({ of_weight, of_output }, labels):save_svg(settings.plot)
   end
 end
 

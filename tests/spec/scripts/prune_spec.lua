@@ -28,6 +28,15 @@ support.on_each_device("scripts/prune.lua", function(device)
     }
   end
 
+  it("plots both errors against the density", function()
+    local result = prune(checkpoint(), "--block=16", "--densities=1,0.25", "--plot", path("a.svg"))
+    assert.same({ 0, "" }, { result.status, result.err })
+    local svg = scratch.read(path("a.svg"))
+    assert.matches("<title>up.weight</title>.*>50<.*>weight<.*>output<", svg)
+    assert.equal(4, select(2, svg:gsub("<circle", "")))
+    refuses(prune(checkpoint(), "--plot=a.png"), 'a name that ends in .svg, got "a.png"')
+  end)
+
   it("keeps the largest blocks of the largest matrix that is not an embedding", function()
     local result = prune(checkpoint(), "--block=16", "--densities", "1,0.75,0.25,0", "--dtype=f32")
     assert.equal(0, result.status, result.err)
