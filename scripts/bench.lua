@@ -7,6 +7,7 @@ local flags = dofile(folder .. "/lib/flags.lua")
 local FAMILIES = {
   "attention",
   "cpu",
+  "dense",
   "gather_lse",
   "gmm",
   "group_gemm",

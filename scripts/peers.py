@@ -439,10 +439,40 @@ def group_norm(bench: Bench) -> None:
         group_norm_case(bench, samples, side, channels)
 
 
+# ---- dense ----
+
+
+def dense(bench: Bench) -> None:
+    torch._functorch.config.donated_buffer = False  # as for moe
+    width, vocabulary = 2048, 151936
+
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.nn.functional.rms_norm(x, (width,), weight, 1e-5)
+
+    labels = torch.randint(vocabulary, (8192,), device="cuda")
+
+    def loss(logits: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits.float(), labels)
+
+    cases: list[tuple[str, Callable[..., Tensor], list[Tensor]]] = [
+        ("dense/rms_norm", norm, [randn(32768, width), randn(width)]),
+        ("dense/cross_entropy", loss, [randn(8192, vocabulary)]),
+    ]
+    for name, forward, inputs in cases:
+        bench.time_both(name, "torch", forward, inputs)
+        bench.time_both(name, "torch.compile", torch.compile(forward, dynamic=False), inputs)
+
+    row = randn(1, vocabulary, dtype=torch.float32)
+    bench.time("dense/top50/fwd", "torch", partial(torch.topk, row, 50))
+    bench.time("dense/argmax/fwd", "torch", partial(torch.argmax, row, 1))
+    bench.time("dense/gemv/fwd", "torch", partial(linear, randn(1, width), randn(5120, width)))
+
+
 FAMILIES = {
     f.__name__: f
     for f in (
         attention,
+        dense,
         gather_lse,
         gmm,
         group_gemm,

@@ -41,6 +41,7 @@ static gk_status run_passes(queue *q, reduce_pass last, reducer device) {
     last.args.size.length = pass.parts;
     last.origin = pass.args.position;
     last.of_high_words = false;
+    last.follows = true;
   }
 }
 

@@ -14,6 +14,7 @@ typedef struct {
   int64_t part_length, parts;
   double divisor;         // of a sum. It is 1 except in a mean
   const int64_t *origin;  // each element's position in the original axis; NULL in the first pass
+  bool follows;           // another pass
 
   // A sum of i64 wraps round, but their mean must not. So it first sums their high words, and then
   // the whole values, and the two sums together give the true one.

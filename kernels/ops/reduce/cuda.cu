@@ -6,12 +6,13 @@
 // A block has several teams when the parts are short.
 #include <type_traits>
 
+#include "cuda/pdl.cuh"
 #include "cuda/vector.cuh"
 #include "ops/reduce/common.h"
 
 namespace {
 
-constexpr int THREADS = 256, MAX_ACROSS = 16, MAX_STEPS = 16;
+constexpr int THREADS = 256, MAX_ACROSS = 16, MAX_STEPS = 16, FEW_STEPS = 4;
 
 struct integer8 {
   int64_t at[VECTOR];
@@ -140,6 +141,8 @@ __global__ void reduce_axis(const __grid_constant__ reduce_pass pass, const team
   int place = member / team.across, flip = key_flip(pass.args.which);
   int64_t number = int64_t(blockIdx.x) * (THREADS / members) + threadIdx.x / members;
   part p = find_part(pass, team, number, member & (team.across - 1));
+  pdl_launch_dependents();
+  pdl_wait();
 
   Accumulator total[COLUMNS];
 #pragma unroll
@@ -175,15 +178,23 @@ int rows_per_step(reduce_sizes size) {
   return size.inner == 1 ? VECTOR : 1;
 }
 
+bool is_large(reduce_sizes size) {
+  return size.outer * size.length * size.inner > 1 << 22;
+}
+
+// A thread waits for memory at each step. A small array has too few blocks to hide that, so its
+// parts take one step, unless a few more save a whole pass.
 int64_t part_length(reduce_sizes size) {
-  return THREADS / threads_across(size) * rows_per_step(size) * MAX_STEPS;
+  int64_t step = THREADS / threads_across(size) * rows_per_step(size);
+  if (is_large(size)) return step * MAX_STEPS;
+  return size.length <= step * FEW_STEPS ? step * FEW_STEPS : step;
 }
 
 // A small array is fastest with one step a thread. In a large one, more steps amortise the tree
 // reduction.
 team_shape shape_teams(const reduce_pass &pass) {
   reduce_sizes size = pass.args.size;
-  int steps = size.outer * size.length * size.inner > 1 << 22 ? MAX_STEPS / 2 : 1;
+  int steps = is_large(size) ? MAX_STEPS / 2 : 1;
   int across = threads_across(size);
   int along =
       power_of_two_for(ceil_div(size.length, rows_per_step(size) * steps), THREADS / across);
@@ -197,7 +208,9 @@ gk_status launch_pass(queue *q, const reduce_pass &pass) {
   auto kernel =
       pass.args.size.inner == 1 ? reduce_axis<Accumulator, 1> : reduce_axis<Accumulator, VECTOR>;
   int64_t blocks = ceil_div(team.count, THREADS / (team.across * team.along));
-  return launch(q, kernel, {blocks, THREADS}, pass, team);
+  launch_shape shape = {blocks, THREADS};
+  shape.pdl = pass.follows && cuda_of(q)->hopper;
+  return launch(q, kernel, shape, pass, team);
 }
 
 gk_status run_pass(queue *q, const reduce_pass *pass) {
