@@ -16,7 +16,8 @@
 // stands for. Later versions add fields at the end, so initialise the whole struct. The functions
 // that take one are declared with GK_WITH_OPTIONS, which gk/options.h explains.
 //
-// Axes count from 0, and negative ones from the end.
+// Axes count from 0, and negative ones from the end. A set of axes is an int64_t, in which bit i
+// stands for axis i.
 //
 // Threads. A context serves one thread at a time. Retaining and releasing is safe on any thread.
 #ifndef GK_H
@@ -34,6 +35,7 @@
 #include "gk/indexing.h"
 #include "gk/interop.h"
 #include "gk/layout.h"
+#include "gk/losses.h"
 #include "gk/matmul.h"
 #include "gk/optim.h"
 #include "gk/products.h"
@@ -42,6 +44,7 @@
 #include "gk/rotary.h"
 #include "gk/routing.h"
 #include "gk/rowwise.h"
+#include "gk/shapes.h"
 #include "gk/sparse.h"
 #include "gk/sparse_matmul.h"
 #include "gk/sparse_rows.h"

@@ -232,6 +232,11 @@ gk_status device_take_fault(device *dev) {
       return context_fail(cx, GK_ERROR_DATA,
                           "%s: %s add up to %" PRId64 ", but there are %" PRId64 " rows", f.op,
                           f.argument, f.value, f.limit);
+    case FAULT_WEIGHTS:
+      return context_fail(cx, GK_ERROR_DATA,
+                          "%s: %s must be finite and not negative, with at least %" PRId64
+                          " above 0 in each row, but the row with index %" PRId64 " is not",
+                          f.op, f.argument, f.limit, f.value);
     case FAULT_ZERO:
       return context_fail(cx, GK_ERROR_DATA, "%s: %s holds 0, which cannot divide", f.op,
                           f.argument);

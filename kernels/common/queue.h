@@ -25,7 +25,8 @@ typedef enum {
   FAULT_NEGATIVE,  // `value` is negative
   FAULT_SUM,       // the values add up to `value`, not to `limit`
   FAULT_ZERO,      // a divisor is zero
-  FAULT_GUARD,     // byte `value` was written, outside a buffer of `limit` bytes
+  FAULT_WEIGHTS,  // row `value` has a weight that is negative or not finite, or not `limit` above 0
+  FAULT_GUARD,    // byte `value` was written, outside a buffer of `limit` bytes
 } fault_kind;
 
 // The first wrong value that a kernel met. The strings are static.

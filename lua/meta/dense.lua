@@ -1,5 +1,5 @@
 ---@meta _
--- matmul, indexing, and ops along rows.
+-- matmul, ops along rows, and losses.
 
 ---@class gk
 local gk = {}
@@ -19,6 +19,12 @@ local Tensor = {}
 ---@class gk.LossOptions
 ---@field reduction? "mean"|"sum"|"none"
 ---@field ignore_index? integer
+---@field label_smoothing? number
+
+---@class gk.BinaryLossOptions
+---@field reduction? "mean"|"sum"|"none"
+---@field weight? gk.Tensor
+---@field pos_weight? gk.Tensor
 
 ---The dense, batched product.
 ---[..., M, K] times [..., K, N] gives [..., M, N].
@@ -38,75 +44,6 @@ gk.matmul = {}
 ---@param options? gk.MatmulOptions
 ---@return gk.Tensor
 function Tensor:matmul(b, options) end
-
----The parts, joined along an axis.
----```lua
----gk.cat({ gk.ones({ 2, 3 }), gk.zeros({ 2, 1 }) }, 2):shape() --> { 2, 4 }
----```
----@class gk.cat: gk.BuiltinOp
----@overload fun(parts: gk.Tensor[], axis: integer): gk.Tensor
----@field forward fun(parts: gk.Tensor[], axis: integer): gk.Tensor, gk.Ctx
-gk.cat = {}
-
----The rows of a [V, D] weight, for ids from 0.
----ids of shape [...] give [..., D].
----```lua
----local x = gk.tensor({ { 1, 2 }, { 3, 4 } })
----gk.embedding(x, { 1, 1, 0 }):totable() --> { { 3, 4 }, { 3, 4 }, { 1, 2 } }
----```
----@class gk.embedding: gk.BuiltinOp
----@overload fun(weight: gk.Tensor, ids: gk.Integers): gk.Tensor
----@field forward fun(weight: gk.Tensor, ids: gk.Integers): gk.Tensor, gk.Ctx
-gk.embedding = {}
-
----One element along an axis for each of the index's.
----```lua
----local x = gk.tensor({ { 1, 2 }, { 3, 4 } })
----gk.gather(x, 2, { { 1 }, { 0 } }):totable() --> { { 2 }, { 3 } }
----```
----@class gk.gather: gk.BuiltinOp
----@overload fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor
----@field forward fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor, gk.Ctx
-gk.gather = {}
-
----gk.gather of this tensor.
----@param axis integer
----@param index gk.Integers
----@return gk.Tensor
-function Tensor:gather(axis, index) end
-
----Whole slices along an axis.
----```lua
----local x = gk.tensor({ { 1, 2 }, { 3, 4 } })
----gk.index_select(x, 2, { 1 }):totable() --> { { 2 }, { 4 } }
----```
----@class gk.index_select: gk.BuiltinOp
----@overload fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor
----@field forward fun(x: gk.Tensor, axis: integer, index: gk.Integers): gk.Tensor, gk.Ctx
-gk.index_select = {}
-
----gk.index_select of this tensor.
----@param axis integer
----@param index gk.Integers
----@return gk.Tensor
-function Tensor:index_select(axis, index) end
-
----The k largest values along an axis (the last by default), and their positions from 0.
----```lua
----local values, positions = gk.topk(gk.tensor({ 5, 9, 7 }), 2)
----positions:totable() --> { 1, 2 }
----```
----@class gk.topk: gk.BuiltinOp
----@overload fun(x: gk.Tensor, k: integer, axis?: integer): gk.Tensor, gk.Tensor
----@field forward fun(x: gk.Tensor, k: integer, axis?: integer): gk.Tensor, gk.Ctx
-gk.topk = {}
-
----gk.topk of this tensor.
----@param k integer
----@param axis? integer
----@return gk.Tensor
----@return gk.Tensor
-function Tensor:topk(k, axis) end
 
 ---Softmax along an axis; the last by default.
 ---```lua
@@ -174,3 +111,18 @@ gk.layer_norm = {}
 ---@overload fun(logits: gk.Tensor, labels: gk.Integers, options?: gk.LossOptions): gk.Tensor
 ---@field forward fun(logits: gk.Tensor, labels: gk.Integers, options?: gk.LossOptions): gk.Tensor, gk.Ctx
 gk.cross_entropy = {}
+
+---The mean squared error, in f32.
+---```lua
+---gk.mse_loss(gk.tensor({ 1, 2 }), gk.tensor({ 1, 4 })):item() --> 2
+---```
+---@class gk.mse_loss: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, target: gk.Tensor, options?: { reduction?: "mean"|"sum"|"none" }): gk.Tensor
+---@field forward fun(x: gk.Tensor, target: gk.Tensor, options?: { reduction?: "mean"|"sum"|"none" }): gk.Tensor, gk.Ctx
+gk.mse_loss = {}
+
+---The f32 loss of logits against targets from 0 to 1.
+---@class gk.binary_cross_entropy_with_logits: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, target: gk.Tensor, options?: gk.BinaryLossOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, target: gk.Tensor, options?: gk.BinaryLossOptions): gk.Tensor, gk.Ctx
+gk.binary_cross_entropy_with_logits = {}

@@ -4,10 +4,21 @@
 ---@class gk.ReduceOptions
 ---@field keepdim? boolean
 
+---@class gk.VarianceOptions: gk.ReduceOptions
+---@field correction? number
+
+---@class gk.GeluOptions
+---@field approximate? "none"|"tanh"
+
 ---@alias gk.Unary fun(x: gk.Tensor): gk.Tensor
 ---@alias gk.Binary fun(a: gk.Operand, b: gk.Operand): gk.Tensor
 ---@alias gk.Where fun(mask: gk.Tensor, a: gk.Operand, b: gk.Operand): gk.Tensor
----@alias gk.Reduce fun(x: gk.Tensor, axis?: integer, options?: gk.ReduceOptions): gk.Tensor
+---@alias gk.Reduce fun(x: gk.Tensor, axes?: gk.Axes, options?: gk.ReduceOptions): gk.Tensor
+---@alias gk.Gelu fun(x: gk.Tensor, options?: gk.GeluOptions): gk.Tensor
+---@alias gk.Clamp fun(x: gk.Tensor, min?: gk.Operand, max?: gk.Operand): gk.Tensor
+---@alias gk.Variance fun(x: gk.Tensor, axes?: gk.Axes, options?: gk.VarianceOptions): gk.Tensor
+---@alias gk.VectorNorm fun(x: gk.Tensor, p?: number, axes?: gk.Axes, options?: gk.ReduceOptions): gk.Tensor
+---@alias gk.Cumsum fun(x: gk.Tensor, axis: integer): gk.Tensor
 ---@alias gk.Allclose fun(a: gk.Tensor, b: gk.Operand, options?: { rtol?: number, atol?: number }): boolean
 
 ---@class gk.UnaryOp: gk.BuiltinOp
@@ -23,8 +34,28 @@
 ---@field forward fun(mask: gk.Tensor, a: gk.Operand, b: gk.Operand): gk.Tensor, gk.Ctx
 
 ---@class gk.ReduceOp: gk.BuiltinOp
----@overload fun(x: gk.Tensor, axis?: integer, options?: gk.ReduceOptions): gk.Tensor
----@field forward fun(x: gk.Tensor, axis?: integer, options?: gk.ReduceOptions): gk.Tensor, gk.Ctx
+---@overload fun(x: gk.Tensor, axes?: gk.Axes, options?: gk.ReduceOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, axes?: gk.Axes, options?: gk.ReduceOptions): gk.Tensor, gk.Ctx
+
+---@class gk.GeluOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, options?: gk.GeluOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, options?: gk.GeluOptions): gk.Tensor, gk.Ctx
+
+---@class gk.ClampOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, min?: gk.Operand, max?: gk.Operand): gk.Tensor
+---@field forward fun(x: gk.Tensor, min?: gk.Operand, max?: gk.Operand): gk.Tensor, gk.Ctx
+
+---@class gk.VarianceOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axes?: gk.Axes, options?: gk.VarianceOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, axes?: gk.Axes, options?: gk.VarianceOptions): gk.Tensor, gk.Ctx
+
+---@class gk.VectorNormOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, p?: number, axes?: gk.Axes, options?: gk.ReduceOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, p?: number, axes?: gk.Axes, options?: gk.ReduceOptions): gk.Tensor, gk.Ctx
+
+---@class gk.CumsumOp: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, axis: integer): gk.Tensor
+---@field forward fun(x: gk.Tensor, axis: integer): gk.Tensor, gk.Ctx
 
 ---@class gk
 ---@field neg gk.UnaryOp -x
@@ -39,7 +70,14 @@
 ---@field relu gk.UnaryOp max(x, 0)
 ---@field sigmoid gk.UnaryOp 1 / (1 + exp(-x))
 ---@field silu gk.UnaryOp x * sigmoid(x)
----@field gelu gk.UnaryOp the erf form of GELU
+---@field gelu gk.GeluOp GELU, in the erf form or the tanh form
+---@field softplus gk.UnaryOp log(1 + exp(x))
+---@field log1p gk.UnaryOp log(1 + x)
+---@field floor gk.UnaryOp rounded down
+---@field ceil gk.UnaryOp rounded up
+---@field round gk.UnaryOp rounded to the nearest integer, and a tie to the even one
+---@field sign gk.UnaryOp -1, 0 or 1
+---@field clamp gk.ClampOp x, but at least min and at most max
 ---@field add gk.BinaryOp a + b
 ---@field sub gk.BinaryOp a - b
 ---@field mul gk.BinaryOp a * b
@@ -54,6 +92,10 @@
 ---@field mean gk.ReduceOp the mean
 ---@field max gk.ReduceOp the largest element
 ---@field min gk.ReduceOp the smallest element
+---@field var gk.VarianceOp the sample variance
+---@field std gk.VarianceOp the sample standard deviation
+---@field norm gk.VectorNormOp the vector norm; Euclidean unless told
+---@field cumsum gk.CumsumOp the running sums along an axis
 ---@field band gk.Binary a & b
 ---@field bor gk.Binary a | b
 ---@field bxor gk.Binary a ~ b
@@ -66,6 +108,11 @@
 ---@field eq gk.Binary a == b
 ---@field ne gk.Binary a ~= b
 ---@field bnot gk.Unary ~x
+---@field isnan gk.Unary whether each element is NaN
+---@field isinf gk.Unary whether each element is infinite
+---@field isfinite gk.Unary whether each element is finite
+---@field any gk.Reduce whether some element is not 0
+---@field all gk.Reduce whether no element is 0
 ---@field argmax gk.Reduce the position of the largest, from 0
 ---@field argmin gk.Reduce the position of the smallest, from 0
 ---@field allclose gk.Allclose whether all elements are near each other
@@ -83,7 +130,14 @@
 ---@field relu gk.Unary max(x, 0)
 ---@field sigmoid gk.Unary 1 / (1 + exp(-x))
 ---@field silu gk.Unary x * sigmoid(x)
----@field gelu gk.Unary the erf form of GELU
+---@field gelu gk.Gelu GELU, in the erf form or the tanh form
+---@field softplus gk.Unary log(1 + exp(x))
+---@field log1p gk.Unary log(1 + x)
+---@field floor gk.Unary rounded down
+---@field ceil gk.Unary rounded up
+---@field round gk.Unary rounded to the nearest integer, and a tie to the even one
+---@field sign gk.Unary -1, 0 or 1
+---@field clamp gk.Clamp x, but at least min and at most max
 ---@field add gk.Binary a + b
 ---@field sub gk.Binary a - b
 ---@field mul gk.Binary a * b
@@ -98,6 +152,10 @@
 ---@field mean gk.Reduce the mean
 ---@field max gk.Reduce the largest element
 ---@field min gk.Reduce the smallest element
+---@field var gk.Variance the sample variance
+---@field std gk.Variance the sample standard deviation
+---@field norm gk.VectorNorm the vector norm; Euclidean unless told
+---@field cumsum gk.Cumsum the running sums along an axis
 ---@field band gk.Binary a & b
 ---@field bor gk.Binary a | b
 ---@field bxor gk.Binary a ~ b
@@ -110,6 +168,11 @@
 ---@field eq gk.Binary a == b
 ---@field ne gk.Binary a ~= b
 ---@field bnot gk.Unary ~x
+---@field isnan gk.Unary whether each element is NaN
+---@field isinf gk.Unary whether each element is infinite
+---@field isfinite gk.Unary whether each element is finite
+---@field any gk.Reduce whether some element is not 0
+---@field all gk.Reduce whether no element is 0
 ---@field argmax gk.Reduce the position of the largest, from 0
 ---@field argmin gk.Reduce the position of the smallest, from 0
 ---@field allclose gk.Allclose whether all elements are near each other

@@ -3,7 +3,7 @@
 
 ---@class gk.LayoutOptions
 ---@field rows integer
----@field block integer a power of two from 1 to 128
+---@field block? integer a power of two from 1 to 128; 64 by default
 ---@field cols? integer as many as the rows
 ---@field batch? integer 1
 
@@ -64,9 +64,9 @@
 
 ---The builders of layouts, which are sparsity patterns.
 ---@class gk.layout
----@field from_blocks fun(grid: gk.Tensor|table, block: integer): gk.Layout the blocks where a grid has 1
----@field from_mask fun(mask: gk.Tensor|table, block: integer): gk.Layout the elements where a mask has 1
----@field from_dense fun(x: gk.Tensor|table, block: integer): gk.Layout the whole blocks in which x has anything but 0
+---@field from_blocks fun(grid: gk.Tensor|table, block?: integer): gk.Layout the blocks where a grid has 1
+---@field from_mask fun(mask: gk.Tensor|table, block?: integer): gk.Layout the elements where a mask has 1
+---@field from_dense fun(x: gk.Tensor|table, block?: integer): gk.Layout the whole blocks in which x has anything but 0
 ---@field from_ranges fun(fn: (fun(row: integer, batch: integer): ...), options: gk.LayoutOptions): gk.Layout the ranges of columns that a function gives for each row
 ---@field from_function fun(fn: (fun(row: integer, col: integer, batch: integer): any), options: gk.FunctionLayoutOptions): gk.Layout the blocks that a function chooses
 ---@field import fun(tensors: gk.LayoutTensors): gk.Layout the inverse of layout:export

@@ -1,7 +1,7 @@
 ---@meta _
 -- Sparse tensors, and the ops of gk.sparse that convert, rearrange and work element by element.
 
----@alias gk.SparseOperand gk.Sparse|number|boolean
+---@alias gk.SparseOperand gk.Sparse|gk.Tensor|number|boolean
 ---@alias gk.SparseUnary fun(s: gk.Sparse): gk.Sparse
 ---@alias gk.SparseBinary fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
 
@@ -42,10 +42,16 @@
 ---@field row_max fun(s: gk.Sparse): gk.Tensor
 ---@field row_add fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse
 ---@field row_sub fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse
+---@field row_mul fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse
+---@field row_div fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse
+---@field sum fun(s: gk.Sparse): gk.Tensor
 ---@field gather fun(s: gk.Sparse, axis: integer|gk.SparseIndices, index?: gk.Sparse): gk.Sparse
 ---@field scatter fun(s: gk.Sparse, axis: integer|gk.SparseIndices, ...: any): gk.Sparse
 ---@field transpose gk.SparseUnary
 ---@field bnot gk.SparseUnary
+---@field isnan gk.SparseUnary
+---@field isinf gk.SparseUnary
+---@field isfinite gk.SparseUnary
 ---@field neg gk.SparseUnary
 ---@field abs gk.SparseUnary
 ---@field exp gk.SparseUnary
@@ -58,7 +64,13 @@
 ---@field relu gk.SparseUnary
 ---@field sigmoid gk.SparseUnary
 ---@field silu gk.SparseUnary
----@field gelu gk.SparseUnary
+---@field gelu fun(s: gk.Sparse, options?: gk.GeluOptions): gk.Sparse
+---@field softplus gk.SparseUnary
+---@field log1p gk.SparseUnary
+---@field floor gk.SparseUnary
+---@field ceil gk.SparseUnary
+---@field round gk.SparseUnary
+---@field sign gk.SparseUnary
 ---@field add gk.SparseBinary
 ---@field sub gk.SparseBinary
 ---@field mul gk.SparseBinary
@@ -120,6 +132,10 @@
 ---@overload fun(s: gk.Sparse): gk.Sparse
 ---@field forward fun(s: gk.Sparse): gk.Sparse, gk.Ctx
 
+---@class gk.SparseGeluOp: gk.BuiltinOp
+---@overload fun(s: gk.Sparse, options?: gk.GeluOptions): gk.Sparse
+---@field forward fun(s: gk.Sparse, options?: gk.GeluOptions): gk.Sparse, gk.Ctx
+
 ---@class gk.SparseBinaryOp: gk.BuiltinOp
 ---@overload fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse
 ---@field forward fun(a: gk.SparseOperand, b: gk.SparseOperand): gk.Sparse, gk.Ctx
@@ -149,7 +165,13 @@
 ---@field relu gk.SparseUnaryOp
 ---@field sigmoid gk.SparseUnaryOp
 ---@field silu gk.SparseUnaryOp
----@field gelu gk.SparseUnaryOp
+---@field gelu gk.SparseGeluOp
+---@field softplus gk.SparseUnaryOp
+---@field log1p gk.SparseUnaryOp
+---@field floor gk.SparseUnaryOp
+---@field ceil gk.SparseUnaryOp
+---@field round gk.SparseUnaryOp
+---@field sign gk.SparseUnaryOp
 ---@field add gk.SparseBinaryOp
 ---@field sub gk.SparseBinaryOp
 ---@field mul gk.SparseBinaryOp
@@ -160,6 +182,9 @@
 ---@field maximum gk.SparseBinaryOp
 ---@field minimum gk.SparseBinaryOp
 ---@field bnot gk.SparseUnary
+---@field isnan gk.SparseUnary
+---@field isinf gk.SparseUnary
+---@field isfinite gk.SparseUnary
 ---@field band gk.SparseBinary
 ---@field bor gk.SparseBinary
 ---@field bxor gk.SparseBinary

@@ -44,6 +44,10 @@ sparse.row_sum = nil
 ---@type gk.SparseRowReduction
 sparse.row_max = nil
 
+---The sum of all elements.
+---@type gk.SparseRowReduction
+sparse.sum = nil
+
 ---@class gk.SparseRowOp: gk.BuiltinOp
 ---@overload fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse
 ---@field forward fun(s: gk.Sparse, v: gk.Tensor): gk.Sparse, gk.Ctx
@@ -55,6 +59,14 @@ sparse.row_add = nil
 ---s[b][i][j] - v[b][i]
 ---@type gk.SparseRowOp
 sparse.row_sub = nil
+
+---s[b][i][j] * v[b][i]
+---@type gk.SparseRowOp
+sparse.row_mul = nil
+
+---s[b][i][j] / v[b][i]
+---@type gk.SparseRowOp
+sparse.row_div = nil
 
 ---@class gk.SparseBroadcastOp: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, y: gk.Tensor, layout: gk.Layout): gk.Sparse

@@ -6,13 +6,15 @@ local gk = {}
 
 ---@alias gk.Operand gk.Tensor|number|boolean
 
+---@alias gk.Axes integer|integer[]
+
 ---@class gk.TensorOptions
 ---@field dtype? gk.Dtype
 ---@field device? string
 
 ---A strided view of shared storage. Axes and positions count from 1.
 ---@class gk.Tensor
----@field [integer] gk.Tensor
+---@field [integer|gk.Ranges] gk.Tensor
 ---@operator add(gk.Operand): gk.Tensor
 ---@operator sub(gk.Operand): gk.Tensor
 ---@operator mul(gk.Operand): gk.Tensor
@@ -64,11 +66,71 @@ function gk.full(shape, value, options) end
 ---@return gk.Tensor
 function gk.empty(shape, options) end
 
----0 to count - 1; i64 unless told.
+---gk.zeros with the shape of x and, unless told, its dtype and device.
+---@param x gk.Tensor
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.zeros_like(x, options) end
+
+---gk.ones with the shape of x and, unless told, its dtype and device.
+---@param x gk.Tensor
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.ones_like(x, options) end
+
+---gk.full with the shape of x and, unless told, its dtype and device.
+---@param x gk.Tensor
+---@param value number|boolean
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.full_like(x, value, options) end
+
+---gk.empty with the shape of x and, unless told, its dtype and device.
+---@param x gk.Tensor
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.empty_like(x, options) end
+
+---gk.rand with the shape of x and, unless told, its dtype and device.
+---@param x gk.Tensor
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.rand_like(x, options) end
+
+---gk.randn with the shape of x and, unless told, its dtype and device.
+---@param x gk.Tensor
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.randn_like(x, options) end
+
+---0 to count - 1, or from first in steps up to last, which is left out; i64 for integers.
+---```lua
+---gk.arange(2, 10, 4):totable() --> { 2, 6 }
+---```
 ---@param count integer
 ---@param options? gk.TensorOptions
 ---@return gk.Tensor
+---@overload fun(first: number, last: number, step?: number, options?: gk.TensorOptions): gk.Tensor
 function gk.arange(count, options) end
+
+---Evenly spaced numbers from first to last, both included.
+---```lua
+---gk.linspace(0, 1, 3):totable() --> { 0, 0.5, 1 }
+---```
+---@param first number
+---@param last number
+---@param count integer
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.linspace(first, last, count, options) end
+
+---A matrix with 1 on its diagonal; square unless told.
+---@param rows integer
+---@param columns? integer
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+---@overload fun(rows: integer, options: gk.TensorOptions): gk.Tensor
+function gk.eye(rows, columns, options) end
 
 ---Uniform numbers from 0 up to 1.
 ---@param shape integer[]
@@ -88,6 +150,40 @@ function gk.randn(shape, options) end
 ---@param options? gk.TensorOptions
 ---@return gk.Tensor
 function gk.randint(high, shape, options) end
+
+---0 to count - 1 in a random order; i64 unless told.
+---@param count integer
+---@param options? gk.TensorOptions
+---@return gk.Tensor
+function gk.randperm(count, options) end
+
+---Draws positions from 0 along the last axis, in proportion to the weights.
+---```lua
+---gk.multinomial(gk.tensor({ 0, 3, 0 }), 1):totable() --> { 1 }
+---```
+---@param weights gk.Tensor
+---@param count integer
+---@param options? { replacement?: boolean }
+---@return gk.Tensor
+function gk.multinomial(weights, count, options) end
+
+---gk.multinomial of this tensor.
+---@param count integer
+---@param options? { replacement?: boolean }
+---@return gk.Tensor
+function Tensor:multinomial(count, options) end
+
+---Sets each element to 0 with probability p, and scales the others by 1 / (1 - p).
+---@class gk.dropout: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, p?: number, options?: { training?: boolean }): gk.Tensor
+---@field forward fun(x: gk.Tensor, p?: number, options?: { training?: boolean }): gk.Tensor, gk.Ctx
+gk.dropout = {}
+
+---gk.dropout of this tensor.
+---@param p? number
+---@param options? { training?: boolean }
+---@return gk.Tensor
+function Tensor:dropout(p, options) end
 
 ---Restarts every device's generator.
 ---@param seed integer

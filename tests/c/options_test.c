@@ -49,6 +49,12 @@ enum { OPTIONS(FIRST_SIZE) };
   X(gk_sparse_matmul, gk_sparse_matmul_options, cx, (gk_sparse_factor){0}, (gk_sparse_factor){0}, \
     options, NULL, NULL, NULL)
 
+// The same for functions that came after 0.1, and so have no plain name that takes options.
+#define LATER_CALLS(X)                                            \
+  X(gk_norm, gk_reduce_options, cx, NULL, 2, options, NULL, NULL) \
+  X(gk_std, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)  \
+  X(gk_var, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)
+
 // The library's own symbol of this name, as a program of 0.1 calls it.
 #define UNSIZED(name) ((__typeof__(name) *)dlsym(RTLD_DEFAULT, #name))
 
@@ -117,6 +123,7 @@ static void a_later_field_is_refused_only_if_it_is_set(void **state) {
   FAILS(name##_sized(__VA_ARGS__, padded(sizeof(type)) + 8), GK_ERROR_ARGUMENT, LATER_VERSION); \
   FAILS(name##_sized(__VA_ARGS__, 0), GK_ERROR_ARGUMENT, "options need their size");
   CALLS(CHECK)
+  LATER_CALLS(CHECK)
 #undef CHECK
   gk_reader_close(reader);
 }

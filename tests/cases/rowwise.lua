@@ -30,9 +30,10 @@ function REFERENCES.layer_norm(x, weight, bias)
   return references.standardised(x) * weight + bias
 end
 
-function REFERENCES.cross_entropy(logits, labels)
+function REFERENCES.cross_entropy(logits, labels, options)
   labels = gk.type(labels) and labels or gk.tensor(labels, { dtype = "i64" })
-  return -REFERENCES.log_softmax(logits):gather(2, labels:reshape({ -1, 1 })):mean()
+  local losses, spread = -REFERENCES.log_softmax(logits), options and options.label_smoothing or 0
+  return (1 - spread) * losses:gather(2, labels:reshape({ -1, 1 })):mean() + spread * losses:mean()
 end
 
 return function(case)
@@ -49,6 +50,20 @@ return function(case)
   add("rms_norm", { x, row }, true)
   add("layer_norm", { x, row, row }, true)
   add("cross_entropy", { x, inputs.below(4, { 3 }) }, true)
+  add("cross_entropy", { x, inputs.below(4, { 3 }), { label_smoothing = 0.25 } }, true)
+
+  -- Rows that start between vectors, with a label in the first and in the last of them.
+  for _, width in ipairs({ 9, 4095, 9001 }) do
+    local labels = { 0, 1, width - 1, 2, width - 2, 7, 8, width - 1, 0 }
+    add("cross_entropy", { randn({ 9, width }), labels, { label_smoothing = 0.125 } })
+  end
+  -- The fused backward pass: teams of lanes, of an odd number of warps, and of a whole block, with
+  -- more rows than one turn of the grid takes.
+  for _, shape in ipairs({ { 5000, 136 }, { 37, 8 }, { 1400, 1400 }, { 150, 8192 } }) do
+    local rows, weight = randn(shape), positive({ shape[2] })
+    add("rms_norm", { rows, weight })
+    add("layer_norm", { rows, weight, weight })
+  end
 
   for _, width in ipairs({ 37, 256, 40000 }) do
     local rows, weight = randn({ 5, width }), positive({ width }, { dtype = "f32" })

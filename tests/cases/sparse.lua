@@ -101,10 +101,17 @@ function ROW_REFERENCES.row_max(a)
   return a:to_dense({ fill = -math.huge }):max(3)
 end
 
-for _, name in ipairs({ "add", "sub" }) do
+function ROW_REFERENCES.sum(a)
+  return a:to_dense():sum()
+end
+
+for _, name in ipairs({ "add", "sub", "mul", "div" }) do
   ROW_REFERENCES["row_" .. name] = on_present(function(a, v)
     return gk[name](a, v:reshape({ #v, -1, 1 }))
   end)
+end
+
+for _, name in ipairs({ "add", "sub" }) do
   ROW_REFERENCES["broadcast_" .. name] = function(x, y, layout)
     local column, row = x:reshape({ -1, x:size(-1), 1 }), y:reshape({ -1, 1, y:size(-1) })
     return from_dense(gk[name](column, row), layout)
@@ -121,7 +128,9 @@ local function row_cases(case)
     end
   end
   local v = randn({ 2, 10 })
-  add("softmax row_sum row_max", { s }, true)
+  add("softmax row_sum row_max sum", { s }, true)
+  add("row_mul row_div", { s, inputs.positive({ 2, 10 }) }, true)
+  add("row_mul", { s, randn({ 1, 10 }) }, true)
   add("row_add row_sub", { s, v }, true)
   add("broadcast_add broadcast_sub", { v, v, causal }, true)
   for _, block in ipairs({ 4, 32 }) do
@@ -143,9 +152,30 @@ local function indexing_cases(case)
   local index = sparse(inputs.below(40, { 40, 40 }), layout)
   case("sparse.gather", { values, 3, index }, { dtypes = f32, reference = gathered })
   case("sparse.scatter", { values, 3, index, layout, { reduce = "none" } }, { dtypes = f32 })
+  case("sparse.scatter", { sparse(inputs.whole(9, { 40, 40 }), layout), 3, index, layout }, {
+    dtypes = { "i64", "i32", "u8" },
+    reference = function(counts, ...)
+      return counts:to("f32"):scatter(...)
+    end,
+  })
+end
+
+-- A dense operand of each shape that broadcasts, on either side.
+local function dense_operand_cases(case)
+  for _, shape in ipairs({ { 2, 10, 10 }, { 10, 10 }, { 2, 10, 1 }, { 10 }, { 2, 1, 1 }, {} }) do
+    local dense = inputs.positive(shape)
+    case("sparse.mul", { s, dense }, { small = true, reference = on_present(gk.mul) })
+    case("sparse.sub", { dense, s }, {
+      gradcheck = true,
+      reference = function(a, b)
+        return from_dense(a - b:to_dense(), b:layout())
+      end,
+    })
+  end
 end
 
 return function(case)
+  dense_operand_cases(case)
   elementwise_cases(case)
   rearranging_cases(case)
   row_cases(case)

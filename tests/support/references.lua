@@ -64,8 +64,17 @@ references.UNARY = from_text({
   sigmoid = "1 / (1 + exp(-a))",
   silu = "a / (1 + exp(-a))",
   gelu = "a * (1 + erf(a / sqrt(2))) / 2",
+  softplus = "log(1 + exp(a))",
+  floor = "floor(a)",
+  ceil = "ceil(a)",
+  round = "a % 2 == 0.5 and a - 0.5 or floor(a + 0.5)",
+  sign = "a > 0 and 1 or a < 0 and -1 or 0",
+  isnan = "a ~= a",
+  isinf = "abs(a) == huge",
+  isfinite = "abs(a) < huge",
 })
-references.UNARY_OF_POSITIVE = from_text({ log = "log(a)", sqrt = "sqrt(a)", rsqrt = "a ^ -0.5" })
+references.UNARY_OF_POSITIVE =
+  from_text({ log = "log(a)", sqrt = "sqrt(a)", rsqrt = "a ^ -0.5", log1p = "log(1 + a)" })
 references.BINARY = from_text({
   add = "a + b",
   sub = "a - b",
@@ -86,6 +95,35 @@ references.BINARY = from_text({
 references.BITWISE =
   from_text({ band = "a & b", bor = "a | b", bxor = "a ~ b", shl = "a << b", shr = "a >> b" })
 references.BITWISE_NOT = from_text({ bnot = "~a" })
+
+-- The f32 tensor of this shape whose element at each position, an array of subscripts from 1, is
+-- definition(position).
+function references.tabulate(shape, definition)
+  local values, position = {}, {}
+  local function fill(axis)
+    if axis > #shape then
+      values[#values + 1] = definition({ table.unpack(position) })
+    end
+    for i = 1, shape[axis] or 0 do
+      position[axis] = i
+      fill(axis + 1)
+    end
+  end
+  fill(1)
+  return gk.tensor(values):reshape(shape)
+end
+
+-- A function from such a position to the element of x there, or to nil if it is outside.
+function references.reader(x)
+  local nested = x:totable()
+  return function(position)
+    local value = nested
+    for _, i in ipairs(position) do
+      value = value and value[i]
+    end
+    return value
+  end
+end
 
 -- act(a b + bias), by broadcasting and summing, so that it shares no kernel with any GEMM.
 function references.linear(a, b, bias, act)

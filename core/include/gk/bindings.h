@@ -13,12 +13,14 @@
   X(neg, GK_NEG) X(abs, GK_ABS) X(exp, GK_EXP) X(log, GK_LOG) \
   X(sqrt, GK_SQRT) X(rsqrt, GK_RSQRT) X(tanh, GK_TANH) X(sin, GK_SIN) \
   X(cos, GK_COS) X(relu, GK_RELU) X(sigmoid, GK_SIGMOID) X(silu, GK_SILU) \
-  X(gelu, GK_GELU)
+  X(gelu, GK_GELU) X(softplus, GK_SOFTPLUS) X(log1p, GK_LOG1P) X(floor, GK_FLOOR) \
+  X(ceil, GK_CEIL) X(round, GK_ROUND) X(sign, GK_SIGN)
 #define GK_BINARY_OPS(X) \
   X(add, GK_ADD) X(sub, GK_SUB) X(mul, GK_MUL) X(div, GK_DIV) \
   X(pow, GK_POW) X(idiv, GK_IDIV) X(mod, GK_MOD) X(maximum, GK_MAXIMUM) \
   X(minimum, GK_MINIMUM)
-#define GK_UNARY_OPS_WITHOUT_BACKWARD(X) X(bnot, GK_BNOT)
+#define GK_UNARY_OPS_WITHOUT_BACKWARD(X) \
+  X(bnot, GK_BNOT) X(isnan, GK_ISNAN) X(isinf, GK_ISINF) X(isfinite, GK_ISFINITE)
 #define GK_BINARY_OPS_WITHOUT_BACKWARD(X) \
   X(band, GK_BAND) X(bor, GK_BOR) X(bxor, GK_BXOR) X(shl, GK_SHL) \
   X(shr, GK_SHR) X(lt, GK_LT) X(le, GK_LE) X(gt, GK_GT) \

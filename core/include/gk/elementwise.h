@@ -15,7 +15,7 @@ typedef enum {
   GK_ABS,
   GK_RELU,
   GK_BNOT,  // of integers; of bools, the logical not
-  // The rest turn integers into f32.
+  // These turn integers into f32.
   GK_EXP,
   GK_LOG,
   GK_SQRT,
@@ -26,6 +26,18 @@ typedef enum {
   GK_SIGMOID,
   GK_SILU,
   GK_GELU,  // the erf form
+  GK_GELU_TANH,
+  GK_SOFTPLUS,
+  GK_LOG1P,
+  // These keep the dtype, and their gradient is 0.
+  GK_FLOOR,
+  GK_CEIL,
+  GK_ROUND,  // a tie goes to the even integer
+  GK_SIGN,   // 0 for NaN
+  // These give bools.
+  GK_ISNAN,
+  GK_ISINF,
+  GK_ISFINITE,
 } gk_unary_op;
 
 typedef enum {
@@ -84,6 +96,11 @@ GK_API gk_status gk_update(gk_context *cx, gk_binary_op which, gk_tensor *target
 // `a` where the bool or integer `mask` is not 0, else `b`. Gradients: a, b.
 GK_API gk_status gk_where(gk_context *cx, const gk_tensor *mask, gk_operand a, gk_operand b,
                           gk_tensor **y, gk_saved **saved);
+
+// min(max(x, low), high), in the type in which the three meet. One of the bounds may be NULL. An
+// element on a bound counts as x's. Gradients: x, low, high.
+GK_API gk_status gk_clamp(gk_context *cx, const gk_tensor *x, const gk_operand *low,
+                          const gk_operand *high, gk_tensor **y, gk_saved **saved);
 
 // Whether |a - b| <= atol + rtol |b| everywhere. An infinity is close only to itself, and NaN to
 // nothing. It waits for the device.

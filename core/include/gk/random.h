@@ -29,8 +29,36 @@ GK_API gk_status gk_randn(gk_context *cx, gk_device device, gk_dtype dtype, gk_s
 GK_API gk_status gk_randint(gk_context *cx, gk_device device, gk_dtype dtype, int64_t high,
                             gk_shape shape, gk_tensor **y);
 
+// 0 .. count - 1, which `dtype` must hold exactly, in a random order.
+GK_API gk_status gk_randperm(gk_context *cx, gk_device device, gk_dtype dtype, int64_t count,
+                             gk_tensor **y);
+
+// Draws `count` i64 positions along the last axis of `weights`, with chances in proportion to them.
+// A row is wrong data if a weight is negative or not finite, or too few are positive.
+GK_API gk_status gk_multinomial(gk_context *cx, const gk_tensor *weights, int64_t count,
+                                bool replacement, gk_tensor **y);
+
+// Multiplies each element by 0 with probability p, and else by 1 / (1 - p). A p of 0 draws nothing.
+// Gradients: x. By-products: "mask", true for the elements that stay, unless p is 0.
+GK_API gk_status gk_dropout(gk_context *cx, const gk_tensor *x, double p, gk_tensor **y,
+                            gk_saved **saved);
+
+// ---- Counting ----
+
 // 0 .. count - 1. An integer type must hold them all; a float type rounds them.
 GK_API gk_status gk_arange(gk_context *cx, gk_device device, gk_dtype dtype, int64_t count,
                            gk_tensor **y);
+
+// first, first + step, ... while before `end`. An integer type takes integers alone.
+GK_API gk_status gk_arange_from(gk_context *cx, gk_device device, gk_dtype dtype, gk_scalar first,
+                                gk_scalar end, gk_scalar step, gk_tensor **y);
+
+// `count` evenly spaced numbers from `first` to `last`, both included. An integer type truncates.
+GK_API gk_status gk_linspace(gk_context *cx, gk_device device, gk_dtype dtype, double first,
+                             double last, int64_t count, gk_tensor **y);
+
+// A matrix with 1 on its diagonal, and 0 elsewhere.
+GK_API gk_status gk_eye(gk_context *cx, gk_device device, gk_dtype dtype, int64_t rows,
+                        int64_t columns, gk_tensor **y);
 
 #endif

@@ -31,7 +31,8 @@ typedef enum {
 typedef struct {
   gk_loss_reduction reduction;
   bool has_ignore_index;
-  int64_t ignore_index;  // a row with this label has no loss and no gradient
+  int64_t ignore_index;    // a row with this label has no loss and no gradient
+  double label_smoothing;  // the share of each target, 0 to 1, that is spread over all classes
 } gk_cross_entropy_options;
 
 // `logits` is [..., C], and `labels` is [...] with values in 0 .. C - 1. The loss is f32.

@@ -69,6 +69,13 @@ GK_API gk_status gk_sparse_unary(gk_context *cx, gk_unary_op which, const gk_spa
                                  gk_sparse **y, gk_saved **saved);
 GK_API gk_status gk_sparse_binary(gk_context *cx, gk_binary_op which, gk_sparse_operand a,
                                   gk_sparse_operand b, gk_sparse **y, gk_saved **saved);
+
+// s `which` dense or, with `dense_first`, dense `which` s. The last two axes of `dense` broadcast
+// to the rows and columns. Gradients: the two operands, in that order.
+GK_API gk_status gk_sparse_binary_dense(gk_context *cx, gk_binary_op which, const gk_sparse *s,
+                                        const gk_tensor *dense, bool dense_first, gk_sparse **y,
+                                        gk_saved **saved);
+
 GK_API gk_status gk_sparse_where(gk_context *cx, const gk_sparse *mask, gk_sparse_operand a,
                                  gk_sparse_operand b, gk_sparse **y, gk_saved **saved);
 GK_API gk_status gk_sparse_cast(gk_context *cx, const gk_sparse *s, gk_dtype dtype, gk_sparse **y,

@@ -16,10 +16,19 @@ GK_API gk_status gk_sparse_row_sum(gk_context *cx, const gk_sparse *s, gk_tensor
 GK_API gk_status gk_sparse_row_max(gk_context *cx, const gk_sparse *s, gk_tensor **y,
                                    gk_saved **saved);
 
+// The sum of all elements, with no axes. That of integers or bools is i64. Gradients: s.
+GK_API gk_status gk_sparse_sum(gk_context *cx, const gk_sparse *s, gk_tensor **y, gk_saved **saved);
+
 // s[b][i][j] +- v[b][i], for v of [..., rows]. Unequal dtypes give f32. Gradients: s, v.
 GK_API gk_status gk_sparse_row_add(gk_context *cx, const gk_sparse *s, const gk_tensor *v,
                                    gk_sparse **y, gk_saved **saved);
 GK_API gk_status gk_sparse_row_sub(gk_context *cx, const gk_sparse *s, const gk_tensor *v,
+                                   gk_sparse **y, gk_saved **saved);
+
+// s[b][i][j] times or over v[b][i], with the dtypes of gk_binary. Gradients: s, v.
+GK_API gk_status gk_sparse_row_mul(gk_context *cx, const gk_sparse *s, const gk_tensor *v,
+                                   gk_sparse **y, gk_saved **saved);
+GK_API gk_status gk_sparse_row_div(gk_context *cx, const gk_sparse *s, const gk_tensor *v,
                                    gk_sparse **y, gk_saved **saved);
 
 // x[b][i] +- y[b][j] on the layout, for x of [..., rows] and y of [..., cols]. Unequal dtypes give
@@ -41,7 +50,7 @@ GK_API gk_status gk_sparse_gather(gk_context *cx, const gk_sparse *s,
                                   const gk_sparse *const index[3], gk_sparse **y, gk_saved **saved);
 
 typedef enum {
-  GK_SCATTER_SUM,
+  GK_SCATTER_SUM,   // integers keep their dtype, and wrap round
   GK_SCATTER_NONE,  // the last source in order of (batch entry, row, column) wins; of any dtype
 } gk_scatter_reduction;
 

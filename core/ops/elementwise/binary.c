@@ -1,6 +1,6 @@
 // Elementwise ops of two operands: their types, their shapes, and gradients across a broadcast.
 #include "ops/elementwise/elementwise.h"
-#include "ops/reduce.h"
+#include "ops/reduce/reduce.h"
 #include "ops/saved.h"
 
 typedef enum {
@@ -74,25 +74,14 @@ typedef struct {
 
 // ---- Types and shapes ----
 
-// Any float type is wider than any integer type. Two float types meet in f32.
-static gk_dtype wider(gk_dtype a, gk_dtype b) {
-  if (dtype_is_real(a) && dtype_is_real(b)) return a == b ? a : GK_F32;
-  if (dtype_is_real(a) || dtype_is_real(b)) return dtype_is_real(a) ? a : b;
-  return dtype_highest_integer(a) > dtype_highest_integer(b) ? a : b;
-}
-
 static gk_dtype common_dtype(const binary_rule *rule, gk_operand a, gk_operand b) {
   gk_dtype dtype = a.tensor || b.tensor ? GK_BOOL : GK_I64;
-  if (a.tensor) dtype = wider(dtype, a.tensor->dtype);
-  if (b.tensor) dtype = wider(dtype, b.tensor->dtype);
+  if (a.tensor) dtype = dtype_wider(dtype, a.tensor->dtype);
+  if (b.tensor) dtype = dtype_wider(dtype, b.tensor->dtype);
   if (dtype_is_real(dtype)) return dtype;
   bool real_number = (!a.tensor && !a.number.is_integer) || (!b.tensor && !b.number.is_integer);
   if (real_number || !rule->integer) return GK_F32;
   return dtype == GK_BOOL && (rule->family == ARITHMETIC || rule->family == SHIFT) ? GK_I64 : dtype;
-}
-
-static gk_shape shape_of(gk_operand x) {
-  return x.tensor ? x.tensor->shape : SCALAR_SHAPE;
 }
 
 static bool fits_i64(double real) {
@@ -117,25 +106,9 @@ static bool match(op_frame *op, const binary_rule *rule, gk_operand a, gk_operan
     return false;
   }
   *p = (pair){{a, b}, common_dtype(rule, a, b)};
-  return OP_REQUIRE(op, shape_broadcast(shape_of(a), shape_of(b), &p->shape),
-                    "shapes %s and %s do not broadcast together", SHAPE_TEXT(shape_of(a)),
-                    SHAPE_TEXT(shape_of(b)));
-}
-
-static bool number_fits(op_frame *op, const char *name, gk_operand x, gk_dtype dtype) {
-  if (x.tensor || dtype_is_real(dtype)) return true;
-  int64_t low = dtype_lowest_integer(dtype), high = dtype_highest_integer(dtype);
-  return OP_REQUIRE(op, x.number.integer >= low && x.number.integer <= high,
-                    "%s is %" PRId64 ", which does not fit %s", name, x.number.integer,
-                    gk_dtype_name(dtype));
-}
-
-// Rounds a number as a tensor of `dtype` would hold it, so that a bf16 0.1 equals 0.1. One that is
-// out of the type's range stays as it is.
-static void round_number(gk_operand *x, gk_dtype dtype) {
-  if (x->tensor || !dtype_is_half(dtype)) return;
-  float rounded = round_scalar(dtype, x->number);
-  if (isnormal(rounded)) x->number = gk_real(rounded);
+  return OP_REQUIRE(op, shape_broadcast(operand_shape(a), operand_shape(b), &p->shape),
+                    "shapes %s and %s do not broadcast together", SHAPE_TEXT(operand_shape(a)),
+                    SHAPE_TEXT(operand_shape(b)));
 }
 
 static bool fit_numbers(op_frame *op, const binary_rule *rule, pair *p) {
@@ -143,7 +116,7 @@ static bool fit_numbers(op_frame *op, const binary_rule *rule, pair *p) {
     if (rule->family == COMPARISON) {
       round_number(&p->operand[i], p->dtype);
     } else if (rule->family != SHIFT || i == 0) {
-      number_fits(op, OPERAND_NAMES[i], p->operand[i], p->dtype);
+      op_number_fits(op, OPERAND_NAMES[i], p->operand[i], p->dtype);
     }
   }
   return op_ok(op);
@@ -178,18 +151,6 @@ static void compute(op_frame *op, const binary_rule *rule, const pair *p, gk_ten
 
 // ---- Gradients ----
 
-// Applies a formula over `shape`, and sums the result over the axes that `grad` is broadcast along.
-static void map_gradient(op_frame *op, formula f, gk_tensor *grad, gk_shape shape,
-                         const gk_operand in[MAP_INPUTS]) {
-  if (shape_numel(shape) == gk_tensor_numel(grad)) {
-    op_map(op, f, op_view(op, grad, 0, shape, NULL), in);
-    return;
-  }
-  gk_tensor *terms = op_temporary(op, GK_F32, shape);
-  op_map(op, f, terms, in);
-  op_sum_to(op, grad, terms);
-}
-
 typedef struct {
   const gk_tensor *dy;
   grad_slot grad[2];  // of a and b
@@ -209,7 +170,7 @@ static void binary_backward(op_frame *op, void *state) {
     if (rule.formula == REAL_ADD_GRAD) {
       op_sum_to(op, slots->grad[side].tensor, dy);
     } else {
-      map_gradient(op, rule.formula, slots->grad[side].tensor, dy->shape, in);
+      op_map_gradient(op, rule.formula, slots->grad[side].tensor, dy->shape, in);
     }
   }
 }
@@ -265,7 +226,7 @@ gk_status gk_update(gk_context *cx, gk_binary_op which, gk_tensor *target, gk_op
       op_target(&op, "the target", target, ALL_TYPES) &&
       match(&op, rule, gk_tensor_operand(target), b, &p) && fit_numbers(&op, rule, &p) &&
       OP_REQUIRE(&op, shape_equal(p.shape, target->shape), "b of shape %s does not broadcast to %s",
-                 SHAPE_TEXT(shape_of(b)), SHAPE_TEXT(target->shape)) &&
+                 SHAPE_TEXT(operand_shape(b)), SHAPE_TEXT(target->shape)) &&
       OP_REQUIRE(&op, dtype_is_real(target->dtype) || !dtype_is_real(p.dtype),
                  "the result is %s, which a target of %s cannot hold", gk_dtype_name(p.dtype),
                  gk_dtype_name(target->dtype))) {
@@ -287,7 +248,7 @@ static void where_backward(op_frame *op, void *state) {
     gk_operand in[MAP_INPUTS] = {{slots->mask}};
     in[1 + side].tensor = slots->dy;
     gk_tensor *grad = slots->grad[side].tensor;
-    if (grad) map_gradient(op, REAL_WHERE, grad, slots->dy->shape, in);
+    if (grad) op_map_gradient(op, REAL_WHERE, grad, slots->dy->shape, in);
   }
 }
 

@@ -17,4 +17,23 @@ bool op_map(op_frame *op, formula f, gk_tensor *y, const gk_operand in[MAP_INPUT
 bool op_arithmetic_input(op_frame *op, const char *name, const gk_tensor *t, unsigned types);
 #define ARITHMETIC_TYPES (FLOAT_TYPES | INTEGER_TYPES)
 
+// ---- operands.c ----
+
+// The type in which two meet. Any float type is wider than any integer type, and two float types
+// meet in f32.
+gk_dtype dtype_wider(gk_dtype a, gk_dtype b);
+
+gk_shape operand_shape(gk_operand x);
+
+// Fails if `x` is a number that an integer `dtype` cannot hold.
+bool op_number_fits(op_frame *op, const char *name, gk_operand x, gk_dtype dtype);
+
+// Rounds a number as a tensor of `dtype` would hold it, so that a bf16 0.1 equals 0.1. One that is
+// out of the type's range stays as it is.
+void round_number(gk_operand *x, gk_dtype dtype);
+
+// Applies a formula over `shape`, and sums the result over the axes that `grad` is broadcast along.
+void op_map_gradient(op_frame *op, formula f, gk_tensor *grad, gk_shape shape,
+                     const gk_operand in[MAP_INPUTS]);
+
 #endif

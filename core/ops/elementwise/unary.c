@@ -42,8 +42,8 @@ void op_activation_backward(op_frame *op, gk_activation act, gk_tensor *dx, cons
 
 typedef struct {
   const char *name;
-  formula real, gradient;
-  formula integer;  // its second input is 0; with none, integers become f32
+  formula real, gradient;  // with no gradient, the result is a bool
+  formula integer;         // its second input is 0; with none, integers become f32
 } unary_rule;
 
 static const unary_rule RULES[] = {
@@ -61,6 +61,16 @@ static const unary_rule RULES[] = {
     [GK_SIGMOID] = {"sigmoid", REAL_SIGMOID, REAL_SIGMOID_GRAD},
     [GK_SILU] = {"silu", REAL_SILU, REAL_SILU_GRAD},
     [GK_GELU] = {"gelu", REAL_GELU, REAL_GELU_GRAD},
+    [GK_GELU_TANH] = {"gelu", REAL_GELU_TANH, REAL_GELU_TANH_GRAD},
+    [GK_SOFTPLUS] = {"softplus", REAL_SOFTPLUS, REAL_SOFTPLUS_GRAD},
+    [GK_LOG1P] = {"log1p", REAL_LOG1P, REAL_LOG1P_GRAD},
+    [GK_FLOOR] = {"floor", REAL_FLOOR, REAL_ZERO_GRAD, INTEGER_ADD},
+    [GK_CEIL] = {"ceil", REAL_CEIL, REAL_ZERO_GRAD, INTEGER_ADD},
+    [GK_ROUND] = {"round", REAL_ROUND, REAL_ZERO_GRAD, INTEGER_ADD},
+    [GK_SIGN] = {"sign", REAL_SIGN, REAL_ZERO_GRAD, INTEGER_SIGN},
+    [GK_ISNAN] = {"isnan", REAL_ISNAN},
+    [GK_ISINF] = {"isinf", REAL_ISINF},
+    [GK_ISFINITE] = {"isfinite", REAL_ISFINITE},
 };
 
 typedef struct {
@@ -89,6 +99,7 @@ gk_status gk_unary(gk_context *cx, gk_unary_op which, const gk_tensor *x, gk_ten
   formula f = dtype_is_real(dtype) ? rule->real : rule->integer;
   if (dtype == GK_BOOL && which == GK_BNOT) f = INTEGER_EQ;
   if (dtype == GK_BOOL && which == GK_NEG) dtype = GK_I64;
+  if (rule->real && !rule->gradient) dtype = GK_BOOL;
 
   gk_tensor *out = op_result(&op, "y", y, dtype, x->shape);
   OP_MAP(&op, f, out, {x});
@@ -96,8 +107,9 @@ gk_status gk_unary(gk_context *cx, gk_unary_op which, const gk_tensor *x, gk_ten
   if (slots) {
     save_result(&op, &slots->dy, out);
     save_f32_support(&op, F32_GRADIENTS_AND_DY);
-    save_gradient(&op, &slots->dx, "x", x);
-    save_tensor(&op, &slots->x, "x", which != GK_NEG && dtype_is_real(x->dtype) ? x : NULL);
+    bool needs_x = dtype_is_real(dtype) && which != GK_NEG && rule->gradient != REAL_ZERO_GRAD;
+    save_gradient(&op, &slots->dx, "x", rule->gradient ? x : NULL);
+    save_tensor(&op, &slots->x, "x", needs_x && dtype_is_real(x->dtype) ? x : NULL);
     slots->gradient = rule->gradient;
   }
   return op_end(&op);

@@ -14,21 +14,11 @@ static void gather_backward(op_frame *op, void *state) {
   if (slots->dx.tensor) op_scatter(op, slots->dx, slots->axis, slots->index, slots->dy, false);
 }
 
-static bool fits_outside_axis(gk_shape index, gk_shape x, int axis) {
-  for (int i = 0; i < x.rank; i++) {
-    if (i != axis && index.size[i] > x.size[i]) return false;
-  }
-  return true;
-}
-
 gk_status gk_gather(gk_context *cx, const gk_tensor *x, int axis, const gk_tensor *index,
                     gk_tensor **y, gk_saved **saved) {
   op_frame op = op_begin(cx, "gather");
   if (!op_input(&op, "x", x, ALL_TYPES) || !op_input(&op, "index", index, INDEX_TYPES) ||
-      !op_axis(&op, x, &axis) || !op_rank(&op, "index", index, x->shape.rank) ||
-      !OP_REQUIRE(&op, fits_outside_axis(index->shape, x->shape, axis),
-                  "index of shape %s is larger than x of shape %s outside the gathered axis",
-                  SHAPE_TEXT(index->shape), SHAPE_TEXT(x->shape))) {
+      !op_axis(&op, x, &axis) || !op_index_fits(&op, x, axis, index)) {
     return op_end(&op);
   }
   gk_tensor *out = op_result(&op, "y", y, x->dtype, index->shape);

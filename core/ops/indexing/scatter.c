@@ -13,14 +13,38 @@
 // On the CPU, slices of fewer elements than this are faster one element at a time.
 #define THIN_SLICE 4
 
-picks op_picks(op_frame *op, const gk_tensor *t, int axis, const char *name,
-               const gk_tensor *index) {
+static picks picks_with(op_frame *op, const gk_tensor *t, int axis, const char *name,
+                        const gk_tensor *index, const gk_tensor *source, const gk_tensor *wins) {
   if (!op_ok(op)) return (picks){0};
   int64_t stride[GK_MAX_AXES];
   memcpy(stride, t->stride, sizeof stride);
   stride[axis] = 0;
   const gk_tensor *lines = op_view(op, t, 0, index->shape, stride);
-  return (picks){WALK(index->shape, lines, index), t->shape.size[axis], t->stride[axis], name};
+  return (picks){WALK(index->shape, lines, index, source, wins), t->shape.size[axis],
+                 t->stride[axis], name};
+}
+
+picks op_picks(op_frame *op, const gk_tensor *t, int axis, const char *name,
+               const gk_tensor *index) {
+  picks picked = picks_with(op, t, axis, name, index, NULL, NULL);
+  picked.walk.operands = PICK_INDEX + 1;
+  return picked;
+}
+
+void op_put(op_frame *op, put_step step, gk_tensor *t, int axis, const char *name,
+            const gk_tensor *index, const gk_tensor *source, const gk_tensor *wins) {
+  picks picked = picks_with(op, t, axis, name, index, source, wins);
+  OP_RUN(op, put, picked, step);
+}
+
+bool op_index_fits(op_frame *op, const gk_tensor *x, int axis, const gk_tensor *index) {
+  if (!op_rank(op, "index", index, x->shape.rank)) return false;
+  for (int i = 0; i < x->shape.rank; i++) {
+    OP_REQUIRE(op, i == axis || index->shape.size[i] <= x->shape.size[i],
+               "index of shape %s is larger than x of shape %s outside the indexed axis",
+               SHAPE_TEXT(index->shape), SHAPE_TEXT(x->shape));
+  }
+  return op_ok(op);
 }
 
 const gk_tensor *op_slice_index(op_frame *op, const gk_tensor *t, int axis, const gk_tensor *ids) {

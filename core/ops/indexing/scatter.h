@@ -1,4 +1,5 @@
-// The gradients of ops that pick: each dy is added where it was picked from, with no atomics.
+// Picking by index, and its reverse. In the gradient of an op that picks, each dy is added where it
+// was picked from, with no atomics.
 #ifndef GK_OPS_INDEXING_SCATTER_H
 #define GK_OPS_INDEXING_SCATTER_H
 
@@ -7,6 +8,13 @@
 // The elements of `t` that `index` picks along `axis`, as gk_gather defines them.
 picks op_picks(op_frame *op, const gk_tensor *t, int axis, const char *name,
                const gk_tensor *index);
+
+// Checks that the shape of `index` suits that.
+bool op_index_fits(op_frame *op, const gk_tensor *x, int axis, const gk_tensor *index);
+
+// Writes to those elements: see put_step. `source` and `wins` broadcast to `index`, or are NULL.
+void op_put(op_frame *op, put_step step, gk_tensor *t, int axis, const char *name,
+            const gk_tensor *index, const gk_tensor *source, const gk_tensor *wins);
 
 // The index with which a gather from `t` picks the slices that `ids` name. It repeats them.
 const gk_tensor *op_slice_index(op_frame *op, const gk_tensor *t, int axis, const gk_tensor *ids);

@@ -5,7 +5,7 @@
 
 #include "ops/elementwise/elementwise.h"
 #include "ops/matmul.h"
-#include "ops/reduce.h"
+#include "ops/reduce/reduce.h"
 
 #define TERMS 3
 #define MIN_SPLIT_TOKENS 4096  // with fewer, the split saves little more than its launches cost

@@ -2,8 +2,8 @@
 #include "ops/rowwise/rows.h"
 
 static row_labels labels_of(const gk_tensor *labels, const gk_cross_entropy_options *options) {
-  return (row_labels){labels->data, labels->dtype, options->has_ignore_index,
-                      options->ignore_index};
+  return (row_labels){labels->data, labels->dtype, options->has_ignore_index, options->ignore_index,
+                      (float)options->label_smoothing};
 }
 
 typedef struct {
@@ -42,7 +42,11 @@ gk_status gk_cross_entropy_sized(gk_context *cx, const gk_tensor *logits, const 
                                  gk_saved **saved, size_t options_size) {
   op_frame op = op_begin(cx, "cross_entropy");
   gk_cross_entropy_options o = OP_OPTIONS(&op, gk_cross_entropy_options, options, options_size);
-  if (!check_arguments(&op, logits, labels, o.reduction)) return op_end(&op);
+  if (!check_arguments(&op, logits, labels, o.reduction) ||
+      !OP_REQUIRE(&op, o.label_smoothing >= 0 && o.label_smoothing <= 1,
+                  "label_smoothing must be from 0 to 1, got %g", o.label_smoothing)) {
+    return op_end(&op);
+  }
   bool reduces = o.reduction != GK_LOSS_NONE;
   row_layout rows = layout_of_rows(logits);
   const gk_tensor *x = op_contiguous(&op, logits), *classes = op_contiguous(&op, labels);
@@ -50,9 +54,15 @@ gk_status gk_cross_entropy_sized(gk_context *cx, const gk_tensor *logits, const 
   gk_tensor *losses = reduces ? op_temporary(&op, GK_F32, labels->shape) : out;
   gk_tensor *sums = saved ? OP_PER_ROW(&op, exp_sum, rows.count) : NULL;
   gk_tensor *divisor = o.reduction == GK_LOSS_MEAN ? op_temporary(&op, GK_F32, SCALAR_SHAPE) : NULL;
+  gk_tensor *means = o.label_smoothing > 0 ? op_temporary(&op, GK_F32, labels->shape) : NULL;
 
+  if (means) {
+    OP_RUN(&op, reduce, .which = GK_MEAN, .size = {rows.count, rows.length, 1}, .x = x->data,
+           .x_dtype = x->dtype, .y = means->data, .y_dtype = GK_F32);
+  }
   OP_RUN(&op, logsumexp, .rows = rows, .x = x->data, .labels = labels_of(classes, &o),
-         .sums = data_or_null(sums), .y = losses->data, .y_dtype = GK_F32);
+         .means = data_or_null(means), .sums = data_or_null(sums), .y = losses->data,
+         .y_dtype = GK_F32);
   if (reduces) {
     OP_RUN(&op, total_loss, .count = rows.count, .losses = losses->data,
            .labels = labels_of(classes, &o), .total = out->data, .divisor = data_or_null(divisor));

@@ -1,7 +1,7 @@
 // What sparse ops share.
 #include "ops/sparse/sparse.h"
 
-#include "ops/reduce.h"
+#include "ops/reduce/reduce.h"
 
 // ---- Results ----
 
@@ -95,8 +95,11 @@ bool op_sum_copies(op_frame *op, gk_tensor *grad, const gk_tensor *copies) {
 bool op_pack(op_frame *op, const gk_layout *layout, gk_tensor *blocks, const gk_tensor *dense) {
   layout_view to;
   if (!op_layout(op, layout, &to) || to.count == 0) return op_ok(op);
-  // A view is read more slowly than it is copied, so only a small part of one is read in place.
-  bool reads_little = gk_tensor_numel(blocks) <= gk_tensor_numel(dense) / 4;
+  // A view is read more slowly than it is copied, so it is read in place only if a small part of it
+  // is needed, or if it repeats a few elements.
+  int64_t size = gk_tensor_numel(dense),
+          stored = (int64_t)tensor_span(dense) / dtype_size(dense->dtype);
+  bool reads_little = min64(gk_tensor_numel(blocks), stored) <= size / 4;
   const gk_tensor *x = op_matrices(op, "x", reads_little ? dense : op_contiguous(op, dense));
   if (!x) return false;
   layout_view from = {.batch = (int32_t)x->shape.size[0], .rows = to.rows, .cols = to.cols};

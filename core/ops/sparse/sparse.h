@@ -51,6 +51,28 @@ gk_sparse *op_sparse_repeat(op_frame *op, const gk_sparse *s, int64_t batch);
 gk_tensor *op_gradient_copies(op_frame *op, gk_tensor *grad, int64_t times);
 bool op_sum_copies(op_frame *op, gk_tensor *grad, const gk_tensor *copies);
 
+// ---- Dense tensors that broadcast over a layout (broadcast.c) ----
+
+// A dense tensor's shape as [batch, rows, cols]. With `per_row` it is [..., rows], and otherwise
+// its last two axes are the layout's or 1. False after a failure.
+bool op_broadcast_shape(op_frame *op, const char *name, const gk_tensor *dense, bool per_row,
+                        const gk_layout *layout, gk_shape *folded);
+
+// Its value at each present element.
+gk_sparse *op_spread(op_frame *op, const gk_tensor *dense, gk_shape folded,
+                     const gk_layout *layout);
+
+// The gradient of that, from packed f32 blocks. `grad` is contiguous.
+void op_unspread(op_frame *op, gk_tensor *grad, gk_shape folded, const gk_layout *layout,
+                 const gk_tensor *blocks);
+
+// `sums` becomes `factor` times the sums along each row, or down each column, of packed blocks. It
+// is [..., rows] or [..., cols], with the layout's batch or one entry for all (sparse_rows/rows.c).
+void op_sum_rows(op_frame *op, gk_tensor *sums, const layout_view *view, const gk_tensor *blocks,
+                 float factor);
+void op_sum_columns(op_frame *op, gk_tensor *sums, const layout_view *view, const gk_tensor *blocks,
+                    float factor);
+
 // ---- Moving elements, of any one dtype, between contiguous tensors ----
 
 // `blocks` become the elements of `dense`, which holds the layout's batch of matrices or one. It

@@ -4,7 +4,7 @@
 // step to a form that the kernel takes. Transposing only changes how a stack is read.
 #include "ops/elementwise/elementwise.h"
 #include "ops/matmul.h"
-#include "ops/reduce.h"
+#include "ops/reduce/reduce.h"
 #include "ops/sparse/sparse.h"
 #include "ops/sparse_matmul/bsr_tables.h"
 

@@ -147,6 +147,17 @@ static void store_last(op_frame *op, gk_tensor *out, const sparse_pointers *poin
          .x = values->data, .y = out->data);
 }
 
+// In i64, with one more element to take what is dropped.
+static void sum_integers(op_frame *op, gk_tensor *out, const gk_tensor *offsets,
+                         const gk_tensor *values) {
+  gk_shape flat = SHAPE(gk_tensor_numel(values));
+  gk_tensor *sums = op_temporary(op, GK_I64, SHAPE(gk_tensor_numel(out) + 1));
+  op_fill(op, sums, gk_integer(0));
+  op_put(op, PUT_ADD, sums, 0, "an offset", op_view(op, offsets, 0, flat, NULL),
+         op_view(op, values, 0, flat, NULL), NULL);
+  op_copy(op, out, op_view(op, sums, 0, out->shape, NULL));
+}
+
 gk_status gk_sparse_scatter(gk_context *cx, const gk_sparse *s, const gk_sparse *const index[3],
                             const gk_layout *layout, gk_scatter_reduction reduce, gk_sparse **y,
                             gk_saved **saved) {
@@ -154,7 +165,7 @@ gk_status gk_sparse_scatter(gk_context *cx, const gk_sparse *s, const gk_sparse 
   bool sums = reduce == GK_SCATTER_SUM;
   SCOPED_INDICES set = {0};
   if (!OP_REQUIRE(&op, sums || reduce == GK_SCATTER_NONE, "unknown reduction %d", reduce) ||
-      !op_sparse_input(&op, "s", s, sums ? FLOAT_TYPES : ALL_TYPES) ||
+      !op_sparse_input(&op, "s", s, sums ? FLOAT_TYPES | INTEGER_TYPES : ALL_TYPES) ||
       !declare_indices(&op, index, &set) || !op_layout_input(&op, "layout", layout) ||
       !op_same_layout(&op, "s", s->layout, set.first_name, set.layout) ||
       !fit_indices(&op, index, &set, "the layout", layout)) {
@@ -169,7 +180,11 @@ gk_status gk_sparse_scatter(gk_context *cx, const gk_sparse *s, const gk_sparse 
   if (!op_ok(&op)) return op_end(&op);
   if (sums) {
     OP_RUN(&op, sparse_follow, .pointers = pointers, .offsets = offsets->data);
-    sum_by_offset(&op, (grad_slot){out}, offsets, source->blocks);
+    if (dtype_is_real(out->dtype)) {
+      sum_by_offset(&op, (grad_slot){out}, offsets, source->blocks);
+    } else {
+      sum_integers(&op, out, offsets, source->blocks);
+    }
   } else {
     store_last(&op, out, &pointers, offsets, source->blocks);
   }

@@ -2,6 +2,8 @@
 // per row or per column over a layout. Each of the last two kinds is the other's gradient.
 #include <float.h>
 
+#include "ops/elementwise/elementwise.h"
+#include "ops/reduce/reduce.h"
 #include "ops/sparse/sparse.h"
 
 // ---- Softmax ----
@@ -72,16 +74,16 @@ static gk_tensor *sums_for(op_frame *op, gk_tensor *grad, int64_t batch) {
   return op_temporary(op, GK_F32, SHAPE(batch, shape_last(grad->shape)));
 }
 
-static void sum_rows(op_frame *op, gk_tensor *grad, const layout_view *view, const gk_tensor *dy,
-                     float factor) {
+void op_sum_rows(op_frame *op, gk_tensor *grad, const layout_view *view, const gk_tensor *dy,
+                 float factor) {
   gk_tensor *sums = sums_for(op, grad, view->batch);
   OP_RUN(op, sparse_row_reduce, .layout = *view, .factor = factor, .x = dy->data,
          .x_dtype = dy->dtype, .y = sums->data, .y_dtype = sums->dtype);
   op_sum_copies(op, grad, sums);
 }
 
-static void sum_columns(op_frame *op, gk_tensor *grad, const layout_view *view, const gk_tensor *dy,
-                        float factor) {
+void op_sum_columns(op_frame *op, gk_tensor *grad, const layout_view *view, const gk_tensor *dy,
+                    float factor) {
   gk_tensor *sums = sums_for(op, grad, view->batch);
   gk_tensor *block_sums = op_temporary(op, GK_F32, SHAPE(view->count, view->block));
   OP_RUN(op, reduce, .which = GK_SUM, .size = {view->count, view->block, view->block},
@@ -140,6 +142,28 @@ gk_status gk_sparse_row_max(gk_context *cx, const gk_sparse *s, gk_tensor **y, g
   return reduce_rows(cx, s, true, y, saved);
 }
 
+static void sum_backward(op_frame *op, void *state) {
+  const reduce_slots *slots = state;
+  if (slots->ds.tensor && op_copy(op, slots->ds.tensor, slots->dy)) {
+    op_clear_absent(op, slots->ds.layout, slots->ds.tensor);
+  }
+}
+
+gk_status gk_sparse_sum(gk_context *cx, const gk_sparse *s, gk_tensor **y, gk_saved **saved) {
+  op_frame op = op_begin(cx, "sparse.sum");
+  if (!op_sparse_input(&op, "s", s, ARITHMETIC_TYPES)) return op_end(&op);
+  gk_dtype dtype = dtype_is_real(s->blocks->dtype) ? s->blocks->dtype : GK_I64;
+  gk_tensor *out = op_result(&op, "y", y, dtype, SCALAR_SHAPE);
+  op_reduce(&op, GK_SUM, s->blocks, ALL_AXES, out, NULL);
+  reduce_slots *slots = op_save(&op, saved, sum_backward, sizeof *slots);
+  if (slots) {
+    save_result(&op, &slots->dy, out);
+    save_sparse_gradient(&op, &slots->ds, "s", s);
+    save_f32_support(&op, F32_GRADIENTS_AND_DY);
+  }
+  return op_end(&op);
+}
+
 // ---- Spreading ----
 
 static gk_dtype wider_float(const gk_tensor *a, const gk_tensor *b) {
@@ -158,7 +182,7 @@ static void row_add_backward(op_frame *op, void *state) {
   layout_view view;
   if (ds) op_sum_copies(op, ds, slots->dy.blocks);
   if (dv && op_layout(op, slots->dy.layout, &view)) {
-    sum_rows(op, dv, &view, slots->dy.blocks, slots->sign);
+    op_sum_rows(op, dv, &view, slots->dy.blocks, slots->sign);
   }
 }
 
@@ -209,8 +233,8 @@ static void broadcast_backward(op_frame *op, void *state) {
   gk_tensor *dx = slots->of_rows.tensor, *dy = slots->of_cols.tensor;
   layout_view view;
   if (!op_layout(op, slots->dy.layout, &view)) return;
-  if (dx) sum_rows(op, dx, &view, slots->dy.blocks, 1);
-  if (dy) sum_columns(op, dy, &view, slots->dy.blocks, slots->sign);
+  if (dx) op_sum_rows(op, dx, &view, slots->dy.blocks, 1);
+  if (dy) op_sum_columns(op, dy, &view, slots->dy.blocks, slots->sign);
 }
 
 static gk_status broadcast_add(gk_context *cx, const gk_tensor *x, const gk_tensor *y,

@@ -2,6 +2,6 @@
 #ifndef GK_REDUCTION_H
 #define GK_REDUCTION_H
 
-typedef enum { GK_SUM, GK_MEAN, GK_MAX, GK_MIN, GK_ARGMAX, GK_ARGMIN } gk_reduction;
+typedef enum { GK_SUM, GK_MEAN, GK_MAX, GK_MIN, GK_ARGMAX, GK_ARGMIN, GK_ANY, GK_ALL } gk_reduction;
 
 #endif

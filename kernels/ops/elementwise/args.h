@@ -5,7 +5,7 @@
 #include "common/walk.h"
 
 // X(name, number of inputs, value in terms of the f32 inputs a, b and c). The functions are those
-// of common.h. In a gradient, the last input is dy.
+// of common.h. In a gradient (_GRAD), the last input is dy.
 // clang-format off
 #define REAL_FORMULAS(X)                                                     \
   X(COPY,          1, a)                                                     \
@@ -23,6 +23,16 @@
   X(SIGMOID,       1, activate(GK_ACT_SIGMOID, a))                           \
   X(SILU,          1, activate(GK_ACT_SILU, a))                              \
   X(GELU,          1, activate(GK_ACT_GELU, a))                              \
+  X(GELU_TANH,     1, gelu_tanh(a))                                          \
+  X(SOFTPLUS,      1, softplus(a))                                           \
+  X(LOG1P,         1, log_one_plus(a))                                       \
+  X(FLOOR,         1, floorf(a))                                             \
+  X(CEIL,          1, ceilf(a))                                              \
+  X(ROUND,         1, rintf(a))                                              \
+  X(SIGN,          1, sign_of(a))                                            \
+  X(ISNAN,         1, a != a)                                                \
+  X(ISINF,         1, fabsf(a) == INFINITY)                                  \
+  X(ISFINITE,      1, fabsf(a) < INFINITY)                                   \
   X(NEG_GRAD,      2, -b)                                                    \
   X(ABS_GRAD,      2, a > 0 ? b : a < 0 ? -b : a == 0 ? 0 : a)               \
   X(EXP_GRAD,      2, b * exp_float(a))                                      \
@@ -36,6 +46,9 @@
   X(SIGMOID_GRAD,  2, b * activation_slope(GK_ACT_SIGMOID, a))               \
   X(SILU_GRAD,     2, b * activation_slope(GK_ACT_SILU, a))                  \
   X(GELU_GRAD,     2, b * activation_slope(GK_ACT_GELU, a))                  \
+  X(GELU_TANH_GRAD, 2, b * gelu_tanh_slope(a))                               \
+  X(SOFTPLUS_GRAD, 2, b * sigmoid(a))                                        \
+  X(LOG1P_GRAD,    2, b / (1 + a))                                           \
   X(ADD,           2, a + b)                                                 \
   X(SUB,           2, a - b)                                                 \
   X(MUL,           2, a * b)                                                 \
@@ -52,6 +65,22 @@
   X(EQ,            2, a == b)                                                \
   X(NE,            2, a != b)                                                \
   X(GAP,           2, a == b ? 0 : fabsf(a - b))                             \
+  X(SQUARED_GAP,   2, (a - b) * (a - b))                                     \
+  X(ABS_POW,       2, power(fabsf(a), b))                                    \
+  X(SIGN_AT,       2, fabsf(a) == b ? sign_of(a) : 0)                        \
+  X(SUB_MUL,       3, (a - b) * c)                                           \
+  X(MUL_MUL,       3, a * b * c)                                             \
+  X(DIV_MUL,       3, b == 0 ? 0 : a / b * c)                                \
+  X(NORM_SLOPE,    3, norm_slope(a, b, c))                                   \
+  X(CLAMP,         3, clamp(a, b, c))                                        \
+  X(TAKES_X,       3, (a >= b) & (a <= c))                                   \
+  X(TAKES_MIN,     3, (a < b) & (b < c))                                     \
+  X(TAKES_MAX,     3, (a > c) | (c < b))                                     \
+  X(BCE,           3, binary_cross_entropy(a, b, c))                         \
+  X(BCE_SLOPE_A,   3, (1 - b) * sigmoid(a) - c * b * sigmoid(-a))            \
+  X(BCE_SLOPE_B,   3, c * softplus(-a) - softplus(a))                        \
+  X(IS_WEIGHT,     1, (a >= 0) & (a < INFINITY) ? (float)(a > 0) : NAN)      \
+  X(RACE,          3, a > 0 ? a / b / c : -1)                                \
   X(EXCESS,        3, a == 0 ? 0 : a - c * fabsf(b))                         \
   X(WHERE,         3, a != 0 ? b : c)                                        \
   X(ZERO_GRAD,     3, 0)                                                     \
@@ -81,6 +110,10 @@
   X(MOD,     (uint64_t)a - (uint64_t)b * floor_divide(a, b, faults))         \
   X(MAXIMUM, max64(a, b))                                                    \
   X(MINIMUM, min64(a, b))                                                    \
+  X(SIGN,    (a > 0) - (a < 0))                                              \
+  X(CLAMP,   min64(max64(a, b), c))                                          \
+  X(DIGIT,   a / b % c)                                                      \
+  X(SHARE,   share_of(a, b))                                                 \
   X(BNOT,    ~a)                                                             \
   X(BAND,    a & b)                                                          \
   X(BOR,     a | b)                                                          \
@@ -108,6 +141,7 @@ typedef enum {
 #undef INTEGER_NAME
 
 #define MAP_INPUTS 3
+#define FRACTION_BITS 62  // of the second input of SHARE
 
 // Operand 0 of the walk is the result, and may coincide with an input. An input with no data is
 // its entry in `number`. Inputs have any dtype but f64, and the result is a float or a bool.

@@ -4,6 +4,7 @@
 
 #include "common/activation.h"
 #include "common/fault.h"
+#include "ops/elementwise/args.h"
 
 // A GPU thread applies a formula to eight elements. These functions are too long to inline eight
 // times.
@@ -49,6 +50,52 @@ LONG_FUNCTION float pow_grad_exponent(float base, float exponent) {
   return power(base, exponent) * logf(base == 0 && exponent >= 0 ? 1 : base);
 }
 
+// 0 for NaN.
+HOST_DEVICE float sign_of(float x) {
+  return (float)(x > 0) - (float)(x < 0);
+}
+
+// Any NaN wins, and `high` does where the bounds cross.
+HOST_DEVICE float clamp(float x, float low, float high) {
+  float raised = (x < low) | (low != low) ? low : x;
+  return (raised > high) | (high != high) ? high : raised;
+}
+
+LONG_FUNCTION float log_one_plus(float x) {
+  return log1pf(x);
+}
+
+LONG_FUNCTION float softplus(float x) {
+  return (x < 0 ? 0 : x) + log1pf(exp_float(-fabsf(x)));
+}
+
+// The tanh form of GELU is x sigmoid(v), where v = 2 sqrt(2 / pi) (x + 0.044715 x^3).
+#define GELU_LINEAR 1.59576912F
+#define GELU_CUBIC (GELU_LINEAR * 0.044715F)
+
+HOST_DEVICE float gelu_tanh(float x) {
+  return above_minus_infinity(x) * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x));
+}
+
+HOST_DEVICE float gelu_tanh_slope(float given) {
+  float x = clamp(given, -100, 100);  // the slope is 0 or 1 long before, and no cube overflows
+  float v = x * (GELU_LINEAR + GELU_CUBIC * x * x);
+  return sigmoid(v) * (1 + x * sigmoid(-v) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x));
+}
+
+// From a logit. A class with no weight costs nothing, even where its logit is infinite.
+LONG_FUNCTION float binary_cross_entropy(float x, float target, float positive_weight) {
+  float tail = log1pf(exp_float(-fabsf(x))), yes = positive_weight * target, no = 1 - target;
+  float weight = x < 0 ? yes : no;
+  return (weight == 0 ? 0 : weight * fabsf(x)) + (yes + no) * tail;
+}
+
+// The derivative of a p-norm by its element x.
+LONG_FUNCTION float norm_slope(float x, float norm, float p) {
+  float slope = copysignf(power(fabsf(x) / norm, p - 1), x);
+  return (x == 0) | (norm == 0) ? 0 : slope;
+}
+
 HOST_DEVICE float with_sign_of_divisor(float rest, float b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
@@ -80,6 +127,11 @@ HOST_DEVICE uint64_t integer_power(int64_t base, int64_t exponent, fault_sink fa
 HOST_DEVICE uint64_t shift_left(int64_t bits, uint64_t places) {
   uint64_t back = 0 - places;
   return places < 64 ? (uint64_t)bits << places : back < 64 ? (uint64_t)bits >> back : 0;
+}
+
+// total * fraction / 2^FRACTION_BITS, rounded down.
+HOST_DEVICE int64_t share_of(int64_t total, int64_t fraction) {
+  return (int64_t)((__uint128_t)(uint64_t)total * (uint64_t)fraction >> FRACTION_BITS);
 }
 
 // |a - b|, or INT64_MAX if it is more.

@@ -7,7 +7,7 @@
 // glibc has SIMD versions of these (libmvec), but declares them only under -ffast-math.
 #if defined(__x86_64__) && !defined(__clang__) && __GLIBC__ == 2 && __GLIBC_MINOR__ >= 35
 #define HAS_SIMD_VERSION __attribute__((simd("notinbranch")))
-HAS_SIMD_VERSION float logf(float), tanhf(float), sinf(float), cosf(float);
+HAS_SIMD_VERSION float logf(float), log1pf(float), tanhf(float), sinf(float), cosf(float);
 #endif
 
 // Spans of floats are padded to whole vectors. Otherwise the last few elements would go through

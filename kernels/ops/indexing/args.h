@@ -1,4 +1,5 @@
-// Concatenation, index_select, gather and top-k, and the scatter-adds that are their gradients.
+// Concatenation, index_select, gather, scatter, top-k and binary search, and the scatter-adds that
+// are their gradients.
 #ifndef GK_KERNELS_OPS_INDEXING_ARGS_H
 #define GK_KERNELS_OPS_INDEXING_ARGS_H
 
@@ -34,7 +35,7 @@ typedef struct {
 } take_args;
 
 // The elements of a tensor that an index picks along one axis. The walk has the index's shape.
-enum { PICK_TENSOR, PICK_INDEX };
+enum { PICK_TENSOR, PICK_INDEX, PICK_SOURCE, PICK_WINS };  // the last two for `put` alone
 typedef struct {
   walk walk;             // PICK_TENSOR stays at position 0 of the axis
   int64_t size, stride;  // of that axis in the tensor
@@ -52,6 +53,30 @@ typedef struct {
   picks picks;
   int64_t *offsets;
 } locate_args;
+
+// Writes to each picked element. The first three steps run on a table of i64, and find the last
+// pick of each of its elements, in the walk's order. They touch no other element of it.
+typedef enum {
+  PUT_RESET,
+  PUT_CLAIM,  // an atomic maximum of the pick's number
+  PUT_CHECK,  // sets the bool PICK_WINS if the claim has held
+  PUT_STORE,  // copies PICK_SOURCE, of the tensor's dtype, where PICK_WINS is set or has no data
+  PUT_ADD,    // adds an integer PICK_SOURCE to an i64 tensor; the atomics' order changes no sum
+} put_step;
+
+typedef struct {
+  picks picks;
+  put_step step;
+} put_args;
+
+// For each of `count` values of each row, the position of the first element of that row of `sorted`
+// that is greater, or else the last position.
+typedef struct {
+  int64_t rows, length, count;
+  const int64_t *sorted;  // [rows, length]
+  const int64_t *values;  // [rows, count], or NULL for 0 .. count - 1
+  int64_t *y;             // like the values
+} search_args;
 
 // A deterministic scatter-add: each picked element gains the sum of the dy that picked it, and the
 // others are left alone. The index and dy are contiguous, as [..., line, inner]. Duplicate indices
@@ -101,8 +126,10 @@ typedef struct {
   const void *x;
   void *values;
   int64_t *indices;
+  bool smallest;  // come first, in the place of the largest
 } topk_args;
 
-#define INDEXING_KERNELS(X) X(concat) X(take) X(gather) X(locate) X(scatter) X(segment_sum) X(topk)
+#define INDEXING_KERNELS(X) \
+  X(concat) X(take) X(gather) X(locate) X(put) X(search) X(scatter) X(segment_sum) X(topk)
 
 #endif

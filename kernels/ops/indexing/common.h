@@ -62,6 +62,76 @@ HOST_DEVICE void scatter_element(const scatter_args *args, int64_t i, fault_sink
   store_float(dx->data, dx->dtype, offset, sum + load_float(dx->data, dx->dtype, offset));
 }
 
+// An atomic maximum, so the outcome does not depend on the order of the threads.
+HOST_DEVICE void raise_claim(int64_t *claim, int64_t rank) {
+#ifdef __CUDA_ARCH__
+  atomicMax(reinterpret_cast<long long *>(claim), rank);
+#else
+  for (int64_t seen = 0; seen < rank;) {
+    int64_t before = __sync_val_compare_and_swap(claim, seen, rank);
+    seen = before == seen ? rank : before;
+  }
+#endif
+}
+
+// For an element to which several threads may write the same value.
+HOST_DEVICE void store_atomically(int64_t *element, int64_t value) {
+#ifdef __CUDA_ARCH__
+  *element = value;
+#else
+  __atomic_store_n(element, value, __ATOMIC_RELAXED);
+#endif
+}
+
+HOST_DEVICE void add_atomically(int64_t *sum, int64_t term) {
+#ifdef __CUDA_ARCH__
+  atomicAdd(reinterpret_cast<unsigned long long *>(sum), term);
+#else
+  __sync_fetch_and_add((uint64_t *)sum, (uint64_t)term);
+#endif
+}
+
+// Pick `number` of the walk, whose operands lie at these offsets.
+HOST_DEVICE void put_element(const put_args *args, int64_t number, const int64_t *at,
+                             fault_sink faults) {
+  const picks *p = &args->picks;
+  const strided *t = &p->walk.operand[PICK_TENSOR], *source = &p->walk.operand[PICK_SOURCE];
+  uint8_t *wins = (uint8_t *)p->walk.operand[PICK_WINS].data;
+  int64_t position = index_at(p, at[PICK_INDEX]);
+  if (!check_index(faults, position, p->size)) {
+    if (args->step == PUT_CHECK) wins[at[PICK_WINS]] = false;
+    return;
+  }
+  void *element = element_at(t->data, t->dtype, at[PICK_TENSOR] + position * p->stride);
+  switch (args->step) {
+    case PUT_RESET: store_atomically((int64_t *)element, 0); break;
+    case PUT_CLAIM: raise_claim((int64_t *)element, number); break;
+    case PUT_CHECK: wins[at[PICK_WINS]] = *(int64_t *)element == number; break;
+    case PUT_STORE:
+      if (wins && !wins[at[PICK_WINS]]) break;
+      move_element(element, element_at(source->data, t->dtype, at[PICK_SOURCE]),
+                   dtype_size(t->dtype));
+      break;
+    case PUT_ADD:
+      add_atomically((int64_t *)element,
+                     load_integer(source->data, source->dtype, at[PICK_SOURCE]));
+  }
+}
+
+HOST_DEVICE void search_element(const search_args *args, int64_t i) {
+  int64_t row = i / args->count, value = args->values ? args->values[i] : i - row * args->count;
+  int64_t low = 0, high = args->length - 1;
+  while (low < high) {
+    int64_t middle = (low + high) / 2;
+    if (args->sorted[row * args->length + middle] > value) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  args->y[i] = low;
+}
+
 // ---- Segmented sum ----
 
 HOST_DEVICE int64_t chunk_length(int level) {
@@ -170,7 +240,8 @@ HOST_DEVICE int64_t order_key(const void *data, gk_dtype dtype, int64_t index) {
 }
 
 HOST_DEVICE candidate candidate_at(const topk_args *args, int64_t row, int64_t index) {
-  candidate c = {order_key(args->x, args->rows.dtype, row * args->rows.length + index), index};
+  int64_t key = order_key(args->x, args->rows.dtype, row * args->rows.length + index);
+  candidate c = {args->smallest ? ~key : key, index};
   return c;
 }
 

@@ -1,6 +1,6 @@
-// Concatenation, index_select, gather and the segmented sum; args.h has the shapes.
-// Threads take whole slices or spans of the result. Each sum is added by one thread in a
-// fixed order, so there are no atomics, and the number of threads does not change the result.
+// Concatenation, index_select, gather, scatter, binary search and the segmented sum; args.h has the
+// shapes. Threads take whole slices or spans of the result. Each sum is added by one thread in a
+// fixed order, so floats need no atomics, and the number of threads does not change the result.
 #include "ops/indexing/common.h"
 
 #include "cpu/cpu.h"
@@ -125,6 +125,38 @@ static void locate_elements(task_range r) {
 gk_status cpu_locate(queue *q, const locate_args *args) {
   int64_t count = args->picks.walk.count;
   parallel_for(q, count, count, locate_elements, args);
+  return GK_OK;
+}
+
+typedef struct {
+  const put_args *args;
+  fault_sink faults;
+} put_call;
+
+FLATTENED static void put_span(const span *s, const void *arguments) {
+  const put_call *call = arguments;
+  const put_args args = *call->args;
+  int64_t at[PICK_WINS + 1];
+  walk_offsets(&args.picks.walk, s->position, PICK_WINS + 1, at);
+  for (int64_t i = 0; i < s->count; i++) {
+    put_element(&args, s->position + i * s->step, at, call->faults);
+    for (int operand = 0; operand <= PICK_WINS; operand++) at[operand] += s->stride[operand];
+  }
+}
+
+gk_status cpu_put(queue *q, const put_args *args) {
+  for_each_span(q, &args->picks.walk, put_span,
+                &(put_call){args, queue_faults(q, args->picks.name)});
+  return GK_OK;
+}
+
+static void search_elements(task_range r) {
+  FOR_RANGE (i, r) search_element(r.args, i);
+}
+
+gk_status cpu_search(queue *q, const search_args *args) {
+  const int64_t count = args->rows * args->count, steps = 16;
+  parallel_for(q, count, count * steps, search_elements, args);
   return GK_OK;
 }
 

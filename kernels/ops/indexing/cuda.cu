@@ -1,9 +1,10 @@
-// Concatenation, index_select, gather, scatter-add and the segmented sum; args.h has the shapes.
+// Concatenation, index_select, gather, scatters, binary search and the segmented sum; args.h has
+// the shapes.
 //
 // All are grid-stride loops in which threads work alone. Concatenation and index_select copy one
 // unit a thread: the widest, up to 16 bytes, that the sizes and addresses allow. Gather and scatter
 // take one element a thread, and the segmented sum one vector. Each sum is added by one thread in a
-// fixed order, so there are no atomics.
+// fixed order, so floats need no atomics.
 #include "cuda/vector.cuh"
 #include "ops/indexing/common.h"
 
@@ -50,6 +51,18 @@ __global__ void gather(const __grid_constant__ gather_args args, fault_sink faul
 
 __global__ void gather_offsets(const __grid_constant__ locate_args args, fault_sink faults) {
   GRID_LOOP(i, args.picks.walk.count) args.offsets[i] = picked_offset(&args.picks, i, faults);
+}
+
+__global__ void put(const __grid_constant__ put_args args, fault_sink faults) {
+  GRID_LOOP(i, args.picks.walk.count) {
+    int64_t at[PICK_WINS + 1];
+    walk_offsets(&args.picks.walk, i, PICK_WINS + 1, at);
+    put_element(&args, i, at, faults);
+  }
+}
+
+__global__ void binary_search(const __grid_constant__ search_args args) {
+  GRID_LOOP(i, args.rows * args.count) search_element(&args, i);
 }
 
 __global__ void scatter_add(const __grid_constant__ scatter_args args, fault_sink faults) {
@@ -107,6 +120,15 @@ gk_status cuda_gather(queue *q, const gather_args *args) {
 gk_status cuda_locate(queue *q, const locate_args *args) {
   return launch(q, gather_offsets, grid_for(q, args->picks.walk.count), *args,
                 queue_faults(q, args->picks.name));
+}
+
+gk_status cuda_put(queue *q, const put_args *args) {
+  return launch(q, put, grid_for(q, args->picks.walk.count), *args,
+                queue_faults(q, args->picks.name));
+}
+
+gk_status cuda_search(queue *q, const search_args *args) {
+  return launch(q, binary_search, grid_for(q, args->rows * args->count), *args);
 }
 
 gk_status cuda_scatter(queue *q, const scatter_args *args) {

@@ -3,17 +3,22 @@
 // For a small k, topk_select gives each row a team of threads, which takes k arg-max reductions,
 // each over the elements that rank below the last result. This needs no scratch memory.
 //
-// Otherwise it is a merge sort, which also spreads a long row over many blocks. topk_bitonic_sort
-// sorts tiles of a row in shared memory, and passes of topk_merge merge the sorted runs in pairs
-// until one is left. A run keeps only its first k, so the passes shrink unless k is near the
-// length.
+// Otherwise it is a merge sort, which also spreads a long row over many blocks. topk_sort_tile
+// sorts tiles of a row in shared memory, and keeps the first k of each as a sorted run. If k is
+// small beside a tile, a threshold first removes most of the tile's elements, and the same kernel
+// then joins many runs at a time. Longer runs are merged in pairs by topk_merge.
+#include "cuda/pdl.cuh"
 #include "ops/indexing/common.h"
 #include "ops/rowwise/cuda_rows.cuh"
 
 namespace {
 
 constexpr int64_t MAX_SELECT_K = 8;
-constexpr int SMALLEST_TILE = 2 * WARP, LARGEST_TILE = 2 * LARGEST_TEAM;
+constexpr int PER_THREAD = 8, LARGEST_TILE = PER_THREAD * LARGEST_TEAM;
+constexpr int LARGEST_FILTERED_K = LARGEST_TEAM / 2;
+
+// For a few entries, counting the betters of each is faster than a sort. Some lanes share a count.
+constexpr unsigned MOST_COUNTED = 256, COUNTERS = 4;
 
 // Padding, which every element outranks.
 __device__ candidate sentinel() {
@@ -39,14 +44,19 @@ TEAM_KERNEL void topk_select(const __grid_constant__ topk_args args, int team_si
 // stored in order; the last run may have fewer. When one run covers the row, it is the result.
 struct sorted_runs {
   int64_t width, count, kept;
-  int64_t *indices;  // [rows, count, kept]
+  int64_t *indices;  // [rows, count, kept], or NULL for the row itself, as runs of one position
 
   __device__ int64_t *of(int64_t row, int64_t run) const {
     return indices + (row * count + run) * kept;
   }
 
-  __device__ int64_t length(const topk_args &args, int64_t run) const {
+  __host__ __device__ int64_t length(const topk_args &args, int64_t run) const {
     return min64(kept, args.rows.length - run * width);  // not positive past the last run
+  }
+
+  // In all the runs of one row.
+  __host__ __device__ int64_t entries(const topk_args &args) const {
+    return (count - 1) * kept + length(args, count - 1);
   }
 
   __device__ void store(const topk_args &args, int64_t row, int64_t run, int64_t place,
@@ -59,33 +69,102 @@ struct sorted_runs {
   }
 };
 
-// Bitonic sort of twice as many entries as the block has threads.
-__device__ void bitonic_sort(candidate *tile) {
-  for (unsigned length = 2; length <= 2 * blockDim.x; length *= 2) {
+// Bitonic sort of `size` entries, a power of two.
+__device__ void bitonic_sort(candidate *tile, unsigned size) {
+  for (unsigned length = 2; length <= size; length *= 2) {
     for (unsigned gap = length / 2; gap > 0; gap /= 2) {
       __syncthreads();
-      unsigned low = 2 * threadIdx.x - (threadIdx.x & (gap - 1));
-      candidate a = tile[low], b = tile[low + gap];
-      if (outranks(b, a) == ((low & length) == 0)) {
-        tile[low] = b;
-        tile[low + gap] = a;
+      for (unsigned pair = threadIdx.x; pair < size / 2; pair += blockDim.x) {
+        unsigned low = 2 * pair - (pair & (gap - 1));
+        candidate a = tile[low], b = tile[low + gap];
+        if (outranks(b, a) == ((low & length) == 0)) {
+          tile[low] = b;
+          tile[low + gap] = a;
+        }
       }
     }
   }
   __syncthreads();
 }
 
-TEAM_KERNEL void topk_bitonic_sort(const __grid_constant__ topk_args args, sorted_runs out) {
+// A key that at least k of the block's elements reach, given each thread's best. Every warp finds
+// one that its share of k reach, and the lowest of those serves. k is at most the block's threads.
+__device__ int64_t threshold_key(int64_t best, int k) {
+  int share = (k * WARP + blockDim.x - 1) / blockDim.x, reaching = 0;
+#pragma unroll
+  for (int lane = 0; lane < WARP; lane++) reaching += __shfl_sync(ALL_LANES, best, lane) >= best;
+  int64_t of_warp = warp_reduce(reaching >= share ? best : INT64_MIN, max_op());
+  return ~block_reduce(~of_warp, max_op());
+}
+
+// Appends to a list in shared memory. The whole warp must call it.
+__device__ void append_if(bool wanted, candidate c, candidate *list, unsigned *size) {
+  unsigned lane = threadIdx.x % WARP, lanes = __ballot_sync(ALL_LANES, wanted), first = 0;
+  if (lanes == 0) return;
+  if (lane == 0) first = atomicAdd(size, __popc(lanes));
+  first = __shfl_sync(ALL_LANES, first, 0);
+  if (wanted) list[first + __popc(lanes & ((1U << lane) - 1))] = c;
+}
+
+// A block makes one run of `out` from `span` entries of `in`. The order in which they reach the
+// tile varies, but no two rank alike, so the sorted order does not. A DTYPE of f64 stands for every
+// dtype but the float ones.
+template <gk_dtype DTYPE>
+TEAM_KERNEL void topk_sort_tile(const __grid_constant__ topk_args given, sorted_runs in,
+                                sorted_runs out, int span) {
   extern __shared__ candidate tile[];
-  int64_t row = blockIdx.x / out.count, run = blockIdx.x % out.count;
-  for (int i = threadIdx.x; i < out.width; i += blockDim.x) {
-    int64_t index = run * out.width + i;
-    tile[i] = index < args.rows.length ? candidate_at(&args, row, index) : sentinel();
+  __shared__ unsigned size;
+  topk_args args = given;
+  if (DTYPE != GK_F64) args.rows.dtype = DTYPE;
+  int64_t row = blockIdx.x / unsigned(out.count), run = blockIdx.x % unsigned(out.count);
+  int count = int(min64(span, in.entries(args) - run * span));
+  if (threadIdx.x == 0) size = 0;
+  pdl_launch_dependents();
+  pdl_wait();
+
+  // The threshold is highest if all warps hold like values, so sorted runs are dealt across them.
+  int first =
+      in.indices ? threadIdx.x % WARP * (blockDim.x / WARP) + threadIdx.x / WARP : threadIdx.x;
+  const auto entry = [&](int i) { return first + i * int(blockDim.x); };
+
+  // Entries past the end repeat the last one, so that no load waits behind a branch.
+  candidate own[PER_THREAD];
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; i++) {
+    own[i].index = run * span + min(entry(i), count - 1);
+    if (in.indices) own[i].index = in.of(row, 0)[own[i].index];
   }
-  bitonic_sort(tile);
-  for (int i = threadIdx.x; i < out.length(args, run); i += blockDim.x) {
-    out.store(args, row, run, i, tile[i].index);
+  int64_t best = INT64_MIN;
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; i++) {
+    own[i] = candidate_at(&args, row, own[i].index);
+    if (entry(i) < count) best = max64(best, own[i].key);
   }
+  __syncthreads();
+  int64_t least = args.k <= blockDim.x / 2 ? threshold_key(best, int(args.k)) : INT64_MIN;
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; i++) {
+    append_if(entry(i) < count && own[i].key >= least, own[i], tile, &size);
+  }
+  __syncthreads();
+
+  int kept = int(out.length(args, run));
+  if (size <= min(MOST_COUNTED, blockDim.x)) {
+    for (unsigned turn = 0; turn < size; turn += blockDim.x / COUNTERS) {
+      unsigned at = turn + threadIdx.x / COUNTERS, part = threadIdx.x % COUNTERS;
+      candidate c = tile[min(at, size - 1)];
+      int place = 0;
+#pragma unroll 4
+      for (unsigned i = part; i < size; i += COUNTERS) place += outranks(tile[i], c);
+      place = warp_reduce(place, sum_op(), COUNTERS);
+      if (part == 0 && at < size && place < kept) out.store(args, row, run, place, c.index);
+    }
+    return;
+  }
+  unsigned padded = 2U << (31 - __clz(size - 1));
+  for (unsigned i = size + threadIdx.x; i < padded; i += blockDim.x) tile[i] = sentinel();
+  bitonic_sort(tile, padded);
+  for (int i = threadIdx.x; i < kept; i += blockDim.x) out.store(args, row, run, i, tile[i].index);
 }
 
 // A thread takes one entry. Its index in the merged run is its index in its own, plus the number of
@@ -113,32 +192,50 @@ sorted_runs runs_of(const topk_args &args, int64_t width) {
   return {width, ceil_div(args.rows.length, width), min64(width, args.k), nullptr};
 }
 
-// The most indices that the runs of any pass hold.
-int64_t largest_pass(const topk_args &args, int64_t tile) {
-  int64_t most = 0;
-  for (sorted_runs r = runs_of(args, tile); r.count > 1; r = runs_of(args, 2 * r.width)) {
-    most = max64(most, args.rows.count * r.count * r.kept);
+// What the next pass makes of these runs: as few as tiles allow, of equal widths, or else pairs.
+sorted_runs next_runs(const queue *q, const topk_args &args, const sorted_runs &in) {
+  // With no threshold, a large tile keeps its block busy for long, which only many rows can hide.
+  bool filters = args.k <= LARGEST_FILTERED_K;
+  bool is_large = args.rows.count * args.rows.length > q->sm_count * LARGEST_TILE / 2;
+  int tile = filters || is_large ? LARGEST_TILE : 2 * LARGEST_TEAM;
+  int64_t most = filters || in.width == 1 ? tile / in.kept : 2;
+  return runs_of(args, in.width * ceil_div(in.count, ceil_div(in.count, most)));
+}
+
+gk_status run_pass(queue *q, const topk_args &args, const sorted_runs &in, const sorted_runs &out) {
+  if (in.indices && args.k > LARGEST_FILTERED_K) {
+    return launch(q, topk_merge, grid_for(q, args.rows.count * in.count * in.kept), args, in, out);
   }
-  return most;
+  int span = int(out.width / in.width * in.kept), tile = 2 * WARP;
+  while (tile < span) tile *= 2;
+  // Many rows fill the GPU by themselves, and then few threads with more work each are faster.
+  int64_t blocks = args.rows.count * out.count;
+  int wanted =
+      blocks > q->sm_count && 2 * args.k <= tile / PER_THREAD ? tile / PER_THREAD : tile / 2;
+  launch_shape shape = {blocks, max(WARP, min(wanted, LARGEST_TEAM)), tile * sizeof(candidate)};
+  shape.most_shared_bytes = LARGEST_TILE * sizeof(candidate);
+  shape.pdl = in.indices && cuda_of(q)->hopper;
+  const auto run = [&](auto type) {
+    return launch(q, topk_sort_tile<type.value>, shape, args, in, out, span);
+  };
+  gk_dtype dtype = args.rows.dtype;
+  return dtype_is_float(dtype) ? with_float(dtype, run) : run(dtype_constant<GK_F64>());
 }
 
 gk_status sort_rows(queue *q, const topk_args &args) {
-  int tile = SMALLEST_TILE;
-  while (tile < LARGEST_TILE && tile < args.rows.length) tile *= 2;
-  sorted_runs runs = runs_of(args, tile);
-  int64_t room = largest_pass(args, tile);
-  runs.indices = static_cast<int64_t *>(queue_scratch(q, 2 * room * sizeof(int64_t)));
-  if (!runs.indices) return GK_ERROR_MEMORY;
-  TRY(launch(q, topk_bitonic_sort,
-             {args.rows.count * runs.count, tile / 2, tile * sizeof(candidate)}, args, runs));
-  for (int64_t *spare = runs.indices + room; runs.count > 1;) {
-    sorted_runs merged = runs_of(args, 2 * runs.width);
-    merged.indices = spare;
-    TRY(launch(q, topk_merge, grid_for(q, args.rows.count * runs.count * runs.kept), args, runs,
-               merged));
-    spare = runs.indices;
-    runs = merged;
+  sorted_runs in = runs_of(args, 1);
+  int64_t room = 0;  // the most indices that any pass stores
+  for (sorted_runs r = next_runs(q, args, in); r.count > 1; r = next_runs(q, args, r)) {
+    room = max64(room, args.rows.count * r.count * r.kept);
   }
+  auto *buffers = static_cast<int64_t *>(queue_scratch(q, 2 * room * sizeof(int64_t)));
+  if (!buffers) return GK_ERROR_MEMORY;
+  do {
+    sorted_runs out = next_runs(q, args, in);
+    out.indices = in.indices == buffers ? buffers + room : buffers;
+    TRY(run_pass(q, args, in, out));
+    in = out;
+  } while (in.count > 1);
   return GK_OK;
 }
 

@@ -4,7 +4,13 @@
 
 #include "common/queue.h"
 
-typedef enum { DRAW_UNIFORM, DRAW_NORMAL, DRAW_INTEGERS } distribution;
+typedef enum {
+  DRAW_UNIFORM,
+  DRAW_NORMAL,
+  DRAW_INTEGERS,
+  DRAW_EXPONENTIAL,  // with a mean of 2, and never 0
+  DRAW_BERNOULLI,    // bools: whether a uniform number is at least `threshold`
+} distribution;
 
 // Integers are below `high`, use one Philox counter each, and may be stored as any dtype. Floats
 // use one counter for every four.
@@ -13,15 +19,26 @@ typedef struct {
   void *y;
   gk_dtype dtype;
   int64_t count, high;
+  float threshold;
 } draw_args;
 
-// 0 .. count - 1, in any dtype.
+// first + i step, in any dtype: exactly if both are integers, and otherwise computed in f64. With
+// `from_both_ends`, the upper half counts back from `last`, which is then met exactly.
 typedef struct {
   void *y;
   gk_dtype dtype;
   int64_t count;
+  gk_scalar first, step;
+  bool from_both_ends;
+  double last;
 } arange_args;
 
-#define RANDOM_KERNELS(X) X(draw) X(arange)
+// Reports a row whose count of positive weights is NaN, or less than `needed`.
+typedef struct {
+  const float *counts;
+  int64_t rows, needed;
+} check_weights_args;
+
+#define RANDOM_KERNELS(X) X(draw) X(arange) X(check_weights)
 
 #endif

@@ -1,5 +1,7 @@
 // Random fills from the counter-based Philox generator, and arange. Threads take spans of the
 // output. A value depends only on the seed and its counter, so the split does not change it.
+#include "ops/random/common.h"
+
 #include "cpu/cpu.h"
 #include "ops/random/philox.h"
 
@@ -10,11 +12,19 @@ VECTORISED FLATTENED static void draw_floats(const draw_args *args, rng_state st
   if (args->distribution == DRAW_NORMAL) {
     for (int64_t i = 0; i < blocks; i++)
       draw_normals(philox(state, start + i), &values[i * PHILOX_WORDS]);
+  } else if (args->distribution == DRAW_EXPONENTIAL) {
+    for (int64_t i = 0; i < blocks; i++)
+      draw_exponentials(philox(state, start + i), &values[i * PHILOX_WORDS]);
   } else {
     for (int64_t i = 0; i < blocks; i++)
       draw_uniforms(philox(state, start + i), most, &values[i * PHILOX_WORDS]);
   }
-  store_span(element_at(args->y, args->dtype, first), args->dtype, 1, values, count);
+  if (args->distribution == DRAW_BERNOULLI) {
+    uint8_t *restrict y = (uint8_t *)args->y + first;
+    for (int64_t i = 0; i < count; i++) y[i] = values[i] >= args->threshold;
+  } else {
+    store_span(element_at(args->y, args->dtype, first), args->dtype, 1, values, count);
+  }
 }
 
 static void draw_integers(const draw_args *args, rng_state state, int64_t first, int64_t count) {
@@ -43,10 +53,15 @@ gk_status cpu_draw(queue *q, const draw_args *args) {
 
 static void store_positions(task_range r) {
   const arange_args args = *(const arange_args *)r.args;
-  FOR_RANGE (i, r) store_integer(args.y, args.dtype, i, i);
+  FOR_RANGE (i, r) store_arange(&args, i);
 }
 
 gk_status cpu_arange(queue *q, const arange_args *args) {
   parallel_for(q, args->count, args->count, store_positions, args);
+  return GK_OK;
+}
+
+gk_status cpu_check_weights(queue *q, const check_weights_args *args) {
+  for (int64_t row = 0; row < args->rows; row++) check_row(args, row, queue_faults(q, "weights"));
   return GK_OK;
 }

@@ -1,5 +1,5 @@
 // The Philox4x32-10 generator (Salmon, Moraes, Dror and Shaw, 2011), and its uniform, normal
-// (Box-Muller) and integer distributions.
+// (Box-Muller), exponential and integer distributions.
 //
 // Every device must compute the same bits. So this file calls no library's logarithm or sine, and
 // every multiply-add is an explicit fmaf, which leaves a compiler no choice about contraction.
@@ -77,6 +77,13 @@ HOST_DEVICE void draw_normal_pair(uint32_t radius_word, uint32_t angle_word, flo
 HOST_DEVICE void draw_normals(philox_block block, float *four) {
   draw_normal_pair(block.word[0], block.word[1], four);
   draw_normal_pair(block.word[2], block.word[3], four + 2);
+}
+
+HOST_DEVICE void draw_exponentials(philox_block block, float *four) {
+  for (int i = 0; i < PHILOX_WORDS; i++) {
+    float radius = normal_radius(block.word[i]);
+    four[i] = fmaf(radius, radius, 0x1p-24F);
+  }
 }
 
 // Multiplies `high` by the block, read as a 128-bit fraction. The relative bias of any value is

@@ -1,4 +1,4 @@
-// Sum, mean, max, min, argmax and argmin over the middle axis of a contiguous
+// Sum, mean, max, min, argmax, argmin and running sums over the middle axis of a contiguous
 // [outer, length, inner] array. An "extreme" is a maximum or a minimum.
 #ifndef GK_KERNELS_OPS_REDUCE_ARGS_H
 #define GK_KERNELS_OPS_REDUCE_ARGS_H
@@ -31,6 +31,16 @@ typedef struct {
   const int64_t *position;
 } place_extremes_args;
 
-#define REDUCE_KERNELS(X) X(reduce) X(place_extremes)
+// An inclusive scan, from the end of the axis if `reverse`. No size is 0, and y is like x. Floats
+// add up in f64, and integers in i64, which y then is.
+typedef struct {
+  reduce_sizes size;
+  const void *x;
+  void *y;
+  gk_dtype x_dtype, y_dtype;
+  bool reverse;
+} cumsum_args;
+
+#define REDUCE_KERNELS(X) X(reduce) X(place_extremes) X(cumsum)
 
 #endif

@@ -36,6 +36,7 @@ typedef struct {
   gk_dtype dtype;
   bool has_ignored;
   int64_t ignored;
+  float smoothing;  // the share of the target that is spread evenly over all classes
 } row_labels;
 
 // y is each row's logsumexp or, with labels, its cross-entropy.
@@ -43,7 +44,8 @@ typedef struct {
   row_layout rows;
   const void *x;
   row_labels labels;
-  exp_sum *sums;  // a result for the backward pass, or NULL
+  const float *means;  // of each row, if the labels are smoothed
+  exp_sum *sums;       // a result for the backward pass, or NULL
   void *y;
   gk_dtype y_dtype;
 } logsumexp_args;

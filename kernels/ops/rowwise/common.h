@@ -39,7 +39,10 @@ HOST_DEVICE bool is_ignored(const row_labels *labels, int64_t row) {
 HOST_DEVICE float row_loss(const logsumexp_args *args, int64_t row, exp_sum s, fault_sink faults) {
   int64_t label = label_of(&args->labels, row), length = args->rows.length;
   if (is_ignored(&args->labels, row) || !check_index(faults, label, length)) return 0;
-  return log_sum(s) - (load_float(args->x, args->rows.dtype, row * length + label) - s.shift);
+  float loss = log_sum(s) - (load_float(args->x, args->rows.dtype, row * length + label) - s.shift);
+  if (!args->means) return loss;
+  float smoothing = args->labels.smoothing, spread = log_sum(s) - (args->means[row] - s.shift);
+  return (1 - smoothing) * loss + smoothing * spread;
 }
 
 HOST_DEVICE void finish_logsumexp(const logsumexp_args *args, int64_t row, exp_sum s,
@@ -49,9 +52,19 @@ HOST_DEVICE void finish_logsumexp(const logsumexp_args *args, int64_t row, exp_s
   if (args->sums) args->sums[row] = s;
 }
 
-HOST_DEVICE float row_dy(const logsumexp_backward_args *args, int64_t row) {
+// A row's gradient is exp(x - shift) factor - at_each, and at its label also - at_label.
+typedef struct {
+  float shift, factor, at_each, at_label;
+} row_gradient;
+
+HOST_DEVICE row_gradient gradient_of_row(const logsumexp_backward_args *args, int64_t row) {
   float dy = load_float(args->dy, args->dy_dtype, row * args->dy_stride);
-  return args->divisor ? dy / *args->divisor : dy;
+  if (args->divisor) dy /= *args->divisor;
+  float smoothing = args->labels.smoothing;
+  row_gradient g = {args->sums[row].shift, dy * inverse_sum(args->sums[row]),
+                    smoothing > 0 ? dy * smoothing / (float)args->rows.length : 0,
+                    dy * (1 - smoothing)};
+  return g;
 }
 
 HOST_DEVICE void finish_total_loss(const total_loss_args *args, double total, int64_t counted) {

@@ -89,11 +89,10 @@ VECTORISED static void logsumexp_backward_row(const row_worker *worker, int64_t 
   if (is_ignored(&args->labels, row)) {
     memset(x, 0, float_rows(args->rows, 1));
   } else {
-    exp_sum s = args->sums[row];
-    float dy = row_dy(args, row), factor = dy * inverse_sum(s);
+    row_gradient g = gradient_of_row(args, row);
     load_row(x, args->x, args->rows, row);
-    for (int64_t i = 0; i < length; i++) x[i] = exp_float(x[i] - s.shift) * factor;
-    if (label >= 0 && label < length) x[label] -= dy;
+    for (int64_t i = 0; i < length; i++) x[i] = exp_float(x[i] - g.shift) * g.factor - g.at_each;
+    if (label >= 0 && label < length) x[label] -= g.at_label;
   }
   store_row(args->dx, args->rows, row, x);
 }

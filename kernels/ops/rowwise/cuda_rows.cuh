@@ -186,6 +186,10 @@ struct team {
     length = has_row ? rows.length : 0;
     first = row * length + rank * VECTOR;
     stride = size * VECTOR;
+    count_steps();
+  }
+
+  __device__ void count_steps() {
     steps = int((length - rank * VECTOR + stride - 1) >> (__ffs(stride) - 1));
   }
 
@@ -208,21 +212,7 @@ struct team {
   }
 
   __device__ float mean(float sum) const { return reduce(sum, sum_op()) / float(rows.length); }
-
-  // Elements past the row's end read as 0.
-  __device__ float8 load(const void *matrix, int64_t column) const {
-    return load_some(matrix, rows.dtype, row * length + column, length - column);
-  }
-
-  __device__ void store(void *matrix, int64_t column, const float8 &v) const {
-    store_some(matrix, rows.dtype, row * length + column, length - column, v);
-  }
 };
-
-// The first column of each vector that this thread takes.
-#define TEAM_LOOP(column, t)                                                        \
-  _Pragma("unroll 1") for (int64_t column = (t).rank * VECTOR; column < (t).length; \
-                           column += (t).size * VECTOR)
 
 // Launches `kernel(args, team size, rest...)` with a team for each of `args.rows`. The team is
 // large enough, up to LARGEST_TEAM, that a thread takes at most PER_THREAD elements. Until the team

@@ -113,18 +113,6 @@ HOST_DEVICE int64_t element_rank(const layout_view *v, int64_t offset) {
   return segment * v->block + e.j + 1;
 }
 
-// An atomic maximum, so the outcome does not depend on the order of the threads.
-HOST_DEVICE void raise_claim(int64_t *claim, int64_t rank) {
-#ifdef __CUDA_ARCH__
-  atomicMax(reinterpret_cast<long long *>(claim), rank);
-#else
-  for (int64_t seen = 0; seen < rank;) {
-    int64_t before = __sync_val_compare_and_swap(claim, seen, rank);
-    seen = before == seen ? rank : before;
-  }
-#endif
-}
-
 // A negative `from` writes a zero.
 HOST_DEVICE void move_between(void *y, int64_t to, const void *x, int64_t from, int size) {
   move_element((char *)y + to * size, from < 0 ? NULL : (const char *)x + from * size, size);

@@ -1,5 +1,8 @@
 // Elementwise ops, as functions, methods and operators.
-#include "bind/bind.h"
+#include "bind/ops/elementwise.h"
+
+#include "bind/runtime/protocol.h"
+#include "bind/runtime/sparse.h"
 
 static gk_operand arg_operand(call *c, int index, const char *name) {
   int type = lua_type(c->L, index);
@@ -10,16 +13,28 @@ static gk_operand arg_operand(call *c, int index, const char *name) {
   return gk_tensor_operand(arg_tensor(c, index, name));
 }
 
+gk_unary_op arg_unary_op(call *c) {
+  if (c->variant != GK_GELU || !lua_istable(c->L, 2) || is_ctx(c->L, 2)) {
+    arg_end_of_unary(c, c->variant == GK_NEG || c->variant == GK_BNOT);
+    return (gk_unary_op)c->variant;
+  }
+  int option = arg_options(c, 2, NAMES("approximate"));
+  if (lua_isnil(c->L, option)) return GK_GELU;
+  return arg_choice(c, option, "approximate", NAMES("none", "tanh")) ? GK_GELU_TANH : GK_GELU;
+}
+
 static int unary(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
-  arg_end_of_unary(c, c->variant == GK_NEG || c->variant == GK_BNOT);
+  gk_unary_op which = arg_unary_op(c);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, gk_unary(c->cx, (gk_unary_op)c->variant, x, y, saved));
+  CORE(c, gk_unary(c->cx, which, x, y, saved));
   return c->results;
 }
 
 static int binary(call *c) {
+  // Lua asks the left operand for its operator, so dense * sparse comes here.
+  if (!c->saves && to_handle(c->L, 1, &TENSOR_HANDLE) && is_sparse(c, 2)) return sparse_binary(c);
   gk_operand a = arg_operand(c, 1, "a"), b = arg_operand(c, 2, "b");
   arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
@@ -44,6 +59,18 @@ static int where(call *c) {
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_where(c->cx, mask, a, b, y, saved));
+  return c->results;
+}
+
+static int clamp(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  bool has_low = !lua_isnoneornil(c->L, 2), has_high = !lua_isnoneornil(c->L, 3);
+  gk_operand low = has_low ? arg_operand(c, 2, "min") : (gk_operand){0};
+  gk_operand high = has_high ? arg_operand(c, 3, "max") : (gk_operand){0};
+  arg_end(c, 3);
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_clamp(c->cx, x, has_low ? &low : NULL, has_high ? &high : NULL, y, saved));
   return c->results;
 }
 
@@ -73,6 +100,7 @@ static const binding OPS[] = {
     GK_UNARY_OPS(UNARY)
     GK_BINARY_OPS(BINARY)
     {"where", where},
+    {"clamp", clamp},
     {0},
 };
 

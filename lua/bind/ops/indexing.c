@@ -1,42 +1,24 @@
-// cat, gather, index_select, embedding and topk.
-#include <limits.h>
-
+// Joining tensors, picking and placing by index, and sorting.
 #include "bind/runtime/protocol.h"
+#include "bind/runtime/tensor.h"
 
-// Pushes a userdata that holds the tensors of the array at `index`, which keeps them alive.
-static const gk_tensor **arg_parts(call *c, int index, int *count) {
-  lua_State *L = c->L;
-  if (!lua_istable(L, index)) raise_argument(c, index, "parts", "an array of tensors");
-  size_t length = array_length(c, index, "parts");
-  if (length == 0 || length > INT_MAX) {
-    raise_error(c, "parts must hold 1 to %d tensors, got %I", INT_MAX, (lua_Integer)length);
-  }
-  *count = (int)length;
-  const gk_tensor **parts = lua_newuserdatauv(L, length * sizeof(gk_tensor *), 0);
-  for (int i = 0; i < *count; i++) {
-    lua_rawgeti(L, index, i + 1);
-    int part = lua_gettop(L);
-    const handle *h = to_handle(L, part, &TENSOR_HANDLE);
-    bool usable = h && !h->freed && h->tensor;  // only an error needs the name
-    parts[i] = usable ? h->tensor : arg_tensor(c, part, lua_pushfstring(L, "parts[%d]", i + 1));
-    lua_pop(L, 1);
-  }
-  return parts;
-}
+enum { CAT, STACK };
 
-static int cat(call *c) {
+static int join(call *c) {
   pad_arguments(c, 2);
   int count;
-  const gk_tensor **parts = arg_parts(c, 1, &count);
-  int axis = arg_axis(c, 2, parts[0]);
+  const gk_tensor **parts = arg_tensor_list(c, 1, "parts", &count);
+  int axis = 0;
+  if (c->variant == CAT) axis = arg_axis(c, 2, parts[0]);
+  if (c->variant == STACK && !lua_isnil(c->L, 2)) axis = arg_new_axis(c, 2, parts[0]);
   arg_end(c, 2);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, gk_cat(c->cx, parts, count, axis, y, saved));
+  CORE(c, (c->variant == CAT ? gk_cat : gk_stack)(c->cx, parts, count, axis, y, saved));
   return c->results;
 }
 
-static int cat_backward(call *c) {
+static int join_backward(call *c) {
   const gk_saved *saved = arg_saved(c, 1);
   const gk_tensor *dy = arg_tensor(c, 2, "dy");
   if (c->variant) arg_end(c, 3);
@@ -93,17 +75,89 @@ static int topk(call *c) {
   return c->results;
 }
 
+// The options may stand in the place of an absent axis.
+static int sort(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  bool skips_axis = lua_istable(c->L, 2);
+  int axis = skips_axis || lua_isnoneornil(c->L, 2) ? -1 : arg_axis(c, 2, x);
+  int option = arg_options(c, skips_axis ? 2 : 3, NAMES("descending"));
+  bool descending = OR_DEFAULT(arg_boolean, c, option, "descending", false);
+  gk_tensor **values = push_tensor(c);
+  gk_tensor **indices = c->saves ? NULL : push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_sort(c->cx, x, axis, descending, values, indices, saved));
+  return c->results;
+}
+
+enum { SCATTER, SCATTER_ADD, INDEX_ADD, INDEX_COPY };
+
+static int place(call *c) {
+  gk_tensor *x = arg_tensor(c, 1, c->variant == INDEX_COPY ? "the target" : "x");
+  int axis = arg_axis(c, 2, x);
+  const gk_tensor *index = arg_integers(c, 3, "index", gk_tensor_device(x));
+  bool is_number = c->variant < INDEX_ADD && (lua_isnumber(c->L, 4) || lua_isboolean(c->L, 4));
+  gk_operand source = is_number ? gk_number_operand(arg_element(c, 4, "source", gk_tensor_dtype(x)))
+                                : gk_tensor_operand(arg_tensor(c, 4, "source"));
+  arg_end(c, 4);
+  if (c->variant == INDEX_COPY) {
+    CORE(c, gk_index_copy(c->cx, x, axis, index, source.tensor));
+    lua_settop(c->L, 1);
+    return 1;
+  }
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  if (c->variant == INDEX_ADD) {
+    CORE(c, gk_index_add(c->cx, x, axis, index, source.tensor, y, saved));
+  } else {
+    CORE(c, (c->variant == SCATTER ? gk_scatter : gk_scatter_add)(c->cx, x, axis, index, source, y,
+                                                                  saved));
+  }
+  return c->results;
+}
+
+static int one_hot(call *c) {
+  bool is_array = lua_istable(c->L, 1);
+  const gk_tensor *ids =
+      is_array ? arg_integers(c, 1, "ids", default_device(c)) : arg_tensor(c, 1, "ids");
+  int64_t classes = OR_DEFAULT(arg_integer, c, 2, "classes", -1);
+  int option = arg_options(c, 3, NAMES("dtype"));
+  gk_dtype dtype = OR_DEFAULT(arg_dtype, c, option, "dtype", GK_I64);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_one_hot(c->cx, ids, classes, dtype, y));
+  return 1;
+}
+
+static int nonzero(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  arg_end(c, 1);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_nonzero(c->cx, x, y));
+  return 1;
+}
+
 void open_indexing(const tables *t) {
   static const binding methods[] = {
       {"gather", pick, GATHER},
       {"index_select", pick, INDEX_SELECT},
       {"topk", topk},
+      {"sort", sort},
+      {"scatter", place, SCATTER},
+      {"scatter_add", place, SCATTER_ADD},
+      {"index_add", place, INDEX_ADD},
       {0},
   };
-  static const binding others[] = {{"cat", cat}, {"embedding", embedding}, {0}};
-  static const binding listed[2] = {{"cat", cat_backward, 0}, {"cat", cat_backward, 1}};
+  static const binding others[] = {
+      {"cat", join, CAT}, {"stack", join, STACK}, {"embedding", embedding}, {0}};
+  static const binding without_backward[] = {{"one_hot", one_hot}, {"nonzero", nonzero}, {0}};
+  static const binding in_place[] = {{"index_copy_", place, INDEX_COPY}, {0}};
+  static const binding listed[][2] = {{{"cat", join_backward, 0}, {"cat", join_backward, 1}},
+                                      {{"stack", join_backward, 0}, {"stack", join_backward, 1}}};
   add_ops(t->L, t->module, methods);
-  add_functions(t->L, t->methods, methods);
   add_ops(t->L, t->module, others);
-  replace_backward(t->L, t->module, listed);
+  add_functions(t->L, t->module, without_backward);
+  add_functions(t->L, t->methods, methods);
+  add_functions(t->L, t->methods, without_backward);
+  add_functions(t->L, t->methods, in_place);
+  replace_backward(t->L, t->module, listed[CAT]);
+  replace_backward(t->L, t->module, listed[STACK]);
 }

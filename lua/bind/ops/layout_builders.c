@@ -6,6 +6,7 @@
 #include "bind/runtime/layout.h"
 
 #define CPU ((gk_device){GK_CPU, 0})
+#define DEFAULT_BLOCK 64
 
 // Every builder's options start with these, and its own follow from OWN on.
 #define SHAPE_KEYS "rows", "cols", "batch", "block"
@@ -16,7 +17,7 @@ static gk_layout_shape arg_layout_shape(call *c, int options) {
   gk_layout_shape s = {.rows = arg_integer(c, options + ROWS, "rows")};
   s.cols = OR_DEFAULT(arg_integer, c, options + COLS, "cols", s.rows);
   s.batch = OR_DEFAULT(arg_integer, c, options + BATCH, "batch", 1);
-  s.block = arg_integer(c, options + BLOCK, "block");
+  s.block = OR_DEFAULT(arg_integer, c, options + BLOCK, "block", DEFAULT_BLOCK);
   return s;
 }
 
@@ -31,7 +32,7 @@ static int from_tensor(call *c) {
   } kinds[] = {
       {"grid", gk_layout_from_blocks}, {"mask", gk_layout_from_mask}, {"x", gk_layout_from_dense}};
   const char *name = kinds[c->variant].argument;
-  int64_t block = arg_integer(c, 2, "block");
+  int64_t block = OR_DEFAULT(arg_integer, c, 2, "block", DEFAULT_BLOCK);
   arg_end(c, 2);
   bool is_table = lua_istable(c->L, 1);
   const gk_tensor *t =
@@ -372,4 +373,6 @@ void open_layout_builders(const tables *t) {
   lua_setfield(t->L, t->internal, "layout");
   set_binding(t->L, t->internal, "of_packed_indices", &packed);
   set_binding(t->L, t->internal, "dilated_band", &band);
+  lua_pushinteger(t->L, DEFAULT_BLOCK);
+  lua_setfield(t->L, t->internal, "default_block");
 }

@@ -1,15 +1,15 @@
-// Random tensors, arange, and the generators' state.
-#include "bind/bind.h"
+// Random and counting tensors, dropout, sampling, and the generators' state.
+#include "bind/runtime/tensor.h"
 
 static const gk_device HOST = {GK_CPU, 0};
 
-enum { UNIFORM, NORMAL };
+enum { UNIFORM, NORMAL, LIKE = 2 };
 
 static int random_floats(call *c) {
-  gk_shape shape = arg_shape(c, 1, "shape");
-  placement p = arg_placement(c, 2, GK_F32, NULL);
+  placement p;
+  gk_shape shape = arg_shape_or_model(c, c->variant & LIKE, 2, &p);
   gk_tensor **y = push_tensor(c);
-  CORE(c, (c->variant == NORMAL ? gk_randn : gk_rand)(c->cx, p.device, p.dtype, shape, y));
+  CORE(c, (c->variant & NORMAL ? gk_randn : gk_rand)(c->cx, p.device, p.dtype, shape, y));
   return 1;
 }
 
@@ -22,12 +22,73 @@ static int randint(call *c) {
   return 1;
 }
 
-static int arange(call *c) {
+enum { ARANGE, RANDPERM };
+
+static int from_count(call *c) {
   int64_t count = arg_integer(c, 1, "count");
   placement p = arg_placement(c, 2, GK_I64, NULL);
   gk_tensor **y = push_tensor(c);
-  CORE(c, gk_arange(c->cx, p.device, p.dtype, count, y));
+  CORE(c, (c->variant == ARANGE ? gk_arange : gk_randperm)(c->cx, p.device, p.dtype, count, y));
   return 1;
+}
+
+static gk_scalar arg_exact_number(call *c, int index, const char *name) {
+  arg_number(c, index, name);
+  return arg_scalar(c, index, name);
+}
+
+// (count, options), or (first, last, step, options) in which the step may be left out.
+static int arange(call *c) {
+  if (lua_type(c->L, 2) != LUA_TNUMBER) return from_count(c);
+  gk_scalar first = arg_exact_number(c, 1, "first"), last = arg_exact_number(c, 2, "last");
+  bool skips_step = lua_istable(c->L, 3);
+  gk_scalar step = gk_integer(1);
+  if (!skips_step) step = OR_DEFAULT(arg_exact_number, c, 3, "step", step);
+  bool is_whole = first.is_integer && last.is_integer && step.is_integer;
+  placement p = arg_placement(c, skips_step ? 3 : 4, is_whole ? GK_I64 : GK_F32, NULL);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_arange_from(c->cx, p.device, p.dtype, first, last, step, y));
+  return 1;
+}
+
+static int linspace(call *c) {
+  double first = arg_number(c, 1, "first"), last = arg_number(c, 2, "last");
+  int64_t count = arg_integer(c, 3, "count");
+  placement p = arg_placement(c, 4, GK_F32, NULL);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_linspace(c->cx, p.device, p.dtype, first, last, count, y));
+  return 1;
+}
+
+static int eye(call *c) {
+  int64_t rows = arg_integer(c, 1, "rows");
+  bool skips_columns = lua_istable(c->L, 2);
+  int64_t columns = skips_columns ? rows : OR_DEFAULT(arg_integer, c, 2, "columns", rows);
+  placement p = arg_placement(c, skips_columns ? 2 : 3, GK_F32, NULL);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_eye(c->cx, p.device, p.dtype, rows, columns, y));
+  return 1;
+}
+
+static int multinomial(call *c) {
+  const gk_tensor *weights = arg_tensor(c, 1, "weights");
+  int64_t count = arg_integer(c, 2, "count");
+  int option = arg_options(c, 3, NAMES("replacement"));
+  bool replacement = OR_DEFAULT(arg_boolean, c, option, "replacement", false);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_multinomial(c->cx, weights, count, replacement, y));
+  return 1;
+}
+
+static int dropout(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  double p = OR_DEFAULT(arg_number, c, 2, "p", 0.5);
+  int option = arg_options(c, 3, NAMES("training"));
+  if (!OR_DEFAULT(arg_boolean, c, option, "training", true) && p >= 0 && p <= 1) p = 0;
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_dropout(c->cx, x, p, y, saved));
+  return c->results;
 }
 
 static int seed(call *c) {
@@ -68,11 +129,22 @@ void open_random(const tables *t) {
       {"rand", random_floats, UNIFORM},
       {"randn", random_floats, NORMAL},
       {"randint", randint},
+      {"rand_like", random_floats, UNIFORM | LIKE},
+      {"randn_like", random_floats, NORMAL | LIKE},
+      {"randperm", from_count, RANDPERM},
       {"arange", arange},
+      {"linspace", linspace},
+      {"eye", eye},
       {"seed", seed},
       {"rng_state", rng_state},
       {"set_rng_state", set_rng_state},
       {0},
   };
+  static const binding ops[] = {{"dropout", dropout}, {0}};
+  static const binding sampling[] = {{"multinomial", multinomial}, {0}};
   add_functions(t->L, t->module, functions);
+  add_ops(t->L, t->module, ops);
+  add_functions(t->L, t->module, sampling);
+  add_functions(t->L, t->methods, ops);
+  add_functions(t->L, t->methods, sampling);
 }

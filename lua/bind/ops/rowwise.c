@@ -1,4 +1,4 @@
-// Softmax and its relatives, norms, and cross-entropy.
+// Softmax and its relatives, norms, and the losses.
 #include "bind/bind.h"
 
 #define DEFAULT_EPS 1e-5
@@ -49,15 +49,35 @@ static gk_loss_reduction arg_reduction(call *c, int index, const char *name) {
 static int cross_entropy(call *c) {
   const gk_tensor *logits = arg_tensor(c, 1, "logits");
   const gk_tensor *labels = arg_integers(c, 2, "labels", gk_tensor_device(logits));
-  int reduction = arg_options(c, 3, NAMES("reduction", "ignore_index")), ignored = reduction + 1;
+  int reduction = arg_options(c, 3, NAMES("reduction", "ignore_index", "label_smoothing"));
+  int ignored = reduction + 1;
   gk_cross_entropy_options options = {
       .reduction = OR_DEFAULT(arg_reduction, c, reduction, "reduction", GK_LOSS_MEAN),
       .has_ignore_index = !lua_isnil(c->L, ignored),
       .ignore_index = OR_DEFAULT(arg_integer, c, ignored, "ignore_index", 0),
+      .label_smoothing = OR_DEFAULT(arg_number, c, reduction + 2, "label_smoothing", 0),
   };
   gk_tensor **loss = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_cross_entropy(c->cx, logits, labels, &options, loss, saved));
+  return c->results;
+}
+
+enum { MSE, BINARY_CROSS_ENTROPY };
+
+static int elementwise_loss(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x"), *target = arg_tensor(c, 2, "target");
+  bool is_mse = c->variant == MSE;
+  int option =
+      arg_options(c, 3, is_mse ? NAMES("reduction") : NAMES("reduction", "weight", "pos_weight"));
+  gk_loss_reduction how = OR_DEFAULT(arg_reduction, c, option, "reduction", GK_LOSS_MEAN);
+  const gk_tensor *weight = is_mse ? NULL : arg_optional_tensor(c, option + 1, "weight");
+  const gk_tensor *positive = is_mse ? NULL : arg_optional_tensor(c, option + 2, "pos_weight");
+  gk_tensor **loss = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, is_mse ? gk_mse_loss(c->cx, x, target, how, loss, saved)
+                 : gk_binary_cross_entropy_with_logits(c->cx, x, target, weight, positive, how,
+                                                       loss, saved));
   return c->results;
 }
 
@@ -72,6 +92,8 @@ void open_rowwise(const tables *t) {
       {"rms_norm", rms_norm},
       {"layer_norm", layer_norm},
       {"cross_entropy", cross_entropy},
+      {"mse_loss", elementwise_loss, MSE},
+      {"binary_cross_entropy_with_logits", elementwise_loss, BINARY_CROSS_ENTROPY},
       {0},
   };
   add_ops(t->L, t->module, methods);

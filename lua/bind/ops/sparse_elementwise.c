@@ -1,26 +1,40 @@
 // Elementwise ops on sparse tensors, as functions, methods and operators.
+#include "bind/ops/elementwise.h"
 #include "bind/runtime/sparse.h"
 
-static gk_sparse_operand arg_operand(call *c, int index, const char *name) {
+static gk_sparse_operand arg_operand(call *c, int index, const char *name, const char *expected) {
   int type = lua_type(c->L, index);
   if (type == LUA_TNUMBER || type == LUA_TBOOLEAN) {
     return (gk_sparse_operand){NULL, arg_scalar(c, index, name)};
   }
-  if (!is_sparse(c, index)) raise_argument(c, index, name, "a sparse tensor or a number");
+  if (!is_sparse(c, index)) raise_argument(c, index, name, expected);
   return (gk_sparse_operand){arg_sparse(c, index, name)};
 }
 
 static int unary(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
-  arg_end_of_unary(c, c->variant == GK_NEG || c->variant == GK_BNOT);
+  gk_unary_op which = arg_unary_op(c);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, gk_sparse_unary(c->cx, (gk_unary_op)c->variant, s, y, saved));
+  CORE(c, gk_sparse_unary(c->cx, which, s, y, saved));
   return c->results;
 }
 
-static int binary(call *c) {
-  gk_sparse_operand a = arg_operand(c, 1, "a"), b = arg_operand(c, 2, "b");
+static int with_dense(call *c, bool dense_first) {
+  const gk_tensor *dense = arg_tensor(c, dense_first ? 1 : 2, dense_first ? "a" : "b");
+  const gk_sparse *s = arg_sparse(c, dense_first ? 2 : 1, dense_first ? "b" : "a");
+  arg_end(c, 2);
+  gk_sparse **y = push_sparse(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_sparse_binary_dense(c->cx, (gk_binary_op)c->variant, s, dense, dense_first, y, saved));
+  return c->results;
+}
+
+int sparse_binary(call *c) {
+  if (to_handle(c->L, 1, &TENSOR_HANDLE)) return with_dense(c, true);
+  if (to_handle(c->L, 2, &TENSOR_HANDLE)) return with_dense(c, false);
+  const char *expected = "a sparse tensor, a tensor or a number";
+  gk_sparse_operand a = arg_operand(c, 1, "a", expected), b = arg_operand(c, 2, "b", expected);
   arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
@@ -30,7 +44,8 @@ static int binary(call *c) {
 
 static int where(call *c) {
   const gk_sparse *mask = arg_sparse(c, 1, "mask");
-  gk_sparse_operand a = arg_operand(c, 2, "a"), b = arg_operand(c, 3, "b");
+  const char *expected = "a sparse tensor or a number";
+  gk_sparse_operand a = arg_operand(c, 2, "a", expected), b = arg_operand(c, 3, "b", expected);
   arg_end(c, 3);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
@@ -54,7 +69,7 @@ static int refuse_comparison(call *c) {
 }
 
 #define UNARY(name, which) {"sparse." #name, unary, which},
-#define BINARY(name, which) {"sparse." #name, binary, which},
+#define BINARY(name, which) {"sparse." #name, sparse_binary, which},
 
 // clang-format off
 static const binding OPS[] = {

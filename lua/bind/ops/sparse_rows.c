@@ -1,8 +1,8 @@
 // The ops of gk.sparse that work along rows, and gather and scatter.
 #include "bind/runtime/sparse.h"
 
-enum { ADD, SUB };
-enum { SUM, MAX };
+enum { ADD, SUB, MUL, DIV };
+enum { ROW_SUM, ROW_MAX, SUM };
 
 static int softmax(call *c) {
   const gk_sparse *s = arg_sparse(c, 1, "s");
@@ -14,22 +14,26 @@ static int softmax(call *c) {
   return c->results;
 }
 
-static int reduce_rows(call *c) {
+static int reduce(call *c) {
+  static __typeof__(gk_sparse_sum) *const OPS[] = {gk_sparse_row_sum, gk_sparse_row_max,
+                                                   gk_sparse_sum};
   const gk_sparse *s = arg_sparse(c, 1, "s");
   arg_end(c, 1);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, (c->variant == SUM ? gk_sparse_row_sum : gk_sparse_row_max)(c->cx, s, y, saved));
+  CORE(c, OPS[c->variant](c->cx, s, y, saved));
   return c->results;
 }
 
-static int row_add(call *c) {
+static int by_row(call *c) {
+  static __typeof__(gk_sparse_row_add) *const OPS[] = {gk_sparse_row_add, gk_sparse_row_sub,
+                                                       gk_sparse_row_mul, gk_sparse_row_div};
   const gk_sparse *s = arg_sparse(c, 1, "s");
   const gk_tensor *v = arg_tensor(c, 2, "v");
   arg_end(c, 2);
   gk_sparse **y = push_sparse(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, (c->variant == ADD ? gk_sparse_row_add : gk_sparse_row_sub)(c->cx, s, v, y, saved));
+  CORE(c, OPS[c->variant](c->cx, s, v, y, saved));
   return c->results;
 }
 
@@ -90,10 +94,17 @@ static int scatter(call *c) {
 
 void open_sparse_rows(const tables *t) {
   static const binding ops[] = {
-      {"sparse.softmax", softmax},          {"sparse.row_sum", reduce_rows, SUM},
-      {"sparse.row_max", reduce_rows, MAX}, {"sparse.row_add", row_add, ADD},
-      {"sparse.row_sub", row_add, SUB},     {"sparse.gather", gather},
-      {"sparse.scatter", scatter},          {0},
+      {"sparse.softmax", softmax},
+      {"sparse.sum", reduce, SUM},
+      {"sparse.row_sum", reduce, ROW_SUM},
+      {"sparse.row_max", reduce, ROW_MAX},
+      {"sparse.row_add", by_row, ADD},
+      {"sparse.row_sub", by_row, SUB},
+      {"sparse.row_mul", by_row, MUL},
+      {"sparse.row_div", by_row, DIV},
+      {"sparse.gather", gather},
+      {"sparse.scatter", scatter},
+      {0},
   };
   static const binding from_vectors[] = {
       {"sparse.broadcast_add", broadcast_add, ADD},

@@ -4,12 +4,12 @@
 // An extra argument passes if it is nil, or the ctx that trails in f(op.forward(x)). The ctx of a
 // built-in op is known by its type. That of a forward written in Lua may be any value, even "tanh",
 // so such a forward notes its two results, and its ctx is known by coming right after its y.
-#include "bind/bind.h"
+#include "bind/runtime/protocol.h"
 
 // The registry's key for those two results, in a weak array.
 static const char RESULTS_KEY = 0;
 
-static bool is_ctx(lua_State *L, int index) {
+bool is_ctx(lua_State *L, int index) {
   if (to_handle(L, index, &SAVED_HANDLE)) return true;
   if (index == 1) return false;
   luaL_checkstack(L, 3, NULL);

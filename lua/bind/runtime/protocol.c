@@ -1,6 +1,7 @@
 // Turns bindings into Lua functions, and ops into tables that follow the forward/backward protocol.
 #include "bind/runtime/protocol.h"
 
+#include <limits.h>
 #include <string.h>
 
 #include "bind/runtime/sparse.h"
@@ -94,6 +95,26 @@ static const gk_tensor *arg_gradient(call *c, int index, const gk_saved *saved) 
   gk_tensor *dy = push_tensor_from_value(c, index, "dy", gk_saved_device(saved), GK_F32);
   lua_replace(c->L, index);
   return dy;
+}
+
+const gk_tensor **arg_tensor_list(call *c, int index, const char *name, int *count) {
+  lua_State *L = c->L;
+  if (!lua_istable(L, index)) raise_argument(c, index, name, "an array of tensors");
+  size_t length = array_length(c, index, name);
+  if (length == 0 || length > INT_MAX) {
+    raise_error(c, "%s must hold 1 to %d tensors, got %I", name, INT_MAX, (lua_Integer)length);
+  }
+  *count = (int)length;
+  const gk_tensor **list = lua_newuserdatauv(L, length * sizeof(gk_tensor *), 0);
+  for (int i = 0; i < *count; i++) {
+    lua_rawgeti(L, index, i + 1);
+    int item = lua_gettop(L);
+    const handle *h = to_handle(L, item, &TENSOR_HANDLE);
+    bool usable = h && !h->freed && h->tensor;  // only an error needs the name
+    list[i] = usable ? h->tensor : arg_tensor(c, item, lua_pushfstring(L, "%s[%d]", name, i + 1));
+    lua_pop(L, 1);
+  }
+  return list;
 }
 
 gk_grad arg_gradient_request(call *c, int index) {

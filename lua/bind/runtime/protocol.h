@@ -7,8 +7,14 @@
 // The ctx at `index`, which must come from the op that the call is named for.
 const gk_saved *arg_saved(call *c, int index);
 
+// Whether this argument is the ctx that trails in f(op.forward(x)) (arity.c).
+bool is_ctx(lua_State *L, int index);
+
 // Gives the op that they are named for its own backward and backward_into.
 void replace_backward(lua_State *L, int table, const binding pair[2]);
+
+// Pushes a userdata that holds the tensors of the array at `index`, which keeps them alive.
+const gk_tensor **arg_tensor_list(call *c, int index, const char *name, int *count);
 
 // What becomes of one gradient: it is added to a tensor, skipped (false) or returned (nil).
 gk_grad arg_gradient_request(call *c, int index);

@@ -27,15 +27,27 @@ static int tensor(call *c) {
   return 1;
 }
 
-enum { ZEROS, ONES, FULL, EMPTY };
+gk_shape arg_shape_or_model(call *c, bool like, int options, placement *p) {
+  if (!like) {
+    gk_shape shape = arg_shape(c, 1, "shape");
+    *p = arg_placement(c, options, GK_F32, NULL);
+    return shape;
+  }
+  const gk_tensor *x = arg_tensor(c, 1, "x");
+  gk_device device = gk_tensor_device(x);
+  *p = arg_placement(c, options, gk_tensor_dtype(x), &device);
+  return *gk_tensor_shape(x);
+}
+
+enum { ZEROS, ONES, FULL, EMPTY, LIKE = 4 };
 
 static int filled(call *c) {
-  gk_shape shape = arg_shape(c, 1, "shape");
-  placement p = arg_placement(c, c->variant == FULL ? 3 : 2, GK_F32, NULL);
-  gk_scalar value =
-      c->variant == FULL ? arg_element(c, 2, "value", p.dtype) : gk_integer(c->variant == ONES);
+  int kind = c->variant & ~LIKE;
+  placement p;
+  gk_shape shape = arg_shape_or_model(c, c->variant & LIKE, kind == FULL ? 3 : 2, &p);
+  gk_scalar value = kind == FULL ? arg_element(c, 2, "value", p.dtype) : gk_integer(kind == ONES);
   gk_tensor *t = push_empty(c, p.device, p.dtype, shape);
-  if (c->variant != EMPTY) CORE(c, gk_fill(c->cx, t, value));
+  if (kind != EMPTY) CORE(c, gk_fill(c->cx, t, value));
   return 1;
 }
 
@@ -209,13 +221,13 @@ static int get(call *c) {
   }
   const gk_tensor *t = arg_tensor(c, 1, "t");
   if (ends_ipairs(c->L, t)) return 0;
-  push_row(c, t, 2);
+  push_part(c, t, 2);
   return 1;
 }
 
 static int set(call *c) {
   lua_settop(c->L, 3);
-  assign(c, push_row(c, arg_tensor(c, 1, "t"), 2), 3, "value");
+  assign(c, push_part(c, arg_tensor(c, 1, "t"), 2), 3, "value");
   discard_handle(c, -1);
   return 0;
 }
@@ -227,6 +239,10 @@ void open_tensor(const tables *t) {
       {"ones", filled, ONES},
       {"full", filled, FULL},
       {"empty", filled, EMPTY},
+      {"zeros_like", filled, ZEROS | LIKE},
+      {"ones_like", filled, ONES | LIKE},
+      {"full_like", filled, FULL | LIKE},
+      {"empty_like", filled, EMPTY | LIKE},
       {"type", type},
       {0},
   };

@@ -9,6 +9,10 @@
 // Pushes a tensor whose elements are not yet written.
 gk_tensor *push_empty(call *c, gk_device device, gk_dtype dtype, gk_shape shape);
 
+// The shape for a call such as zeros(shape). With `like`, argument 1 is instead a tensor, which
+// also gives the defaults of the placement at `options`.
+gk_shape arg_shape_or_model(call *c, bool like, int options, placement *p);
+
 // ---- table.c ----
 
 // A number or boolean that an element of `dtype` can hold.
@@ -21,8 +25,17 @@ void push_elements(call *c, const gk_tensor *t, gk_shape shape);
 
 void open_views(const tables *t);
 
-// Pushes t[position], where `index` holds the position.
-gk_tensor *push_row(call *c, const gk_tensor *t, int index);
+// Pushes t[key], where `index` holds a position or an array of ranges.
+gk_tensor *push_part(call *c, const gk_tensor *t, int index);
+
+// Reads an array with a position or {first, last, step} for each leading axis. Returns its length.
+int arg_ranges(call *c, int index, const gk_tensor *t, gk_range ranges[GK_MAX_AXES]);
+
+// An axis, or an array of distinct ones, as a set.
+int64_t arg_axes(call *c, int index, const gk_tensor *t);
+
+// arg_axis, for an axis that is to be added to those of `t`.
+int arg_new_axis(call *c, int index, const gk_tensor *t);
 
 // ---- device.c ----
 

@@ -36,7 +36,7 @@ end
 ---@param known table<string, {[1]: gk.Reader, [2]: any}>
 ---@return table
 local function read(who, given, known)
-  known.rows, known.block = { check.size }, { block_size }
+  known.rows, known.block = { check.size }, { block_size, internal.default_block }
   known.cols, known.batch = { check.size, false }, known.batch or { check.size, 1 }
   local o = check.options(who, given, known)
   for _, key in ipairs(check.sorted_keys(known)) do

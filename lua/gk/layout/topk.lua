@@ -7,7 +7,7 @@ local block_size = internal.load("layout/block_size")
 local WHO = "layout.topk"
 
 local OPTIONS = {
-  block = { block_size },
+  block = { block_size, internal.default_block },
   rows = { check.size },
   cols = { check.size },
   k = { check.size },
@@ -69,7 +69,6 @@ end
 return function(scores, options, ...)
   check.arity(WHO, options, ...)
   local o = check.options(WHO, options, OPTIONS)
-  block_size(WHO, "block", o.block)
   if (o.k == nil) == (o.density == nil) then
     check.fail(WHO, "give one of k and density")
   end

@@ -198,3 +198,14 @@ describe("the pattern", function()
     end, "rows = 5 does not fit 1 scores for blocks of 4")
   end)
 end)
+
+describe("a layout with no block size", function()
+  it("has blocks of 64, from every builder", function()
+    local L, ones = gk.layout, gk.ones({ 2, 2 })
+    assert.is_true(L.causal({ rows = 100 }) == L.causal({ rows = 100, block = 64 }))
+    assert.is_true(L.strided({ rows = 99, stride = 7 }) == L.strided({ rows = 99, stride = 7, block = 64 }))
+    for _, layout in ipairs({ L.from_blocks(ones), L.from_mask(ones), L.topk(ones, { k = 1 }) }) do
+      assert.equal(64, layout:block())
+    end
+  end)
+end)

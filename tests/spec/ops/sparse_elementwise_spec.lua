@@ -121,6 +121,18 @@ support.on_each_device("elementwise ops on sparse tensors", function()
     holds(select(2, sparse.mul.backward(ctx, y)), x * 0, mask)
   end)
 
+  it("take a dense operand on either side, at the present elements alone", function()
+    local s = sparse.from_dense(gk.full({ 2, 2 }, 6), gk.layout.causal({ rows = 2 }))
+    local dense = gk.tensor({ { 2, 0 / 0 }, { 3, 6 } })
+    assert.same({ { { 12, 0 }, { 18, 36 } } }, (s * dense):to_dense():totable())
+    assert.same({ { { -4, 0 }, { -3, 0 } } }, (dense - s):to_dense():totable())
+    assert.same({ { { 3, 0 }, { 2, 1 } } }, (s:to("i32") // dense:to("i32")):to_dense():totable())
+    assert.same({ 3, 2, 2 }, (s * gk.ones({ 3, 1, 1 })):shape())
+    assert.same({ 18, 3 }, { s:sum():item(), s:gt(0):sum():item() })
+    local y, ctx = sparse.div.forward(s, gk.tensor({ 1, 2 }))
+    assert.same({ -72, -4.5 }, select(2, sparse.div.backward(ctx, y)):totable())
+  end)
+
   it("refuse layouts that differ, even with equal counts", function()
     local function on(grid, block)
       local layout = gk.layout.from_blocks(grid, block)
@@ -131,7 +143,8 @@ support.on_each_device("elementwise ops on sparse tensors", function()
     for message, other in pairs({
       ["sparse.add: a and b must have the same layout"] = on({ { 0, 1 } }, 16),
       ["in blocks of 16 and [1, 16, 32] in blocks of 8"] = left:adapt(left:layout():reblock(8)),
-      ["b must be a sparse tensor or a number, got a tensor"] = left:to_dense(),
+      ["b of shape [32, 16] does not broadcast to a layout of [1, 16, 32]"] = gk.ones({ 32, 16 }),
+      ["b must be a sparse tensor, a tensor or a number, got a table"] = {},
       ["is f64"] = left:to("f64"),
     }) do
       fails(function()

@@ -197,7 +197,7 @@ support.on_each_device("sparse.gather and scatter", function()
       ["the row index"] = { sparse.scatter, s, 2, random_index(small, 2), layout },
       ["layout must be a layout"] = { sparse.scatter, s, 2, index },
       ["mean"] = { sparse.scatter, s, 2, index, layout, { reduce = "mean" } },
-      ["got i64"] = { sparse.scatter, index, 2, index, layout },
+      ["got f64"] = { sparse.scatter, s:to("f64"), 2, index, layout },
     }) do
       fails(function()
         call[1](table.unpack(call, 2))

@@ -1,5 +1,7 @@
-// The generators' state, random tensors, and arange.
-#include "runtime/op.h"
+// The generators' state, and random tensors.
+#include "ops/random/random.h"
+
+#include "ops/indexing/topk.h"
 
 static gk_status set_state(gk_context *cx, const char *name, gk_device device, rng_state state) {
   op_frame op = op_begin(cx, name);
@@ -52,8 +54,7 @@ gk_status gk_randn(gk_context *cx, gk_device device, gk_dtype dtype, gk_shape sh
   return op_end(&op);
 }
 
-// Whether `dtype` holds each of 0 .. end - 1 exactly.
-static bool holds_range(op_frame *op, const char *name, int64_t end, gk_dtype dtype) {
+bool op_holds_range(op_frame *op, const char *name, int64_t end, gk_dtype dtype) {
   int64_t largest = dtype_highest_integer(dtype);
   return OP_REQUIRE(op, end - 1 <= largest,
                     "%s is %" PRId64 ", but %s holds the integers only up to %" PRId64, name, end,
@@ -65,20 +66,25 @@ gk_status gk_randint(gk_context *cx, gk_device device, gk_dtype dtype, int64_t h
   op_frame op = op_begin(cx, "randint");
   if (op_dtype(&op, "dtype", dtype, ALL_TYPES) &&
       OP_REQUIRE(&op, high > 0, "high must be at least 1, got %" PRId64, high) &&
-      holds_range(&op, "high", high, dtype)) {
+      op_holds_range(&op, "high", high, dtype)) {
     draw(&op, DRAW_INTEGERS, device, dtype, shape, high, y);
   }
   return op_end(&op);
 }
 
-gk_status gk_arange(gk_context *cx, gk_device device, gk_dtype dtype, int64_t count,
-                    gk_tensor **y) {
-  op_frame op = op_begin(cx, "arange");
-  if (op_dtype(&op, "dtype", dtype, ALL_TYPES) &&
-      OP_REQUIRE(&op, count >= 0, "count must be at least 0, got %" PRId64, count) &&
-      (dtype_is_real(dtype) || holds_range(&op, "count", count, dtype)) && op_device(&op, device)) {
+// Sorts random keys, which are long enough that ties make no difference.
+gk_status gk_randperm(gk_context *cx, gk_device device, gk_dtype dtype, int64_t count,
+                      gk_tensor **y) {
+  op_frame op = op_begin(cx, "randperm");
+  if (op_dtype(&op, "dtype", dtype, ALL_TYPES) && op_count(&op, "count", count) &&
+      op_holds_range(&op, "count", count, dtype) && op_device(&op, device)) {
     gk_tensor *out = op_result(&op, "y", y, dtype, SHAPE(count));
-    OP_RUN(&op, arange, out->data, dtype, count);
+    gk_tensor *keys = op_temporary(&op, GK_I64, SHAPE(count));
+    gk_tensor *sorted = op_temporary(&op, GK_I64, SHAPE(count));
+    gk_tensor *order = dtype == GK_I64 ? out : op_temporary(&op, GK_I64, SHAPE(count));
+    OP_RUN(&op, draw, DRAW_INTEGERS, keys->data, GK_I64, count, INT64_MAX);
+    op_topk(&op, keys, 0, false, sorted, order);
+    if (order != out) op_copy(&op, out, order);
   }
   return op_end(&op);
 }
