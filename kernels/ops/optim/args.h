@@ -13,18 +13,36 @@ typedef struct {
   bool decays;
 } parameter_arrays;
 
+// One entry of the list that every kernel here takes. The list is on the host.
+typedef struct {
+  parameter_arrays arrays;
+
+  // NULL, or a flag for each row of a table with a row-sparse gradient. A row whose flag is 0 has a
+  // gradient of 0 and is never read. A flagged row is updated only if its gradient is not all 0, so
+  // spare flags cost time but change no result.
+  uint8_t *touched;
+  int64_t width;  // the elements of a row; above 0 if `touched` is set
+
+  // Neighbours that agree in these form a group, whose scalars are computed once.
+  const float *lr;
+  double weight_decay;
+} optim_parameter;
+
 typedef struct {
   bool adam;            // else SGD
   double beta1, beta2;  // SGD's momentum is beta1
-  double eps, weight_decay, clip;
-  const float *lr;
+  double eps, clip;
   int64_t *step;
   float *grad_norm;  // may be NULL
+
+  // Those of the group in hand. The kernel sets them for each group in turn.
+  const float *lr;
+  double weight_decay;
+  bool is_counted;  // an earlier group has advanced `step`
 } update_rule;
 
-// `parameters` is on the host.
 typedef struct {
-  const parameter_arrays *parameters;
+  const optim_parameter *parameters;
   int count;
   update_rule rule;
   const double *squares;  // on the device: two parts of the squared norm. NULL to measure it here
@@ -32,16 +50,26 @@ typedef struct {
 
 // The sum of the squares of all gradients.
 typedef struct {
-  const parameter_arrays *parameters;
+  const optim_parameter *parameters;
   int count;
   double *sum;
 } grad_squares_args;
 
+// It also clears the flags.
 typedef struct {
-  const parameter_arrays *parameters;
+  const optim_parameter *parameters;
   int count;
 } zero_grad_args;
 
-#define OPTIM_KERNELS(X) X(optimizer_step) X(grad_squares) X(zero_grad)
+// touched[ids[i]] = 1, for contiguous ids. One outside the table is a fault, and counts as 0.
+typedef struct {
+  uint8_t *touched;
+  int64_t rows;
+  const void *ids;
+  gk_dtype ids_dtype;
+  int64_t count;
+} mark_rows_args;
+
+#define OPTIM_KERNELS(X) X(optimizer_step) X(grad_squares) X(zero_grad) X(mark_rows)
 
 #endif
