@@ -10,17 +10,12 @@ local guards = internal.load("guards")
 return function(fn, ...)
   check.arity("capture", fn, ...)
   internal.check_capture(fn)
-  local warm, graph, results, cpu_runs = false, nil, {}, 0
+  local warm, cpu_runs = false, 0
+  local recording ---@type gk.Recording?
 
   local function warmed(...)
     warm = true
     return ...
-  end
-
-  local is_current ---@type (fun(): boolean)?
-
-  local function recorded(test, recording, ...)
-    is_current, graph, results = test, gk.keep(recording), table.pack(gk.keep(...))
   end
 
   return function(...)
@@ -30,7 +25,7 @@ return function(fn, ...)
     -- Inside another recording, the work of fn becomes part of that graph.
     if internal.is_recording() then
       return fn()
-    elseif not graph and gk.device() == "cpu" then
+    elseif not recording and gk.device() == "cpu" then
       cpu_runs = cpu_runs + 1
       if cpu_runs == 2 then
         return internal.rehearse(fn)
@@ -38,13 +33,13 @@ return function(fn, ...)
       return fn()
     elseif not warm then
       return warmed(fn())
-    elseif not graph then
-      recorded(guards.collect(internal.record, fn))
-    elseif is_current and not is_current() then -- the next call records again
-      is_current, graph, results = nil, nil, {}
+    elseif not recording then
+      recording = gk.keep(guards.record(fn))
+    elseif not recording.is_current() then -- the next call records again
+      recording = nil
       return fn()
     end
-    internal.replay(graph)
-    return table.unpack(results, 1, results.n)
+    recording.replay()
+    return table.unpack(recording.results, 1, recording.results.n)
   end
 end

@@ -10,27 +10,30 @@ local tree = internal.load("nn/tree")
 local dist = internal.collectives()
 
 ---Calls visit(tensor, parameter) once on each distinct `field` of the parameters.
+---@return gk.Survey[] origins the trees that they were listed from, in order
 local function each_distinct(who, parameters, field, visit)
-  local seen = {}
+  local seen, origins = {}, {}
   for i = 1, #check.table(who, "parameters", parameters) do
     local place = ("parameters[%d]"):format(i)
     local parameter = check.table(who, place, parameters[i])
-    local t = check.tensor(who, place .. "." .. field, parameter[field])
+    local is_absent = field == "grad" and tree.is_frozen(parameter.value)
+    local t = not is_absent and check.tensor(who, place .. "." .. field, parameter[field])
     local origin = tree.origins[parameter]
     if origin and not seen[origin] then
-      seen[origin] = true
+      seen[origin], origins[#origins + 1] = true, origin
       if not origin.links:are_intact() then
         check.warn(who, "the %s has changed since its parameters were listed", origin.root.name)
       end
     end
-    if not seen[t] then
+    if t and not seen[t] then
       seen[t] = true
       visit(t, parameter)
     end
   end
-  if not next(seen) then
+  if #parameters == 0 then
     check.fail(who, "parameters must be a list such as module:parameters() gives, and not empty")
   end
+  return origins
 end
 
 ---Makes each gradient that of the mean of the ranks' losses. Call it once before each step.
@@ -49,14 +52,24 @@ function dist.average_gradients(parameters, ...)
 end
 
 ---Gives every rank the values that rank 0 has, except for those that are sharded across the ranks.
+---That includes the frozen parameters of the layer whose list this is, which the list leaves out.
 ---@param parameters gk.Parameter[]
 function dist.broadcast_parameters(parameters, ...)
   check.arity("dist.broadcast_parameters", parameters, ...)
-  each_distinct("dist.broadcast_parameters", parameters, "value", function(value)
-    if not sharded.total_rows(value) then
+  local sent = {}
+  local function send(value)
+    if not (sent[value] or sharded.total_rows(value)) then
+      sent[value] = true
       dist.broadcast_(value)
     end
-  end)
+  end
+  for _, origin in ipairs(each_distinct("dist.broadcast_parameters", parameters, "value", send)) do
+    for _, place in ipairs((tree.survey(origin.root))) do
+      if origin.frozen[place.value] then
+        send(place.value)
+      end
+    end
+  end
 end
 
 local function gather_rows(shard)

@@ -17,8 +17,8 @@ function guards.layer(layer)
   end
 end
 
----Notes that a parameter is about to be assigned. A replay cannot repeat that, so the graph is good
----only if the parameter is put back.
+---Notes that a parameter or buffer is about to be assigned. A replay cannot repeat that, so the
+---graph is good only if the tensor is put back.
 ---@param layer gk.Module
 ---@param key any
 function guards.assignment(layer, key)
@@ -39,6 +39,15 @@ function guards.revision(subject, revise, revision)
   end
 end
 
+---Notes that the graph relies on the flags of a row-sparse gradient. They are brought up to date
+---before each replay, and a replay's own writes to the gradient do not count against them.
+---@param rows gk.RowFlags
+function guards.row_flags(rows)
+  if open then
+    open.row_flags[rows] = true
+  end
+end
+
 local function make_check(noted)
   local all_links, surveyed = { noted.originals }, {}
   for _, layer in ipairs(noted.layers) do
@@ -47,6 +56,9 @@ local function make_check(noted)
       table.insert(all_links, survey.links)
       for member in pairs(survey.names) do
         surveyed[member] = true
+      end
+      for _, buffer in ipairs(tree.buffers(survey)) do
+        survey.links:add(tree.stores[buffer.layer], buffer.key)
       end
     end
   end
@@ -65,20 +77,53 @@ local function make_check(noted)
   end
 end
 
----Calls record(fn), and returns a test of whether its graph is still good, and then its results.
----@param record function
+local function make_replay(noted, graph)
+  local ends_current = {}
+  for rows in pairs(noted.row_flags) do
+    ends_current[rows] = rows:are_current()
+  end
+  local is_first = true -- the recording has seen to the flags
+  return function()
+    for rows in pairs(is_first and {} or ends_current) do
+      rows:update()
+    end
+    is_first = false
+    internal.replay(graph)
+    for rows, is_current in pairs(ends_current) do
+      if is_current then
+        rows:settle()
+      end
+    end
+  end
+end
+
+---@class gk.Recording
+---@field graph userdata
+---@field results table
+---@field is_current fun(): boolean whether the graph is still good
+---@field replay fun()
+
+---Records fn as a graph.
 ---@param fn function
----@return fun(): boolean
----@return any ...
-function guards.collect(record, fn)
+---@return gk.Recording
+function guards.record(fn)
   local noted = { layers = {}, assigned = {}, originals = new_links(), revisions = {} }
+  noted.row_flags = {}
   open = noted
-  local results = table.pack(pcall(record, fn))
+  local results = table.pack(pcall(internal.record, fn))
   open = nil
   if not results[1] then
+    for rows in pairs(noted.row_flags) do
+      rows:forget() -- what was recorded has not run
+    end
     error(results[2], 0)
   end
-  return make_check(noted), table.unpack(results, 2, results.n)
+  return {
+    graph = results[2],
+    results = table.pack(table.unpack(results, 3, results.n)),
+    is_current = make_check(noted),
+    replay = make_replay(noted, results[2]),
+  }
 end
 
 return guards

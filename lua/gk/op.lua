@@ -1,6 +1,7 @@
 -- gk.op: an op of the user's own, which follows the same protocol as the built-in ones.
 local _, internal = ...
 local check = internal.load("check")
+local plain = internal.load("nn/plain")
 
 ---@class gk.Op
 ---@field forward fun(...): any, any gives the result and a ctx
@@ -29,9 +30,13 @@ return function(definition, ...)
   check.arity("op", definition, ...)
   local op = check.options("op", check.table("op", "the definition", definition), FIELDS)
   local forward = check.func("op", "forward", op.forward)
-  check.func("op", "backward", op.backward)
+  local backward = check.func("op", "backward", op.backward)
   function op.forward(...)
-    return internal.note_forward(forward(...))
+    return internal.note_forward(plain.op_forward(forward, ...))
+  end
+  function op.backward(...)
+    plain.check_backward((...))
+    return backward(...)
   end
   return setmetatable(op, Op)
 end

@@ -10,6 +10,15 @@ local protocol = {}
 ---@type table<table|function, integer>
 protocol.inputs = {}
 
+---The built-in classes whose forward stores no tensor, each with that function; true until it is
+---defined.
+---@type table<table, function|true>
+protocol.built_in = {}
+
+---The backward of a class that defines none.
+---@type function?
+protocol.no_backward = nil
+
 ---@type gk.Reader
 protocol.reader = check.reader("an op or a layer", function(value)
   return type(value) == "table"

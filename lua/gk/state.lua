@@ -86,7 +86,11 @@ end
 
 -- ---- Tensors with several names ----
 
-local function first_name(name, aliases)
+---A dotted name with each alias along it resolved.
+---@param name string
+---@param aliases table<string, string>
+---@return string
+function states.first_name(name, aliases)
   local path = ""
   for part in name:gmatch("[^.]+") do
     path = path == "" and part or path .. "." .. part
@@ -105,7 +109,8 @@ end
 local function under_first_names(who, targets, sources, aliases)
   local renamed, given_as = {}, {}
   for _, given in ipairs(check.sorted_keys(sources)) do
-    local name = type(given) == "string" and not targets[given] and first_name(given, aliases)
+    local may_be_alias = type(given) == "string" and not targets[given]
+    local name = may_be_alias and states.first_name(given, aliases)
     name = name and (targets[name] or marked_name(name)) and name or given
     local a, b = renamed[name], sources[given]
     if a and not rawequal(a, b) then

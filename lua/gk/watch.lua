@@ -3,12 +3,13 @@
 -- counts: a weight may be swapped and put back in between.
 local gk, internal = ...
 local check = internal.load("check")
+local gradients = internal.load("nn/gradients")
 local tree = internal.load("nn/tree")
 
 ---@class gk.Stray a parameter that no optimiser trains
 ---@field name string
 ---@field value gk.Tensor
----@field kind "replaced"|"added"
+---@field kind "replaced"|"added"|"unfrozen"
 
 ---@class gk.Watch
 ---@field orphans table[] the slots whose tensors have left their layers
@@ -51,7 +52,7 @@ local function add_tree(self, before, is_listed)
       any_prefix(name, function(prefix)
         covered[prefix] = true
       end)
-    elseif gk.type(member) then
+    elseif gk.type(member) and not before.frozen[member] then
       others[member] = true
     end
   end
@@ -87,10 +88,14 @@ local function find_strays(self, watched, places, now, strays)
   end
   for _, place in ipairs(places) do
     local value = place.value
-    if not (before.names[value] or is_trained(self, value)) then
+    local is_left_out = not (now.frozen[value] or is_trained(self, value))
+    if is_left_out and before.frozen[value] then
+      place.kind = gradients.by_value[value] and is_whole(self, watched) and "unfrozen" or nil
+      strays[#strays + 1] = place.kind and place
+    elseif is_left_out and not before.names[value] then
       if replaced[place.name] or any_prefix(place.name, is_replaced) then
         place.kind = "replaced"
-      elseif tree.gradients[value] and is_whole(self, watched) then
+      elseif gradients.by_value[value] and is_whole(self, watched) then
         if before.names[place.layer] then
           place.kind = "added"
         else
@@ -100,7 +105,7 @@ local function find_strays(self, watched, places, now, strays)
       strays[#strays + 1] = place.kind and place
     end
   end
-  if attached then -- such a layer may be meant to stay frozen
+  if attached then -- such a layer may be meant to stay as it is
     local format = "%s is in a layer that was added later, and is not trained"
     check.warn(self.who, format, attached)
   end
@@ -115,7 +120,7 @@ function Watch:review()
   for _, watched in ipairs(self.trees) do
     is_intact = is_intact and watched.links:are_intact()
   end
-  if is_intact and self.gradients_made == tree.gradients_made then
+  if is_intact and self.gradients_made == gradients.made then
     return NONE
   end
   local strays, present, known = {}, {}, {}
@@ -134,7 +139,7 @@ function Watch:review()
   for _, slot in ipairs(self.slots) do
     self.orphans[#self.orphans + 1] = known[slot.value] and not present[slot.value] and slot or nil
   end
-  self.gradients_made = #strays == 0 and tree.gradients_made or nil
+  self.gradients_made = #strays == 0 and gradients.made or nil
   self.changes = self.changes + (is_intact and 0 or 1)
   return strays
 end
@@ -158,7 +163,7 @@ return function(who, parameters, slots)
   for _, parameter in ipairs(parameters) do
     -- An entry that was made by hand is traced by its gradient.
     local listed = tree.origins[parameter]
-    local root = listed and listed.root or tree.givers[parameter.grad]
+    local root = listed and listed.root or gradients.givers[parameter.grad]
     if root and not seen[root] then
       seen[root] = true
       add_tree(self, listed or select(2, tree.survey(root)), listed ~= nil)

@@ -156,10 +156,15 @@ local function rotary_options(self, call, inverse)
 end
 
 ---@return gk.Tensor fused with the queries and keys rotated, in one launch
----@return any ctx of the GEMM
-local function project(self, x, call)
+---@return any ctx of the GEMM, unless `is_plain`
+local function project(self, x, call, is_plain)
   local shape = fused_shape(self, x)
-  local flat, ctx = self.qkv:forward(x)
+  local flat, ctx
+  if is_plain then
+    flat = self.qkv(x)
+  else
+    flat, ctx = self.qkv:forward(x)
+  end
   local fused = flat:reshape(shape)
   if self.rotary then
     local rotated = fused:transpose(2, HEAD_AXIS):narrow(2, 1, self.heads + self.kv_heads)
@@ -299,7 +304,7 @@ function Attention:decode(x, layout, cache, options, ...)
   layout, cache = a_layout(who, "layout", layout), a_cache(who, "cache", cache)
   local before, count = check_room(self, who, x, layout, cache)
   claim(self, who, cache)
-  local q, k, v = split(self, (project(self, x, { offset = before })))
+  local q, k, v = split(self, (project(self, x, { offset = before }, true)))
   cache.keys:narrow(3, before + 1, count):copy_(k)
   cache.values:narrow(3, before + 1, count):copy_(v)
   local length = before + count

@@ -2,6 +2,8 @@
 local gk, internal = ...
 local check = internal.load("check")
 local protocol = internal.load("protocol")
+local tree = internal.load("nn/tree")
+local unset = internal.load("nn/unset")
 
 local common = {}
 
@@ -12,9 +14,35 @@ local common = {}
 ---@return table class
 function common.layer(name, signature)
   local class = internal.load("nn/module"):extend(name)
-  protocol.inputs[class] = signature.inputs
+  protocol.inputs[class], protocol.built_in[class] = signature.inputs, true
   class.__optional = signature.optional
   return class
+end
+
+---Makes the class of a layer that stands for the one in its field `layer`: it adds nothing to that
+---one's names, and has its fields and methods.
+---@param name string
+---@return table class
+function common.wrapper(name)
+  local class = internal.load("nn/module"):extend(name)
+  class.__is_wrapper = true
+  return class
+end
+
+---@type gk.Reader
+common.a_layer = check.reader("a layer", tree.is_layer)
+
+---The arguments of backward_into for these parameters: false for a frozen one, which is skipped.
+---@param layer gk.Module
+---@param name string
+---@param ... string
+---@return gk.Tensor|false|nil ...
+function common.grads(layer, name, ...)
+  local grad = not tree.is_frozen(layer[name]) and layer:grad(name)
+  if ... then
+    return grad, common.grads(layer, ...)
+  end
+  return grad
 end
 
 ---Reads a layer's options: those in `own`, and dtype and device.
@@ -34,7 +62,7 @@ end
 ---@param fan_in integer
 ---@param placement {dtype: string, device: string?}
 ---@return gk.Tensor
-function common.uniform(shape, fan_in, placement)
+function common.draw_uniform(shape, fan_in, placement)
   local bound = fan_in > 0 and 1 / math.sqrt(fan_in) or 0
   return gk.scope(function()
     local values = gk.rand(shape, { device = placement.device })
@@ -42,6 +70,18 @@ function common.uniform(shape, fan_in, placement)
     values:add_(-bound)
     return values:to(placement.dtype)
   end)
+end
+
+---The same as a weight's first values, of which there are none under skip_init.
+---@param shape integer[]
+---@param fan_in integer
+---@param placement {dtype: string, device: string?}
+---@return gk.Tensor
+function common.uniform(shape, fan_in, placement)
+  if unset.is_skipping() then
+    return unset.new(shape, placement)
+  end
+  return common.draw_uniform(shape, fan_in, placement)
 end
 
 ---Checks that x is a tensor whose last axis has `width` elements.

@@ -8,9 +8,12 @@ return internal.lazy({}, {
   GroupedLinear = "nn/grouped_linear",
   LayerNorm = "nn/layer_norm",
   Linear = "nn/linear",
+  LoRA = "nn/lora",
   MoE = "nn/moe",
   Module = "nn/module",
   RMSNorm = "nn/rms_norm",
+  Recompute = "nn/recompute",
   Sequential = "nn/sequential",
   SparseLinear = "nn/sparse_linear",
+  skip_init = "nn/skip_init",
 })

@@ -1,125 +1,34 @@
--- The base of every layer: classes, parameters and their gradients, state, and printing.
+-- The base of every layer: its parameters, buffers and gradients, its state, and printing.
 local gk, internal = ...
+local calls = internal.load("nn/calls")
 local check = internal.load("check")
+local freezing = internal.load("nn/freezing")
+local gradients = internal.load("nn/gradients")
 local guards = internal.load("guards")
-local masters = internal.load("masters")
-local owners = internal.load("nn/owners")
+local loading = internal.load("nn/loading")
+local make_class = internal.load("nn/class")
 local protocol = internal.load("protocol")
-local states = internal.load("state")
+local touched = internal.load("touched")
 local tree = internal.load("nn/tree")
+local unset = internal.load("nn/unset")
 
 ---@class gk.Parameter
 ---@field name string such as "blocks.1.up.weight"
 ---@field value gk.Tensor
----@field grad gk.Tensor f32
+---@field grad gk.Tensor f32; absent if it is frozen, or has no values yet
+---@field frozen true? only in a list of all parameters
 
 ---@class gk.Module
 ---@field name string of the class
----@field private _order any[] the fields, in the order in which they were first set
+---@field uses_ctx boolean? set it on a class whose forward needs its layers' ctxs in a plain call
+---@field _order any[] the fields, in the order in which they were first set
 ---@field _is_parameter table<any, boolean|"assigned"> by field; see `__optional`
----@field package __optional table<string, true> fields that become parameters when assigned
+---@field __optional table<string, true> fields that become parameters when assigned
 ---@field __layouts table<string, string> for packed blocks, the field with their layout
+---@field __is_wrapper boolean? its field `layer` holds a layer that it stands for
 local Module = { name = "Module", __optional = {}, __layouts = {} }
 
--- ---- Classes ----
-
-local stores = tree.stores
-
-local module = check.reader("a module (call its methods with a colon)", tree.is_layer)
-internal.check_module = module
-
-local function set_field(self, key, value)
-  if self._is_parameter[key] == nil then
-    self._is_parameter[key] = false
-    table.insert(self._order, key)
-  end
-  if self.__optional[key] and gk.type(value) == "tensor" then
-    self._is_parameter[key] = self._is_parameter[key] or "assigned"
-  end
-  if self._is_parameter[key] then
-    guards.assignment(self, key)
-    tree.set_parameter(self, key, value)
-  else
-    rawset(self, key, value)
-  end
-end
-
-local function list_fields(self)
-  local fields = {}
-  for _, holder in ipairs({ stores[self] or {}, self }) do
-    for key, value in next, holder do
-      fields[key] = value
-    end
-  end
-  return next, fields, nil
-end
-
-local getters = setmetatable({}, { __mode = "k" })
-
----An `__index` that finds a layer's parameters, and else asks `rest`: by default, its class.
----@param rest (table|function)?
-local function getter(rest)
-  local ask = type(rest) == "function" and rest
-  local function get(self, key)
-    local store = stores[self]
-    local value = store and store[key]
-    if value ~= nil then
-      return value
-    elseif ask then
-      return ask(self, key)
-    end
-    return (rest or getmetatable(self))[key]
-  end
-  getters[get] = true
-  return get
-end
-
-local get_field = getter()
-
-local function call(self, ...)
-  return (self:forward(...))
-end
-
-local function instantiate(class, ...)
-  if not getters[class.__index] then -- the user has set it anew
-    class.__index = getter(class.__index)
-  end
-  local self = setmetatable({ _order = {}, _is_parameter = {} }, class)
-  self:init(...)
-  return self
-end
-
--- Ops are called as op.forward and layers as layer:forward, so the slip is an easy one.
-local function define(class, key, value)
-  local is_function, field = type(value) == "function", value
-  if is_function and key == "forward" then
-    local inputs = protocol.inputs[class]
-    protocol.inputs[class] = nil -- a forward that replaces this one is the user's own
-    field = function(self, ...)
-      if inputs then
-        check.arity(class.name, select(inputs, ...))
-      end
-      guards.layer(module(key, "self", self))
-      return internal.note_forward(owners.note(self, (...), value(self, ...)))
-    end
-    protocol.inputs[field] = inputs
-  elseif is_function and key == "backward" then
-    field = function(self, ...)
-      owners.check(module(key, "self", self), (...))
-      guards.layer(self)
-      return value(self, ...)
-    end
-  end
-  rawset(class, key, field)
-end
-
--- Lua does not inherit metamethods, so each class gets its own.
-local function make_class(class, parent)
-  class.__index, class.__newindex, class.__call = get_field, set_field, call
-  class.__tostring, class.__pairs = (parent or class).__tostring, list_fields
-  tree.classes[class] = true
-  return setmetatable(class, { __index = parent, __newindex = define, __call = instantiate })
-end
+local module = internal.check_module
 
 ---Makes a subclass. Calling that makes a layer, and passes the arguments to its `init`.
 ---@param name string
@@ -146,6 +55,8 @@ function Module:backward(...) -- luacheck: no unused args
   check.fail(module("backward", "self", self).name, "the class defines no backward")
 end
 
+protocol.no_backward = Module.backward
+
 ---The text between the brackets when the layer is printed.
 ---@return string
 function Module:settings(...)
@@ -163,9 +74,31 @@ function Module:add_parameter(name, value, ...)
   module("add_parameter", "self", self)
   check.tensor(self.name, check.string(self.name, "a parameter's name", name), value)
   check.float_type(self.name, "the dtype of " .. name, value:dtype())
+  if tree.is_buffer(self, name) then
+    check.fail(self.name, "%s is a buffer, and cannot become a parameter", name)
+  end
   self[name] = gk.keep(value)
   self._is_parameter[name] = true
   tree.set_parameter(self, name, value)
+end
+
+local BUFFER_OPTIONS = { persistent = { check.boolean, true } }
+
+---Stores a tensor of any dtype in the field `name`, as a buffer. That is not trained, but no scope
+---frees it, `to` moves it, and `state` has it if it is persistent.
+---@param name string
+---@param value gk.Tensor
+---@param options? {persistent: boolean?}
+function Module:add_buffer(name, value, options, ...)
+  check.arity("add_buffer", options, ...)
+  module("add_buffer", "self", self)
+  check.tensor(self.name, check.string(self.name, "a buffer's name", name), value)
+  local is_persistent = check.options(self.name, options, BUFFER_OPTIONS).persistent
+  if self._is_parameter[name] then
+    check.fail(self.name, "%s is a parameter, and cannot become a buffer", name)
+  end
+  tree.set_buffer(self, name, nil, is_persistent)
+  self[name] = gk.keep(value)
 end
 
 ---The parameter `name` in the dtype of x, or nil if the layer has none.
@@ -182,13 +115,28 @@ function Module:cast(name, x, ...)
   return value:to(check.float_type(self.name, "the dtype of x", dtype))
 end
 
----The f32 gradient of the parameter `name`, or nil if the layer has none.
+---The f32 gradient of the parameter `name`, or nil if the layer has none. For a frozen parameter
+---it is a stand-in, which `backward_into` skips and which discards what is added to it.
 ---@param name string
 ---@return gk.Tensor?
 function Module:grad(name, ...)
   check.arity("grad", name, ...)
   local value = module("grad", "self", self)[name]
-  return value and tree.gradient_of(check.tensor(self.name, name, value), self)
+  if tree.is_frozen(value) then
+    return freezing.NO_GRADIENT
+  elseif tree.is_buffer(self, name) then
+    check.fail(self.name, "%s is a buffer, which has no gradient", name)
+  end
+  unset.refuse(self.name, name, value)
+  return value and gradients.of(check.tensor(self.name, name, value), self)
+end
+
+---In a forward: false if no backward pass will use its ctx, as in a plain call.
+---@return boolean
+function Module:needs_ctx(...)
+  check.arity("needs_ctx", self, ...)
+  module("needs_ctx", "self", self)
+  return calls.mode() == nil
 end
 
 -- ---- The tree of layers ----
@@ -197,19 +145,33 @@ local function survey_of(who, self)
   local places, survey = tree.survey(module(who, "self", self))
   for _, place in ipairs(places) do
     check.tensor(place.layer.name, tostring(place.key), place.value)
+    if unset.tensors[place.value] then
+      place.value = unset.reach(place.layer, place.key, place.value)
+    end
   end
   return places, survey
 end
 
----Those of this layer and of all layers in it, in the order in which their fields were set.
+local LIST_OPTIONS = { all = { check.boolean, false } }
+
+---Those of this layer and of all layers in it, in the order in which their fields were set. Frozen
+---ones are left out, unless `all` is set.
+---@param options? {all: boolean?}
 ---@return gk.Parameter[]
-function Module:parameters(...)
-  check.arity("parameters", self, ...)
+function Module:parameters(options, ...)
+  check.arity("parameters", options, ...)
   local places, survey = survey_of("parameters", self)
-  local list = {}
-  for i, place in ipairs(places) do
-    list[i] = { name = place.name, value = place.value, grad = tree.gradient_of(place.value, self) }
-    tree.origins[list[i]] = survey
+  local lists_all, list = check.options("parameters", options, LIST_OPTIONS).all, {}
+  for _, place in ipairs(places) do
+    local parameter = { name = place.name, value = place.value }
+    if tree.is_frozen(place.value) then
+      parameter.frozen = true
+    elseif not unset.tensors[place.value] then
+      parameter.grad = gradients.of(place.value, self)
+    end
+    if lists_all or not parameter.frozen then
+      list[#list + 1], tree.origins[parameter] = parameter, survey
+    end
   end
   return list
 end
@@ -217,45 +179,112 @@ end
 function Module:zero_grad(...)
   check.arity("zero_grad", self, ...)
   guards.layer(module("zero_grad", "self", self))
-  internal.zero_grad(self:parameters())
+  touched.zero_grad(self:parameters())
 end
 
----The parameters themselves, not copies, by name, and a mark for each sparse weight's layout.
+local function set_frozen(who, self, which, is_frozen)
+  local places, survey = survey_of(who, self)
+  for _, value in ipairs(freezing.pick(self.name .. ":" .. who, places, survey, which)) do
+    gradients.set_frozen(value, is_frozen)
+  end
+  return self
+end
+
+---@alias gk.ParameterChoice string|fun(parameter: {name: string, value: gk.Tensor}): any
+
+---Takes parameters out of training, and discards their gradients: all, or those at or under a name,
+---or those that a function picks.
+---@param which gk.ParameterChoice?
+---@return self
+function Module:freeze(which, ...)
+  check.arity("freeze", which, ...)
+  return set_frozen("freeze", self, which, true)
+end
+
+---Undoes `freeze`: for all parameters, or those at or under a name, or those that a function picks.
+---@param which gk.ParameterChoice?
+---@return self
+function Module:unfreeze(which, ...)
+  check.arity("unfreeze", which, ...)
+  return set_frozen("unfreeze", self, which, false)
+end
+
+---Whether the parameters are frozen: all, or those at or under a name, or those that a function
+---picks.
+---@param which gk.ParameterChoice?
+---@return boolean
+function Module:is_frozen(which, ...)
+  check.arity("is_frozen", which, ...)
+  if module("is_frozen", "self", self)._is_parameter[which] then -- as a backward pass asks it
+    return tree.is_frozen(tree.field(self, which))
+  end
+  local places, survey = survey_of("is_frozen", self)
+  for _, value in ipairs(freezing.pick(self.name .. ":is_frozen", places, survey, which)) do
+    if not tree.is_frozen(value) then
+      return false
+    end
+  end
+  return true
+end
+
+---Moves the parameters, their gradients and the buffers to a device, or casts the parameters and
+---the float buffers to a dtype, or both. Those that change are new tensors.
+---@param destination string|{dtype: string?, device: string?}
+---@param second string? the other of the two
+---@return self
+function Module:to(destination, second, ...)
+  check.arity("to", second, ...)
+  loading.move(module("to", "self", self), destination, second)
+  return self
+end
+
+---The parameters and persistent buffers themselves, not copies, by name, and a mark for each sparse
+---weight's layout.
 ---@return table<string, gk.Tensor>
 function Module:state(...)
   check.arity("state", self, ...)
-  local state = {}
-  for _, place in ipairs((survey_of("state", self))) do
-    state[place.name] = place.value
-    states.mark_layout(state, place.name, place)
-  end
-  return state
+  return loading.state(survey_of("state", self))
 end
 
----Copies values into the parameters. If a name, a shape or a layout is wrong, nothing changes.
+---@class gk.LoadStateOptions
+---@field strict boolean? whether a name that the layer lacks is an error; true by default
+---@field partial boolean? whether the state may lack names
+---@field assign boolean? adopts the state's tensors, with their dtypes and devices, without a copy
+
+---Copies values into the parameters and buffers. If a name, a shape or a layout is wrong, nothing
+---changes.
 ---@param state table<string, gk.Tensor>
----@param options? {strict: boolean?}
+---@param options? gk.LoadStateOptions
 function Module:load_state(state, options, ...)
   check.arity("load_state", options, ...)
   local places, survey = survey_of("load_state", self)
-  local rules = { aliases = survey.aliases, expected = {} }
-  for _, place in ipairs(places) do
-    rules.expected[place.name] = states.was_assigned(place)
+  loading.load(self, places, survey, state, options)
+end
+
+-- ---- Printing ----
+
+---" frozen" if all of the layer's own parameters are, " frozen: bias" if some are, or "".
+local function frozen_text(layer)
+  local frozen, total = {}, 0
+  for _, key in ipairs(layer._order) do
+    local value = layer._is_parameter[key] and tree.field(layer, key)
+    total = total + (value and 1 or 0)
+    frozen[#frozen + 1] = tree.is_frozen(value) and tostring(key) or nil
   end
-  local targets = self:state()
-  local sources = states.match(self.name .. ":load_state", targets, state, options, rules)
-  for name, source in pairs(sources) do
-    masters.load_value(targets[name], source)
+  if #frozen == 0 then
+    return ""
   end
+  return #frozen == total and " frozen" or " frozen: " .. table.concat(frozen, ", ")
 end
 
 local function add_lines(layer, label, indent, lines, seen)
   seen[layer] = true
-  lines[#lines + 1] = ("%s%s%s(%s)"):format(
+  lines[#lines + 1] = ("%s%s%s(%s)%s"):format(
     indent,
     label,
     getmetatable(layer).name,
-    layer:settings()
+    layer:settings(),
+    frozen_text(layer)
   )
   tree.each_member(layer, "", function(name, value)
     if tree.is_layer(value) then

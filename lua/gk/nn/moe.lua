@@ -1,8 +1,10 @@
 -- A mixture of SwiGLU experts, each token going to a few of them: gk.moe with its parameters.
 local gk, internal = ...
+local calls = internal.load("nn/calls")
 local check = internal.load("check")
 local common = internal.load("nn/common")
 local sharded = internal.load("sharded")
+local unset = internal.load("nn/unset")
 
 ---@class gk.MoE: gk.Module
 ---@field router gk.Tensor [n_experts, width]
@@ -32,6 +34,9 @@ local EXPERTS_PER_DRAW = 4
 ---This rank's rows of what common.uniform would give, with no room needed for the others'.
 local function own_uniform(shape, fan_in, placement)
   local first, length = gk.dist.share(shape[1])
+  if unset.is_skipping() then
+    return sharded.mark(unset.new({ length, shape[2], shape[3] }, placement), shape[1])
+  end
   local own = gk.empty({ length, shape[2], shape[3] }, placement)
   for at = 1, shape[1], EXPERTS_PER_DRAW do
     local count = math.min(EXPERTS_PER_DRAW, shape[1] - at + 1)
@@ -107,15 +112,17 @@ end
 function MoE:forward(x)
   common.check_input(self, x, self.router:size(2))
   local up, down = self:cast("up", x), self:cast("down", x)
-  return gk.moe.forward(x, self.router, up, down, routing_options(self))
+  -- The op alone stores no hidden rows. Ranks must agree on which of the two they call.
+  local is_unsaved = calls.mode() == "unsaved" and not self.parallel
+  local op = is_unsaved and gk.moe or gk.moe.forward
+  return op(x, self.router, up, down, routing_options(self))
 end
 
 ---@param ctx gk.Ctx
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function MoE:backward(ctx, dy)
-  local router, up, down = self:grad("router"), self:grad("up"), self:grad("down")
-  return (gk.moe.backward_into(ctx, dy, nil, router, up, down))
+  return (gk.moe.backward_into(ctx, dy, nil, common.grads(self, "router", "up", "down")))
 end
 
 function MoE:settings(...)

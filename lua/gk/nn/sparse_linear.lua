@@ -2,6 +2,7 @@
 local gk, internal = ...
 local check = internal.load("check")
 local common = internal.load("nn/common")
+local unset = internal.load("nn/unset")
 
 -- It reads the parameter in place, where gk.sparse.new would copy it.
 local matmul = internal.packed.matmul
@@ -45,7 +46,7 @@ function SparseLinear:init(pattern, options, ...)
   local weight = gk.scope(function()
     local shape = { layout:count(), layout:block(), layout:block() }
     local blocks = has_values and pattern:blocks() or common.uniform(shape, fan_in, placement)
-    return own_blocks(blocks, layout, placement)
+    return unset.tensors[blocks] and blocks or own_blocks(blocks, layout, placement)
   end)
   self:add_parameter("weight", weight)
   if chosen.bias then
@@ -57,7 +58,7 @@ end
 ---@return gk.Sparse
 function SparseLinear:sparse_weight(...)
   check.arity("sparse_weight", self, ...)
-  internal.check_module("sparse_weight", "self", self)
+  unset.check(internal.check_module("sparse_weight", "self", self))
   return gk.sparse.new(self.weight, self.layout)
 end
 
@@ -97,7 +98,7 @@ function SparseLinear:backward(ctx, dy)
     check.fail(self.name, "dy must have shape %s, got %s", wanted, got)
   end
   return gk.scope(function()
-    local dweight, dbias = self:grad("weight"), self.bias and self:grad("bias")
+    local dweight, dbias = common.grads(self, "weight", "bias")
     local dx = matmul.backward_into(ctx.gemm, as_rows(dy), nil, dweight, dbias)
     return dx:reshape(ctx.x_shape)
   end)

@@ -1,0 +1,183 @@
+-- Activation checkpointing: a layer whose forward keeps only its arguments, and runs again in
+-- backward. The second run sees the random numbers and the buffers that the first saw.
+local gk, internal = ...
+local calls = internal.load("nn/calls")
+local check = internal.load("check")
+local common = internal.load("nn/common")
+local plain = internal.load("nn/plain")
+local tree = internal.load("nn/tree")
+
+---@class gk.Recompute: gk.Module
+---@field layer gk.Module
+local Recompute = common.wrapper("Recompute")
+
+---@param layer gk.Module
+function Recompute:init(layer, ...)
+  check.arity("Recompute", layer, ...)
+  self.layer = common.a_layer(self.name, "layer", layer)
+end
+
+-- ---- What the first run started from ----
+
+---@class gk.Snapshot
+---@field arguments table
+---@field reads {name: string, value: gk.Tensor, version: integer, layer: gk.Module?, key: any}[]
+---@field buffers gk.Buffer[] with copies as their values
+---@field devices table<string, true>
+---@field generators gk.Tensor[]
+
+local function note_read(snapshot, read)
+  read.version = internal.tensor_version(read.value)
+  snapshot.devices[read.value:device()] = true
+  table.insert(snapshot.reads, read)
+end
+
+---A copy that the caller cannot free or rearrange. Its tensors share the memory of the originals.
+local function own_copy(snapshot, value, name, copies)
+  if copies[value] then
+    return copies[value]
+  elseif gk.type(value) == "tensor" then
+    copies[value] = value:to(value:dtype())
+    note_read(snapshot, { name = name, value = copies[value] })
+  elseif type(value) == "table" and getmetatable(value) == nil then
+    local copy = {}
+    copies[value] = copy
+    for key, item in next, value do
+      copy[key] = own_copy(snapshot, item, name, copies)
+    end
+  end
+  return copies[value] or value
+end
+
+---The generators' states stay on their devices, so that nothing waits and a graph can hold them.
+local function store_generators(devices)
+  local generators = {}
+  for device in pairs(internal.is_recording() and { [gk.device()] = true } or devices) do
+    generators[#generators + 1] = gk.empty({ 2 }, { dtype = "i64", device = device })
+    internal.store_rng_state(generators[#generators])
+  end
+  return generators
+end
+
+local function restore_generators(generators)
+  for _, state in ipairs(generators) do
+    internal.restore_rng_state(state)
+  end
+end
+
+---@return gk.Snapshot
+local function take_snapshot(layer, ...)
+  local snapshot = { arguments = table.pack(...), reads = {}, buffers = {} }
+  snapshot.devices = { cpu = true, [gk.device()] = true }
+  local copies = {}
+  for i = 1, snapshot.arguments.n do
+    snapshot.arguments[i] = own_copy(snapshot, snapshot.arguments[i], "argument " .. i, copies)
+  end
+  local places, survey = tree.survey(layer)
+  for _, place in ipairs(places) do
+    check.tensor(place.layer.name, tostring(place.key), place.value)
+    note_read(snapshot, place)
+  end
+  for _, buffer in ipairs(tree.buffers(survey)) do
+    if buffer.is_persistent and gk.type(buffer.value) == "tensor" then
+      buffer.value = buffer.value:clone()
+      table.insert(snapshot.buffers, buffer)
+    end
+  end
+  snapshot.generators = store_generators(snapshot.devices)
+  return snapshot
+end
+
+local function check_unchanged(self, snapshot)
+  for _, read in ipairs(snapshot.reads) do
+    if read.layer and not rawequal(tree.field(read.layer, read.key), read.value) then
+      check.fail(self.name, "backward needs %s, which has been replaced since forward", read.name)
+    elseif internal.tensor_version(read.value) ~= read.version then
+      local format = "backward needs %s, which has been written to in place since forward"
+      check.fail(self.name, format, read.name)
+    end
+  end
+end
+
+---Puts the generators and the buffers back as they were in the snapshot. Closing the result brings
+---back the present ones, which the second run has then not changed.
+local function go_back(snapshot)
+  local generators, present = store_generators(snapshot.devices), {}
+  local to_present = {
+    __close = function()
+      for buffer, value in pairs(present) do
+        tree.set_buffer(buffer.layer, buffer.key, value)
+      end
+      restore_generators(generators)
+    end,
+  }
+  local copies = {}
+  for i, buffer in ipairs(snapshot.buffers) do
+    copies[i] = buffer.value:clone()
+  end
+  restore_generators(snapshot.generators)
+  for i, buffer in ipairs(snapshot.buffers) do
+    present[buffer] = tree.field(buffer.layer, buffer.key)
+    tree.set_buffer(buffer.layer, buffer.key, copies[i])
+  end
+  return setmetatable({}, to_present)
+end
+
+-- ---- The two passes ----
+
+-- The keys of a ctx. Any other is looked up in the inner layer's, as a plain call leaves that.
+local SNAPSHOT, INNER = {}, {}
+
+local Ctx = {}
+
+function Ctx:__index(key)
+  local inner = rawget(self, INNER)
+  if type(inner) == "table" then
+    return inner[key]
+  end
+end
+
+local function with_own_ctx(snapshot, y, inner, ...)
+  return y, setmetatable({ [SNAPSHOT] = snapshot, [INNER] = inner }, Ctx), ...
+end
+
+---@param ... any the arguments of the layer's forward
+---@return any y
+---@return any ctx
+---@return any ... its further results
+function Recompute:forward(...)
+  if calls.mode() == "drop" then
+    return self.layer:forward(...)
+  end
+  local snapshot = take_snapshot(self.layer, ...)
+  local function rewind()
+    restore_generators(snapshot.generators)
+    for _, buffer in ipairs(snapshot.buffers) do
+      tree.field(buffer.layer, buffer.key):copy_(buffer.value)
+    end
+  end
+  return with_own_ctx(snapshot, gk.scope(plain.run, self.layer, rewind, ...))
+end
+
+local function run_again(layer, snapshot)
+  local _ <close> = go_back(snapshot)
+  local arguments = snapshot.arguments
+  return (select(2, layer:forward(table.unpack(arguments, 1, arguments.n))))
+end
+
+local function both_passes(layer, snapshot, ...)
+  return layer:backward(run_again(layer, snapshot), ...)
+end
+
+---@param ctx table
+---@param ... any dy, and whatever else the layer's backward takes
+---@return any ... what that returns
+function Recompute:backward(ctx, ...)
+  if type(ctx) ~= "table" or not rawget(ctx, SNAPSHOT) then
+    check.fail(self.name, "ctx must come from this layer's forward, got %s", check.describe(ctx))
+  end
+  check_unchanged(self, ctx[SNAPSHOT])
+  return gk.scope(both_passes, self.layer, ctx[SNAPSHOT], ...)
+end
+
+return Recompute

@@ -1,0 +1,274 @@
+-- layer(x) keeps no activations, and an error in a container names the layer.
+local gk = require("gk")
+local scratch = require("support.scratch")
+local support = require("support")
+
+local nn, fails, noise = gk.nn, support.fails, support.noise
+
+-- Prints the peak of a plain call and of a forward, in activations, for each kind of model. It runs
+-- by itself because collections are paced by Lua's heap, which busted makes large.
+local PEAKS = [[
+local nn, DEPTH, WIDTH = gk.nn, 48, 16
+local x = gk.randn({ gk.device() == "cpu" and 2 ^ 14 or 2 ^ 19, WIDTH })
+local sine = gk.op({ forward = function(t) return t:sin(), t end, backward = print })
+
+local Block = nn.Module:extend("Block")
+function Block:init() self.linear = nn.Linear(WIDTH, WIDTH) end
+function Block:forward(t)
+  local h, linear = self.linear:forward(t)
+  return h:tanh(), { linear = linear, own = { h } }
+end
+function Block:backward() end
+
+local function chain(make, step)
+  local Chain = nn.Module:extend("Chain")
+  function Chain:init()
+    self.stages = {}
+    for i = 1, DEPTH do self.stages[i] = make() end
+  end
+  function Chain:forward(t)
+    local ctx = {}
+    for i, stage in ipairs(self.stages) do t, ctx[i] = step(stage, t) end
+    return t, ctx
+  end
+  return Chain()
+end
+local function of_layer(stage, t) return stage:forward(t) end
+local function of_op(stage, t) return stage.forward(t) end
+local function linear() return nn.Linear(WIDTH, WIDTH) end
+
+for name, model in pairs({
+  sequential = nn.Sequential(chain(linear).stages),
+  sequential_blocks = nn.Sequential(chain(Block).stages),
+  layers = chain(linear, of_layer),
+  blocks = chain(Block, of_layer),
+  ops = chain(function() return gk.gelu end, of_op),
+  own_ops = chain(function() return sine end, of_op),
+}) do
+  local function peak(run)
+    gk.trim_memory()
+    gk.reset_peak()
+    local before = gk.memory().live
+    local y = run(model, x):sum():item()
+    return (gk.memory().peak - before) / (4 * x:numel()), y
+  end
+  local plain, y = peak(model.__call)
+  local kept, same_y = peak(model.forward)
+  assert(y == same_y, name)
+  print(name, plain, kept)
+end
+]]
+
+local function class_with(forward)
+  local Class = nn.Module:extend("Own")
+  function Class:init(inner)
+    self.inner = inner or nn.Linear(2, 2)
+  end
+  Class.forward = forward
+  function Class:backward(ctx, dy)
+    return self.inner:backward(ctx, dy)
+  end
+  return Class
+end
+
+support.on_each_device("a plain call", function(device)
+  before_each(function()
+    math.randomseed(4)
+    gk.seed(4)
+  end)
+
+  it("peaks at a few activations, however deep the model", function()
+    local result, models = scratch.run_gk({ "--device", device, "-e", PEAKS }), 0
+    assert.same({ 0, "" }, { result.status, result.err })
+    for name, plain, kept in result.out:gmatch("(%S+)\t(%S+)\t(%S+)") do
+      assert.is_true(tonumber(kept) >= 48, name .. " keeps " .. kept)
+      assert.is_true(tonumber(plain) <= (name == "sequential" and 3 or 9), name .. ": " .. plain)
+      models = models + 1
+    end
+    assert.equal(6, models)
+  end)
+
+  it("of a built-in layer leaves only its result, which is that of forward", function()
+    local x, layout = noise({ 2, 32, 64 }, "bf16"), gk.layout.causal({ rows = 32, block = 16 })
+    for _, case in ipairs({ { nn.MoE(64, 64, 4), x }, { nn.Attention(64, 1), x, layout } }) do
+      local want = case[1]:forward(table.unpack(case, 2)):totable()
+      collectgarbage()
+      local before = gk.memory().live
+      local y = case[1](table.unpack(case, 2))
+      assert.same(want, y:totable())
+      y:free()
+      assert.equal(before, gk.memory().live)
+    end
+  end)
+
+  it("lets a forward read counts and scalars, use second results, and store tensors", function()
+    local Pair = nn.Module:extend("Pair")
+    function Pair.forward(_, x)
+      return x, { x * 2 }
+    end
+    local Inner = class_with(function(self, x)
+      local y, moe = self.inner:forward(x)
+      return y, { moe = moe, x = x, mean = x:mean(), rows = x:size(1) }
+    end)
+    local runs, seen = 0, nil
+    local Outer = class_with(function(self, x)
+      runs = runs + 1
+      local y, ctx = self.inner:forward(x)
+      local _, top = gk.topk.forward(x, 1)
+      seen = { ctx.moe.counts:sum(), ctx.mean, top.indices, select(2, Pair():forward(x))[1] }
+      assert(
+        ctx.rows == 2
+          and ctx.absent == nil
+          and top.counts == nil
+          and ctx.moe.balance_loss:item() > 0
+      )
+      return gk.neg(self.inner:forward(y))
+    end)
+    Outer(Inner(nn.MoE(2, 4, 4)))(gk.tensor({ { 1, 2 }, { 4, 3 } }))
+    collectgarbage()
+    assert.same({ 4, 2.5 }, { seen[1]:item(), seen[2]:item() })
+    assert.same(
+      { { { 1 }, { 0 } }, { { 2, 4 }, { 8, 6 } } },
+      { seen[3]:totable(), seen[4]:totable() }
+    )
+    assert.equal(1, runs)
+  end)
+
+  for title, forward in pairs({
+    ["a layer's backward"] = function(self, x)
+      local y, ctx = self.inner:forward(x)
+      return self.inner:backward(ctx, y)
+    end,
+    ["an op's backward"] = function(_, x)
+      local y, ctx = gk.exp.forward(x)
+      return gk.exp.backward(ctx, y)
+    end,
+    ["an activation in a ctx"] = function(_, x)
+      local Keeper = class_with(function(_, t)
+        return t, { twice = t * 2 }
+      end)
+      return select(2, Keeper():forward(x)).twice
+    end,
+  }) do
+    it("starts again, once, for a forward that needs " .. title, function()
+      for _, uses_ctx in ipairs({ false, true }) do
+        local runs, x = 0, noise({ 3, 2 })
+        local Class = class_with(function(...)
+          runs = runs + 1
+          return forward(...)
+        end)
+        Class.uses_ctx = uses_ctx
+        local model = nn.Sequential(Class())
+        local want = model:forward(x):totable()
+        local grad = model[1].inner:grad("bias"):clone()
+        assert.same({ want, want }, { model(x):totable(), model(x):totable() })
+        support.close(model[1].inner:grad("bias"), 3 * grad)
+        assert.equal(uses_ctx and 3 or 4, runs)
+      end
+    end)
+  end
+
+  it("tells a forward whether its ctx is wanted", function()
+    local answers = {}
+    local Asking = class_with(function(self, x)
+      answers[#answers + 1] = self:needs_ctx()
+      return self.inner:forward(x)
+    end)
+    local model = nn.Sequential(Asking(), nn.Recompute(Asking()))
+    local y, ctx = model:forward(model(noise({ 2 })))
+    model:backward(ctx, y)
+    assert.same({ false, false, true, false, true }, answers)
+  end)
+
+  it("keeps the ctx of a layer that stores it for its backward", function()
+    local layer = class_with(function(self, x)
+      local y, ctx = self.inner:forward(x)
+      self.last = { ctx }
+      return y
+    end)()
+    local y = layer(noise({ 3, 2 }))
+    assert.same({ 3, 2 }, layer:backward(layer.last[1], y):shape())
+  end)
+
+  it("says why a ctx that has escaped from it is of no use", function()
+    local escaped
+    local layer = class_with(function(self, x)
+      x, escaped = self.inner:forward(x)
+      return x
+    end)()
+    local y = layer(noise({ 2 }))
+    support.refuses("set uses_ctx = true", layer.backward, layer, escaped, y)
+  end)
+
+  it("affects no other coroutine, and nothing after its error", function()
+    local layer = class_with(function(self, x)
+      coroutine.yield()
+      return self.inner:forward(x)
+    end)()
+    local resume = coroutine.wrap(layer.__call)
+    resume(layer, noise({ 5 }))
+    assert.is_true(gk.gradcheck(nn.Sequential(nn.Linear(2, 2), gk.gelu), noise({ 2 })))
+    fails(resume, "x must have shape [..., 2]", "in layer inner")
+    assert.is_true(gk.gradcheck(nn.Sequential(nn.Linear(2, 2), gk.gelu), noise({ 2 })))
+  end)
+end)
+
+support.on_each_device("an error in a container", function()
+  local Through = class_with(function(self, ...)
+    local y, ctx = self.inner:forward(...)
+    return y, ctx
+  end)
+
+  local function message_of(...)
+    local succeeded, message = pcall(...)
+    assert.is_false(succeeded)
+    return message
+  end
+
+  it("names the path once", function()
+    local model = nn.Sequential(nn.Linear(2, 3), nn.Recompute(Through(Through(nn.Linear(4, 2)))))
+    local outer = Through(model)
+    for _, run in ipairs({ outer.__call, outer.forward }) do
+      local message = message_of(run, outer, noise({ 2 }))
+      assert.matches("got [3] (in layer inner.2.inner.inner", message, 1, true)
+      assert.equal(1, select(2, message:gsub("in layer", "")))
+    end
+  end)
+
+  it("covers ops, backward passes and a script's own errors", function()
+    local model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(gk.relu, gk.matmul))
+    assert.matches("matmul: .*%(in layer 2%.2", message_of(model, noise({ 2 })))
+    model = Through(nn.Sequential(nn.Linear(2, 2), nn.Attention(2, 1)))
+    local y, ctx = model:forward(noise({ 1, 3, 2 }), gk.layout.causal({ rows = 3, block = 16 }))
+    model.inner[2].qkv.weight:fill_(0)
+    assert.matches(
+      "written to.*%(in layer inner%.2%.qkv",
+      message_of(model.backward, model, ctx, y)
+    )
+    local function helper()
+      error("100% wrong")
+    end
+    model = Through(class_with(function()
+      helper()
+    end)())
+    local lines = "called from .*plain_call_spec.lua:%d+, .*plain_call_spec.lua:%d+%)$"
+    assert.matches(":%d+: 100%% wrong %(in layer inner; " .. lines, message_of(model, y))
+  end)
+
+  it("leaves other values, and the errors of a layer by itself, as they are", function()
+    local raising, token = class_with(function(_, value)
+      error(value, 0)
+    end)(), {}
+    assert.equal(token, message_of(Through(raising), token))
+    assert.equal("stop", message_of(raising, "stop"))
+    assert.matches("got %[3%]$", message_of(nn.Linear(2, 2), noise({ 3 })))
+  end)
+
+  it("is not misled by an error that a forward has caught", function()
+    local model = nn.Sequential(class_with(function(self)
+      pcall(self.inner.forward, self.inner, 1)
+      error("later", 0)
+    end)())
+    assert.matches("^later %(in layer 1;", message_of(model, 1))
+  end)
+end)
