@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <string.h>
 
+#include "bind/runtime/layers.h"
 #include "bind/runtime/sparse.h"
 
 // ---- Functions ----
@@ -25,6 +26,7 @@ static int dispatch(lua_State *L) {
   if (entry == AS_CALL && lua_gettop(L) > 0) lua_remove(L, 1);
   c.given = lua_gettop(L);
   int results = b->function(&c);
+  if (c.saves) offer_ctx(L, results);
   collect_if_due(&c);
   return results;
 }
@@ -118,7 +120,7 @@ const gk_tensor **arg_tensor_list(call *c, int index, const char *name, int *cou
 }
 
 gk_grad arg_gradient_request(call *c, int index) {
-  if (!lua_toboolean(c->L, index)) {
+  if (!lua_toboolean(c->L, index) || is_frozen_gradient(c->L, index)) {
     return (gk_grad){NULL, lua_isnil(c->L, index) ? GK_GRAD_WRITE : GK_GRAD_SKIP};
   }
   return (gk_grad){arg_tensor(c, index, "a gradient buffer"), GK_GRAD_ADD};

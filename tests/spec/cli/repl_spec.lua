@@ -259,11 +259,11 @@ describe("help", function()
     local function packed(text)
       return (text:gsub("%s", ""))
     end
-    for name in scratch.read("lua/gk/nn/init.lua"):gmatch('(%w+) = "nn/') do
+    for name in scratch.read("lua/gk/nn/init.lua"):gmatch('([%w_]+) = "nn/') do
       local field = assert(declared:match("@field " .. name .. " ([^\n]*)"), name)
       local page = help("'gk.nn." .. name .. "'")
       assert.equal(page, help("gk.nn." .. name))
-      assert.equal(packed(page:match("^gk%.nn%.%w+(%b())")), packed(field:match("%b()") or "()"))
+      assert.equal(packed(page:match("^gk%.nn%.[%w_]+(%b())")), packed(field:match("%b()") or "()"))
       count = count + 1
     end
     assert.is_true(count >= 9)
