@@ -23,6 +23,7 @@ static const struct {
     [GK_FORMAT_NPY] = {"one tensor is saved as npy", ".npy", " npy "},
     [GK_FORMAT_SAFETENSORS] = {"named tensors are saved as safetensors", ".safetensors",
                                " safetensors ckpt "},  // which names a checkpoint in no one format
+    [GK_FORMAT_NPZ] = {"the tensors are saved as npz", ".npz", " npz zip "},
     [GK_FORMAT_SVG] = {"the picture is SVG", ".svg", " svg xml html htm "},
 };
 

@@ -109,6 +109,7 @@ static void resume(op_frame *op, input_file *in) {
 }
 
 bool input_read(op_frame *op, input_file *in, int64_t offset, void *target, size_t bytes) {
+  if (in->read) return op_ok(op) && in->read(op, in, offset, target, bytes);
   if (op_ok(op) && !in->is_open) resume(op, in);
   for (size_t done = 0; done < bytes && op_ok(op);) {
     int64_t at = offset + (int64_t)done;

@@ -35,12 +35,16 @@ bool ends_with(const char *text, const char *end);  // in any letter case
 // ---- Reading ----
 
 // A zeroed one is closed.
-typedef struct {
+typedef struct input_file {
   char *path;
   int64_t size;
   bool is_open;
   int descriptor;
   struct stat identity;
+
+  // For bytes that are not a file of their own, such as a member of an archive: does input_read.
+  bool (*read)(op_frame *op, struct input_file *in, int64_t offset, void *target, size_t bytes);
+  void *source;
 } input_file;
 
 // Follows links, and refuses all but regular files. Call input_close even after a failure.

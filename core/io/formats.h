@@ -6,10 +6,17 @@
 
 // ---- npy.c ----
 
+#define NPY_SUFFIX ".npy"
+
 bool is_npy(op_frame *op, input_file *in);
-bool read_npy_header(op_frame *op, tensor_file *file);
-gk_dtype npy_dtype(gk_dtype dtype);  // what it is written as
+
+// `name` is that of an array in an npz file, and NULL for an npy file.
+bool read_npy_header(op_frame *op, tensor_file *file, const char *name);
+
+int64_t npy_data_bytes(const gk_tensor *t);  // as written, without the header
 bool write_npy(op_frame *op, const char *path, const gk_tensor *t);
+bool write_npz(op_frame *op, const char *path, const gk_named_value *tensors, size_t count,
+               bool compress);
 
 // ---- safetensors.c ----
 
@@ -70,6 +77,14 @@ typedef struct {
 
 // A path that is no folder stands for itself.
 folder_choice resolve_folder(op_frame *op, const char *path);
+
+// ---- save.c: the checks that every save starts with ----
+
+bool check_path(op_frame *op, const char *path);
+
+// Waits for the devices and reports their faults: values computed from bad data must not replace a
+// good file.
+bool settle(op_frame *op);
 
 // ---- endings.c ----
 

@@ -1,9 +1,10 @@
 // NumPy's npy format: a magic string, a version, the header's length, a header that is a Python
-// dict literal, then the elements.
+// dict literal, then the elements. An npz file is a zip archive with an npy file for each array.
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "io/archive.h"
 #include "io/formats.h"
 
 #define MAGIC "\x93NUMPY"
@@ -15,6 +16,10 @@ typedef struct {
   op_frame *op;
   const char *path;
   char *at;  // in the header, whose strings get their closing zeros in place
+
+  // In an npz file, an array that gk cannot read is no error until someone asks for it. Parsing
+  // then stops with no failure, and this gets the array's dtype. NULL for an npy file.
+  char *unread_dtype;
 } parser;
 
 static char peek(parser *p) {
@@ -65,8 +70,15 @@ static const char *kind_noun(char kind) {
   }
 }
 
+static bool leave_unread(parser *p, stored_tensor *t, const char *dtype) {
+  snprintf(p->unread_dtype, sizeof((tensor_file){0}.npy_dtype), "%s", dtype);
+  t->type_name = p->unread_dtype;
+  return false;
+}
+
 static bool parse_type(parser *p, stored_tensor *t) {
   if (peek(p) == '[') {
+    if (p->unread_dtype) return leave_unread(p, t, "structured");
     return file_fail(p->op, p->path, "gk cannot read a structured dtype; save each field alone");
   }
   const char *text = parse_string(p);
@@ -74,6 +86,7 @@ static bool parse_type(parser *p, stored_tensor *t) {
   const char *name = *text && strchr("<>|=", *text) ? text + 1 : text;
   t->big_endian = *text == '>';
   t->type = npy_type(name);
+  if (!t->type && p->unread_dtype) return leave_unread(p, t, text);
   return FILE_REQUIRE(p->op, p->path, t->type, "gk cannot read %s of dtype '%.20s'",
                       kind_noun(*name), text);
 }
@@ -87,14 +100,15 @@ static bool parse_shape(parser *p, stored_tensor *t) {
   if (!expect(p, "(")) return false;
   while (!accept(p, ")")) {
     if (!isdigit((unsigned char)peek(p))) return expected(p, "a size");
-    if (t->axes == GK_MAX_AXES) {
+    if (t->axes == GK_MAX_AXES && !p->unread_dtype) {
       return file_fail(p->op, p->path, "the array has more than %d axes", GK_MAX_AXES);
     }
-    t->shape.size[t->axes++] = strtoll(p->at, &p->at, 10);  // saturates, and is refused later
-    accept(p, "L");                                         // as Python 2 wrote them
+    int64_t size = strtoll(p->at, &p->at, 10);  // saturates, and is refused later
+    accept(p, "L");                             // as Python 2 wrote them
+    if (t->axes < GK_MAX_AXES) t->shape.size[t->shape.rank++] = size;
+    t->axes++;
     if (peek(p) != ')' && !expect(p, ",")) return false;
   }
-  t->shape.rank = (int)t->axes;
   return true;
 }
 
@@ -154,23 +168,24 @@ static char *read_header_text(op_frame *op, input_file *in, int64_t *begin) {
   return input_text(op, in, text_at, length);
 }
 
-bool read_npy_header(op_frame *op, tensor_file *file) {
+static bool check_size(op_frame *op, const char *path, const stored_tensor *t) {
+  if (!FILE_REQUIRE(op, path, shape_is_valid(t->shape), "shape %s is too large",
+                    SHAPE_TEXT(t->shape))) {
+    return false;
+  }
+  int64_t needed = shape_numel(t->shape) * t->type->size, present = t->end - t->begin;
+  return FILE_REQUIRE(op, path, needed == present,
+                      "it %s: shape %s needs %" PRId64 " bytes, but there are %" PRId64,
+                      needed > present ? "is truncated" : "holds more than one array's data",
+                      SHAPE_TEXT(t->shape), needed, present);
+}
+
+bool read_npy_header(op_frame *op, tensor_file *file, const char *name) {
   input_file *in = &file->in;
-  stored_tensor t = {.name = "", .end = in->size};
-  parser p = {op, in->path, read_header_text(op, in, &t.begin)};
-  if (!p.at || !parse_header(&p, &t) ||
-      !FILE_REQUIRE(op, in->path, t.type && shape_is_valid(t.shape), "shape %s is too large",
-                    SHAPE_TEXT(t.shape))) {
-    return false;
-  }
-  int64_t needed = shape_numel(t.shape) * t.type->size, present = t.end - t.begin;
-  if (!FILE_REQUIRE(op, in->path, needed == present,
-                    "it %s: shape %s needs %" PRId64 " bytes, but there are %" PRId64,
-                    needed > present ? "is truncated" : "holds more than one array's data",
-                    SHAPE_TEXT(t.shape), needed, present)) {
-    return false;
-  }
-  file->tensors = malloc(sizeof t);
+  stored_tensor t = {.name = name ? name : "", .end = in->size};
+  parser p = {op, in->path, read_header_text(op, in, &t.begin), name ? file->npy_dtype : NULL};
+  if (p.at && parse_header(&p, &t) && t.type && t.axes <= GK_MAX_AXES) check_size(op, in->path, &t);
+  file->tensors = op_ok(op) ? malloc(sizeof t) : NULL;
   if (!have_memory(op, file->tensors)) return false;
   file->tensors[file->count++] = t;
   return true;
@@ -191,14 +206,34 @@ static void write_header(op_frame *op, output_file *out, const stored_type *type
   output_write(op, out, op_format(op, "%-*s\n", length - 1, dict), length);
 }
 
-gk_dtype npy_dtype(gk_dtype dtype) {
+static gk_dtype npy_dtype(gk_dtype dtype) {
   return stored_type_of(dtype)->npy ? dtype : GK_F32;  // NumPy has no bf16
 }
 
-bool write_npy(op_frame *op, const char *path, const gk_tensor *t) {
+int64_t npy_data_bytes(const gk_tensor *t) {
+  return shape_numel(t->shape) * dtype_size(npy_dtype(t->dtype));
+}
+
+static void write_array(op_frame *op, output_file *out, const gk_tensor *t) {
   gk_dtype dtype = npy_dtype(t->dtype);
+  write_header(op, out, stored_type_of(dtype), t->shape);
+  write_elements(op, out, t, dtype);
+}
+
+bool write_npy(op_frame *op, const char *path, const gk_tensor *t) {
   output_file out = output_begin(op, path);
-  write_header(op, &out, stored_type_of(dtype), t->shape);
-  write_elements(op, &out, t, dtype);
+  write_array(op, &out, t);
   return output_end(op, &out);
+}
+
+bool write_npz(op_frame *op, const char *path, const gk_named_value *tensors, size_t count,
+               bool compress) {
+  archive_output out;
+  archive_begin(op, path, &out);
+  for (const gk_named_value *item = tensors; item < tensors + count && op_ok(op); item++) {
+    const char *name = op_format(op, "%s" NPY_SUFFIX, item->name);
+    archive_add(op, &out, name, npy_data_bytes(item->tensor), compress);
+    write_array(op, &out.member, item->tensor);
+  }
+  return archive_end(op, &out);
 }

@@ -104,6 +104,7 @@ output_file output_begin(op_frame *op, const char *path) {
 }
 
 bool output_write(op_frame *op, output_file *out, const void *source, size_t bytes) {
+  if (out->write) return out->write(op, out, source, bytes);
   for (size_t done = 0; done < bytes && op_ok(op);) {
     ssize_t put = write(out->descriptor, (const char *)source + done, bytes - done);
     if (put < 0 && errno == EINTR) continue;

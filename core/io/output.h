@@ -4,9 +4,13 @@
 
 #include "io/file.h"
 
-typedef struct {
+typedef struct output_file {
   const char *path, *temporary;
   int descriptor;
+
+  // For bytes that are not a file of their own, such as a member of an archive: does output_write.
+  bool (*write)(op_frame *op, struct output_file *out, const void *source, size_t bytes);
+  void *sink;
 } output_file;
 
 output_file output_begin(op_frame *op, const char *path);

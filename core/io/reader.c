@@ -1,13 +1,16 @@
-// A reader: one sorted list of names over one file, or over shards that open on demand.
+// A reader: one sorted list of names over one file, or over files that open on demand, which are the
+// shards of an index or the members of an npz archive.
 #include <stdlib.h>
 
+#include "io/archive.h"
 #include "io/sparse.h"
 
 typedef struct {
   const char *name;
   const char *shard;  // its file's name, if there is an index
   tensor_file *file;
-  bool is_part;  // of a sparse tensor or a layout
+  bool is_part;   // of a sparse tensor or a layout
+  size_t member;  // its number, if there is an archive
 } entry;
 
 // What callers see: the entries, with each sparse tensor and layout in the place of its parts.
@@ -21,6 +24,7 @@ struct gk_reader {
   char *passed_over;  // another version of the checkpoint in the folder that was opened
   bool is_npy;
   gk_json *index;
+  archive *archive;
   json_t *metadata;
   size_t count, file_count, listed_count;
   entry *entries;
@@ -40,6 +44,7 @@ void gk_reader_close(gk_reader *r) {
   if (!r) return;
   for (size_t i = 0; i < r->file_count; i++) close_file(&r->files[i]);
   gk_json_release(r->index);
+  archive_close(r->archive);
   json_decref(r->metadata);
   free(r->files);
   free(r->entries);
@@ -61,33 +66,92 @@ static bool add_metadata(op_frame *op, gk_reader *r, json_t *object) {
   return op_ok(op);
 }
 
-static bool read_header(op_frame *op, gk_reader *r, tensor_file *file) {
-  r->is_npy = !r->index && is_npy(op, &file->in);
-  if (r->is_npy) return read_npy_header(op, file);
+static bool read_safetensors(op_frame *op, gk_reader *r, tensor_file *file) {
   return read_safetensors_header(op, file) &&
          add_metadata(op, r, json_object_get(file->header, METADATA_KEY));
 }
 
-static bool use_file(op_frame *op, gk_reader *r, tensor_file *file, const char *path) {
-  if (r->current && r->current != file) input_suspend(&r->current->in);
-  r->current = file;
-  if (file->in.path) return true;
-  if (input_open(op, path, &file->in) && read_header(op, r, file)) return true;
-  close_file(file);
+static bool open_file_of(op_frame *op, gk_reader *r, const entry *e) {
+  input_file *in = &e->file->in;
+  if (!r->archive) {
+    return input_open(op, path_beside(op, r->path, e->shard), in) &&
+           read_safetensors(op, r, e->file);
+  }
+  const char *label = op_format(op, "%s, array \"%.200s\"", r->path, e->name);
+  return archive_input(op, r->archive, e->member, label, in) &&
+         FILE_REQUIRE(op, label, is_npy(op, in), "it is not in the npy format") &&
+         read_npy_header(op, e->file, e->name);
+}
+
+// Makes the entry's file the current one.
+static bool use_file_of(op_frame *op, gk_reader *r, const entry *e) {
+  if (r->current && r->current != e->file) input_suspend(&r->current->in);
+  r->current = e->file;
+  if (e->file->in.path || open_file_of(op, r, e)) return true;
+  close_file(e->file);
   return false;
 }
 
-static bool open_single(op_frame *op, gk_reader *r) {
+// Cuts ".npy" off a member's name. False for any other member, and for the copies of the files'
+// attributes that macOS adds when it makes an archive.
+static bool make_array_name(char *name) {
+  static const char attributes[] = "__MACOSX/";
+  if (!ends_with(name, NPY_SUFFIX) || strncmp(name, attributes, strlen(attributes)) == 0) {
+    return false;
+  }
+  name[strlen(name) - strlen(NPY_SUFFIX)] = 0;
+  return true;
+}
+
+static bool open_npz(op_frame *op, gk_reader *r, input_file *in) {
+  r->archive = archive_open(op, in);
+  if (!r->archive) return false;
+  size_t members = 0;
+  while (archive_name(r->archive, members)) members++;
+  r->entries = calloc(members + 1, sizeof *r->entries);
+  r->files = calloc(members + 1, sizeof *r->files);
+  if (!have_memory(op, r->entries && r->files)) return false;
+  for (size_t i = 0; i < members; i++) {
+    char *name = archive_name(r->archive, i);
+    if (!make_array_name(name)) continue;
+    r->entries[r->count++] = (entry){name, .file = &r->files[r->file_count++], .member = i};
+  }
+  qsort(r->entries, r->count, sizeof *r->entries, compare_names);
+  for (size_t i = 1; i < r->count; i++) {
+    if (compare_names(&r->entries[i - 1], &r->entries[i]) != 0) continue;
+    return file_fail(op, r->path, "two arrays are named \"%.200s\"", r->entries[i].name);
+  }
+  return FILE_REQUIRE(op, r->path, r->count > 0 || members == 0,
+                      "it is a zip archive with no npy array, such as a PyTorch .pt or .bin "
+                      "(convert it) or a workbook (save it as CSV)");
+}
+
+// Takes over `in`.
+static bool open_single(op_frame *op, gk_reader *r, input_file *in) {
   r->files = calloc(1, sizeof *r->files);
   if (!have_memory(op, r->files)) return false;
-  tensor_file *file = &r->files[r->file_count++];
-  if (!use_file(op, r, file, r->path)) return false;
+  tensor_file *file = r->current = &r->files[r->file_count++];
+  file->in = *in;
+  *in = (input_file){0};
+  r->is_npy = is_npy(op, &file->in);
+  if (!(r->is_npy ? read_npy_header(op, file, NULL) : read_safetensors(op, r, file))) return false;
   r->entries = calloc(file->count + 1, sizeof *r->entries);
   if (!have_memory(op, r->entries)) return false;
   for (size_t i = 0; i < file->count; i++) {
     r->entries[r->count++] = (entry){file->tensors[i].name, NULL, file};
   }
   return true;
+}
+
+// A safetensors file whose header has 0x04034B50 bytes starts like an archive.
+static bool open_by_content(op_frame *op, gk_reader *r) {
+  input_file in;
+  if (input_open(op, r->path, &in)) {
+    bool is_npz = is_archive(op, &in) && !(in.size > 8 && is_safetensors(op, &in));
+    (is_npz ? open_npz : open_single)(op, r, &in);
+  }
+  input_close(&in);
+  return op_ok(op);
 }
 
 static int compare_shards(const void *a, const void *b) {
@@ -167,7 +231,7 @@ static bool open_path(op_frame *op, gk_reader *r, folder_choice choice) {
   r->metadata = json_object();
   if (!have_memory(op, r->path && r->metadata && (r->passed_over || !choice.passed_over)))
     return false;
-  return (ends_with(path, ".json") ? open_index(op, r) : open_single(op, r)) && list_names(op, r);
+  return (ends_with(path, ".json") ? open_index(op, r) : open_by_content(op, r)) && list_names(op, r);
 }
 
 gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out) {
@@ -245,7 +309,7 @@ static const stored_tensor *find_stored(op_frame *op, gk_reader *r, const char *
   const entry *e = find_entry(r, name);
   if (!OP_REQUIRE(op, name, "the name is missing") || !check_plain(op, r, name) ||
       !FILE_REQUIRE(op, r->path, e, "it has no tensor \"%.200s\"", name) ||
-      !use_file(op, r, e->file, e->shard ? path_beside(op, r->path, e->shard) : r->path)) {
+      !use_file_of(op, r, e)) {
     return NULL;
   }
   const char *path = e->file->in.path;
@@ -259,7 +323,7 @@ static const stored_tensor *find_stored(op_frame *op, gk_reader *r, const char *
 static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name) {
   const stored_tensor *t = find_stored(op, r, name);
   if (!t) return NULL;
-  const char *path = r->current->in.path;
+  const char *path = r->archive ? r->path : r->current->in.path;
   bool readable =
       FILE_REQUIRE(op, path, t->type, "tensor \"%.200s\" has dtype %.40s, which gk cannot read",
                    name, t->type_name) &&

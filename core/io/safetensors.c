@@ -17,7 +17,7 @@ int compare_names(const void *a, const void *b) {
 static const struct {
   const char *start, *noun;
 } LOOK_ALIKES[] = {
-    {"PK\3\4", "a zip archive, such as an .npz (unzip it) or a PyTorch .pt or .bin (convert it)"},
+    {"PK\3\4", "a zip archive, such as a PyTorch .pt or .bin; convert it"},
     {"\x80\2", "a pickle, which gk does not run; convert it"},
     {"\x80\4", "a pickle, which gk does not run; convert it"},
     {"\x1F\x8B", "compressed with gzip; unpack it"},
@@ -25,6 +25,7 @@ static const struct {
     {"version h", "a Git LFS pointer; fetch the data with git lfs pull"},
     {"<", "a web page, perhaps from a failed download"},
     {"{", "JSON; a shard index needs a name that ends in .json"},
+    {"\x89PNG", "a PNG picture"},
     {"", "something else, or damaged"},
 };
 
@@ -49,7 +50,9 @@ static int64_t read_header_length(op_frame *op, input_file *in) {
   input_read(op, in, 0, start, LENGTH_BYTES + 1);
   memcpy(&length, start, sizeof length);
   if (start[LENGTH_BYTES] != '{') {
-    file_fail(op, in->path, "it is neither safetensors nor npy, but %s", look_alike(start));
+    bool is_table = ends_with(in->path, ".csv") || ends_with(in->path, ".tsv");
+    file_fail(op, in->path, "it is neither safetensors nor npy, but %s",
+              is_table ? "a table by its name; read it with gk.csv.load" : look_alike(start));
   } else if (length > MAX_JSON_BYTES) {
     file_fail(op, in->path, "its header claims %" PRIu64 " bytes; the limit is %d", length,
               MAX_JSON_BYTES);

@@ -1,18 +1,18 @@
 // The entry points for saving: they check everything that they can before a file is touched.
 #include <stdlib.h>
 
+#include "io/archive.h"
 #include "io/sparse.h"
 
 #define DEFAULT_SHARD_BYTES INT64_C(5000000000)
 #define SHORTEST_HEADER 8  // is_npy also takes a file that ends inside its first bytes
 
-static bool check_path(op_frame *op, const char *path) {
+bool check_path(op_frame *op, const char *path) {
   return OP_REQUIRE(op, path && *path, "the path is empty") &&
          FILE_REQUIRE(op, path, *path_name(path), "it names a folder, not a file");
 }
 
-// Values computed from bad data must not replace a good file.
-static bool settle(op_frame *op) {
+bool settle(op_frame *op) {
   return op_ok(op) && op_check(op, refuse_capture(op->cx, op->name)) &&
          op_check(op, gk_sync(op->cx));
 }
@@ -45,8 +45,7 @@ gk_status gk_save_npy(gk_context *cx, const char *path, const gk_tensor *t) {
 
 gk_status gk_check_save_npy(gk_context *cx, const char *path, const gk_tensor *t) {
   op_frame op = op_begin(cx, "save");
-  if (check_npy(&op, path, t))
-    output_try(&op, path, shape_numel(t->shape) * dtype_size(npy_dtype(t->dtype)));
+  if (check_npy(&op, path, t)) output_try(&op, path, npy_data_bytes(t));
   return op_end(&op);
 }
 
@@ -89,9 +88,7 @@ static bool check_item(op_frame *op, const gk_named_value *item) {
   int values = !!item->tensor + !!item->sparse + !!item->layout;
   return check_text(op, "a tensor's name", item->name) &&
          OP_REQUIRE(op, values > 0, "tensor \"%.200s\" is missing", item->name) &&
-         OP_REQUIRE(op, values == 1, "\"%.200s\" has %d values, not one", item->name, values) &&
-         OP_REQUIRE(op, strcmp(item->name, METADATA_KEY) != 0,
-                    "the format reserves the name " METADATA_KEY);
+         OP_REQUIRE(op, values == 1, "\"%.200s\" has %d values, not one", item->name, values);
 }
 
 // The file's bytes must not depend on the order in which the tensors were given.
@@ -111,6 +108,10 @@ static gk_named_value *sorted_copy(op_frame *op, const gk_named_value *tensors, 
 static file_contents plain_contents(op_frame *op, const gk_named_value *tensors, size_t count,
                                     const gk_save_options *options) {
   file_contents contents = {sorted_copy(op, tensors, count), count, make_metadata(op, options)};
+  for (size_t i = 0; i < count && op_ok(op); i++) {
+    if (strcmp(tensors[i].name, METADATA_KEY) != 0) continue;
+    op_fail(op, GK_ERROR_ARGUMENT, "the format reserves the name " METADATA_KEY);
+  }
   split_into_parts(op, &contents);
   contents.tensors = sorted_copy(op, contents.tensors, contents.count);
   for (size_t i = 0; i < count && op_ok(op); i++) {
@@ -124,8 +125,9 @@ static file_contents plain_contents(op_frame *op, const gk_named_value *tensors,
 
 static bool check_destination(op_frame *op, const char *path, int64_t shard_bytes) {
   return check_path(op, path) &&
-         OP_REQUIRE(op, !ends_with(path, ".npy") && !ends_with(path, ".npz"),
-                    "%.400s cannot hold named tensors; they go in a .safetensors file", path) &&
+         OP_REQUIRE(op, !ends_with(path, NPY_SUFFIX),
+                    "%.400s cannot hold named tensors; they go in a .safetensors or .npz file",
+                    path) &&
          OP_REQUIRE(op, shard_bytes >= 0, "shard_bytes must be positive, got %" PRId64,
                     shard_bytes) &&
          OP_REQUIRE(
@@ -170,5 +172,51 @@ gk_status gk_check_save_safetensors(gk_context *cx, const char *path, const gk_n
     output_try(&op, path, contents_bytes(contents));
   }
   json_decref(contents.metadata);
+  return op_end(&op);
+}
+
+// The tensors in the order of their names; NULL after a failure.
+static const gk_named_value *check_npz(op_frame *op, const char *path,
+                                       const gk_named_value *tensors, size_t count) {
+  const size_t longest = MAX_MEMBER_NAME - strlen(NPY_SUFFIX);
+  if (!check_path(op, path) || !check_ending(op, path, GK_FORMAT_NPZ) ||
+      !OP_REQUIRE(op, count <= MAX_MEMBERS, "there are %zu tensors; the limit for npz is %d", count,
+                  MAX_MEMBERS)) {
+    return NULL;
+  }
+  const gk_named_value *sorted = sorted_copy(op, tensors, count);
+  for (size_t i = 0; sorted && i < count; i++) {
+    const char *name = sorted[i].name;
+    if (!OP_REQUIRE(op, sorted[i].tensor,
+                    "\"%.200s\" is a sparse tensor or a layout, which npz cannot hold; save it in "
+                    "a .safetensors file",
+                    name) ||
+        !OP_REQUIRE(op, strlen(name) <= longest,
+                    "the name \"%.40s...\" has %zu bytes; the limit for npz is %zu", name,
+                    strlen(name), longest)) {
+      return NULL;
+    }
+  }
+  return sorted;
+}
+
+gk_status gk_save_npz_sized(gk_context *cx, const char *path, const gk_named_value *tensors,
+                            size_t count, const gk_npz_options *options, size_t options_size) {
+  op_frame op = op_begin(cx, "save");
+  gk_npz_options given = OP_OPTIONS(&op, gk_npz_options, options, options_size);
+  const gk_named_value *sorted = check_npz(&op, path, tensors, count);
+  if (sorted && settle(&op)) write_npz(&op, path, sorted, count, given.compress != 0);
+  return op_end(&op);
+}
+
+gk_status gk_check_save_npz(gk_context *cx, const char *path, const gk_named_value *tensors,
+                            size_t count) {
+  op_frame op = op_begin(cx, "save");
+  if (!check_npz(&op, path, tensors, count)) return op_end(&op);
+  int64_t bytes = 0;
+  for (size_t i = 0; i < count; i++) {
+    if (__builtin_add_overflow(bytes, npy_data_bytes(tensors[i].tensor), &bytes)) bytes = INT64_MAX;
+  }
+  output_try(&op, path, bytes);
   return op_end(&op);
 }

@@ -38,6 +38,7 @@ typedef struct {
   json_t *header;  // owns the strings of a safetensors file
   size_t count;
   stored_tensor *tensors;  // sorted by name
+  char npy_dtype[24];      // the type_name of an npy array that gk cannot read
 } tensor_file;
 
 // Fills `target`, which is contiguous, has the stored shape and lies on the op's device.

@@ -43,6 +43,10 @@ need_build_tools() {
   need "Lua 5.4.4 or a later 5.4, with its headers" liblua5.4-dev have_lua_headers
   need "Jansson with its headers" libjansson-dev pkg-config --exists jansson
   need "json-c 0.14 or later, with its headers" libjson-c-dev pkg-config --exists "json-c >= 0.14"
+  need "minizip with its headers" libminizip-dev pkg-config --exists minizip
+  need "zlib with its headers" zlib1g-dev pkg-config --exists zlib
+  need "libpng 1.6.22 or later, with its headers" libpng-dev pkg-config --exists "libpng >= 1.6.22"
+  need "libcsv with its header" libcsv-dev "${CC:-cc}" -E -include csv.h -x c /dev/null
   need "libedit with its headers" libedit-dev pkg-config --exists libedit
   need "the DLPack header" libdlpack-dev "${CC:-cc}" -E -include dlpack/dlpack.h -x c /dev/null
   need OpenBLAS libopenblas0 have_openblas

@@ -63,14 +63,21 @@ GK_API gk_status gk_layout_coverage(gk_context *cx, const gk_layout *layout, int
 
 // ---- Files ----
 
-typedef enum { GK_FORMAT_NPY, GK_FORMAT_SAFETENSORS, GK_FORMAT_SVG } gk_file_format;
+typedef enum {
+  GK_FORMAT_NPY,
+  GK_FORMAT_SAFETENSORS,
+  GK_FORMAT_NPZ,
+  GK_FORMAT_SVG,
+} gk_file_format;
 
 // Fails if the path has the ending of another format. `what` names the call in the message.
 GK_API gk_status gk_check_ending(gk_context *cx, const char *what, const char *path,
                                  gk_file_format format);
 
-// Dry runs of gk_save_npy and gk_save_safetensors: they fail where those would, and leave no file.
+// Dry runs of the saves in gk/files.h: they fail where those would, and leave no file.
 GK_API gk_status gk_check_save_npy(gk_context *cx, const char *path, const gk_tensor *t);
+GK_API gk_status gk_check_save_npz(gk_context *cx, const char *path, const gk_named_value *tensors,
+                                   size_t count);
 GK_API gk_status gk_check_save_safetensors(gk_context *cx, const char *path,
                                            const gk_named_value *tensors, size_t count,
                                            const gk_save_options *options);

@@ -1,4 +1,4 @@
-// Tensors in files: safetensors, whole or in shards, and NumPy's npy. Files hold data only.
+// Tensors in files: safetensors, whole or in shards, and NumPy's npy and npz. Files hold data only.
 #ifndef GK_FILES_H
 #define GK_FILES_H
 
@@ -9,8 +9,8 @@
 
 typedef struct gk_reader gk_reader;
 
-// Opens a safetensors or npy file, a shard index (*.json) or a checkpoint folder, and checks its
-// header. A shard is opened when one of its tensors is first described or read. Of a checkpoint
+// Opens a safetensors, npy or npz file, a shard index (*.json) or a checkpoint folder, and checks its
+// header. A shard or an array of an npz file is opened when it is first described or read from. Of a checkpoint
 // that a folder holds both whole and in shards, the file that was modified last is opened.
 GK_API gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out);
 GK_API void gk_reader_close(gk_reader *reader);  // NULL is ignored
@@ -66,7 +66,7 @@ GK_WITH_OPTIONS(gk_reader_read_sparse, (cx, reader, name, device, options, out),
                 gk_reader *reader, const char *name, gk_device device,
                 const gk_read_options *options, gk_sparse **out);
 
-// ---- Saving. Both first report a pending GPU fault, and replace the old file only once the new
+// ---- Saving. All first report a pending GPU fault, and replace the old file only once the new
 // one is whole and on disk. They refuse a name with another format's ending, such as ".pt", unless
 // the file that it replaces already has the format that they write. ----
 
@@ -95,5 +95,13 @@ typedef struct {
 GK_WITH_OPTIONS(gk_save_safetensors, (cx, path, tensors, count, options), gk_context *cx,
                 const char *path, const gk_named_value *tensors, size_t count,
                 const gk_save_options *options);
+
+typedef struct {
+  int64_t compress;  // a flag: deflates the arrays, as numpy.savez_compressed does
+} gk_npz_options;
+
+// Plain tensors only, each as gk_save_npy writes it.
+GK_WITH_OPTIONS(gk_save_npz, (cx, path, tensors, count, options), gk_context *cx, const char *path,
+                const gk_named_value *tensors, size_t count, const gk_npz_options *options);
 
 #endif

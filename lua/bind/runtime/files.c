@@ -1,5 +1,6 @@
 // Files: gk.load, gk.inspect and gk.save, and a JSON reader for the parts written in Lua.
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "bind/runtime/sparse.h"
@@ -243,7 +244,24 @@ static void warn_about_transformers(lua_State *L, const char *path, const gk_sav
   }
 }
 
-enum { METADATA, SHARD_BYTES, DRY_RUN };
+enum { METADATA, SHARD_BYTES, DRY_RUN, COMPRESS };
+
+static bool is_npz_name(const char *path) {
+  const char *dot = strrchr(path, '.');
+  return dot && strcasecmp(dot, ".npz") == 0;
+}
+
+static void save_npz(call *c, const char *path, int options, bool is_dry) {
+  if (!lua_isnil(c->L, options + METADATA) || !lua_isnil(c->L, options + SHARD_BYTES)) {
+    raise_error(c, "an npz file has no metadata or shards; save a .safetensors file");
+  }
+  gk_npz_options o = {OR_DEFAULT(arg_boolean, c, options + COMPRESS, "compress", false)};
+  size_t count = 0;
+  const gk_named_value *tensors =
+      push_entries(c, 2, "tensors", read_tensor_entry, sizeof *tensors, &count);
+  CORE(c, is_dry ? gk_check_save_npz(c->cx, path, tensors, count)
+                 : gk_save_npz(c->cx, path, tensors, count, &o));
+}
 
 static void save_table(call *c, const char *path, int options, bool is_dry) {
   gk_save_options o = {0};
@@ -276,9 +294,13 @@ static void save_tensor(call *c, const char *path, int options, bool is_dry) {
 
 static int save(call *c) {
   const char *path = arg_string(c, 1, "path");
-  int options = arg_options(c, 3, NAMES("metadata", "shard_bytes", "dry_run"));
+  int options = arg_options(c, 3, NAMES("metadata", "shard_bytes", "dry_run", "compress"));
   bool is_dry = OR_DEFAULT(arg_boolean, c, options + DRY_RUN, "dry_run", false);
-  if (lua_istable(c->L, 2)) {
+  if (lua_istable(c->L, 2) && is_npz_name(path)) {
+    save_npz(c, path, options, is_dry);
+  } else if (OR_DEFAULT(arg_boolean, c, options + COMPRESS, "compress", false)) {
+    raise_error(c, "compress is for a table of named tensors in an .npz file, not for %s", path);
+  } else if (lua_istable(c->L, 2)) {
     save_table(c, path, options, is_dry);
   } else if (to_handle(c->L, 2, &TENSOR_HANDLE)) {
     save_tensor(c, path, options, is_dry);
