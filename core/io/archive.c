@@ -9,8 +9,8 @@
 
 #define SIGNATURE_BYTES 4
 #define EMPTY_ARCHIVE_BYTES 22
-#define MAX_STEP (1 << 30)      // minizip counts a call's bytes in 32 bits
 #define MAX_DEFLATE_RATIO 1032  // no deflate stream expands more
+#define PAST_THE_LIMIT ", which is past the limit for npz; unzip it, and load its npy files"
 #define STORED 0
 #define FLAG_ENCRYPTED 1
 #define FLAG_UTF8 (1 << 11)
@@ -86,6 +86,9 @@ static bool list_member(op_frame *op, const char *path, archive *a, uint64_t *ro
                     MAX_MEMBER_NAME)) {
     return false;
   }
+  if (info.uncompressed_size > MAX_ARCHIVE_BYTES) {
+    return file_fail(op, path, "\"%.200s\" has 2 GiB or more" PAST_THE_LIMIT, name);
+  }
   uint64_t ratio = info.compression_method == STORED ? 1 : MAX_DEFLATE_RATIO;
   bool is_readable = info.compression_method == STORED || info.compression_method == Z_DEFLATED;
   if (!FILE_REQUIRE(op, path,
@@ -106,6 +109,9 @@ static bool list_member(op_frame *op, const char *path, archive *a, uint64_t *ro
 }
 
 static bool list_members(op_frame *op, input_file *in, archive *a) {
+  if (in->size > MAX_ARCHIVE_BYTES) {
+    return file_fail(op, in->path, "it is a zip archive of 2 GiB or more" PAST_THE_LIMIT);
+  }
   zlib_filefunc64_def functions = stream_functions();
   unz_global_info64 whole = {0};
   a->zip = unzOpen2_64(&in->descriptor, &functions);
@@ -168,7 +174,7 @@ static bool rewind_member(op_frame *op, const input_file *in) {
 static bool read_next(op_frame *op, const input_file *in, char *target, int64_t bytes) {
   archive *a = ((const archive_member *)in->source)->owner;
   for (int64_t done = 0; done < bytes;) {
-    int got = unzReadCurrentFile(a->zip, target + done, (unsigned)min64(bytes - done, MAX_STEP));
+    int got = unzReadCurrentFile(a->zip, target + done, (unsigned)(bytes - done));
     if (!check_stream(op, in, got > 0, "its data cannot be unpacked")) return false;
     done += got;
     a->position += got;
@@ -212,11 +218,8 @@ static bool check_written(op_frame *op, const char *path, int status) {
 }
 
 static bool write_member(op_frame *op, output_file *out, const void *source, size_t bytes) {
-  for (size_t done = 0; done < bytes && op_ok(op); done += MAX_STEP) {
-    unsigned step = (unsigned)min64((int64_t)(bytes - done), MAX_STEP);
-    check_written(op, out->path, zipWriteInFileInZip(out->sink, (const char *)source + done, step));
-  }
-  return op_ok(op);
+  return op_ok(op) &&
+         check_written(op, out->path, zipWriteInFileInZip(out->sink, source, (unsigned)bytes));
 }
 
 bool archive_begin(op_frame *op, const char *path, archive_output *out) {
@@ -229,18 +232,16 @@ bool archive_begin(op_frame *op, const char *path, archive_output *out) {
 }
 
 // Every member has the format's earliest date, so that equal contents give the same bytes.
-bool archive_add(op_frame *op, archive_output *out, const char *name, int64_t bytes,
-                 bool compress) {
-  enum { JANUARY_1980 = 0x00210000, MADE_ON_UNIX = 3 << 8 | 45, MEMORY_LEVEL = 8 };
+bool archive_add(op_frame *op, archive_output *out, const char *name, bool compress) {
+  enum { JANUARY_1980 = 0x00210000, MADE_ON_UNIX = 3 << 8 | 20, MEMORY_LEVEL = 8 };
   zip_fileinfo info = {.dosDate = JANUARY_1980, .external_fa = (uLong)(S_IFREG | 0644) << 16};
-  bool needs_64_bits = bytes > INT32_MAX;
   return op_ok(op) &&
          check_written(op, out->file.path,
-                       zipOpenNewFileInZip4_64(
-                           out->zip, name, &info, NULL, 0, NULL, 0, NULL,
-                           compress ? Z_DEFLATED : STORED, compress ? Z_DEFAULT_COMPRESSION : 0,
-                           false, -MAX_WBITS, MEMORY_LEVEL, Z_DEFAULT_STRATEGY, NULL, 0,
-                           MADE_ON_UNIX, FLAG_UTF8, needs_64_bits));
+                       zipOpenNewFileInZip4_64(out->zip, name, &info, NULL, 0, NULL, 0, NULL,
+                                               compress ? Z_DEFLATED : STORED,
+                                               compress ? Z_DEFAULT_COMPRESSION : 0, false,
+                                               -MAX_WBITS, MEMORY_LEVEL, Z_DEFAULT_STRATEGY, NULL,
+                                               0, MADE_ON_UNIX, FLAG_UTF8, false));
 }
 
 bool archive_end(op_frame *op, archive_output *out) {

@@ -5,9 +5,11 @@
 
 #include "io/output.h"
 
-// The most that a zip directory counts without its 64-bit form, which minizip 1.1 writes only for
-// large files.
+// Past these, writers turn to zip's 64-bit form. minizip 1.1, which Debian 12 and Ubuntu 22.04
+// have, misreads that form's sizes and offsets.
+#define MAX_ARCHIVE_BYTES INT32_MAX  // of the file, and of each member once it is unpacked
 #define MAX_MEMBERS 65535
+
 #define MAX_MEMBER_NAME 1024  // bytes
 
 // ---- Reading ----
@@ -35,11 +37,10 @@ typedef struct {
   void *zip;
 } archive_output;
 
-// Call archive_end even after a failure.
+// The caller keeps to the limits above. Call archive_end even after a failure.
 bool archive_begin(op_frame *op, const char *path, archive_output *out);
 
-// `bytes` is about the size of what will be written, to within a megabyte.
-bool archive_add(op_frame *op, archive_output *out, const char *name, int64_t bytes, bool compress);
+bool archive_add(op_frame *op, archive_output *out, const char *name, bool compress);
 
 // As output_end.
 bool archive_end(op_frame *op, archive_output *out);

@@ -25,7 +25,24 @@ static const struct {
                                " safetensors ckpt "},  // which names a checkpoint in no one format
     [GK_FORMAT_NPZ] = {"the tensors are saved as npz", ".npz", " npz zip "},
     [GK_FORMAT_SVG] = {"the picture is SVG", ".svg", " svg xml html htm "},
+    [GK_FORMAT_PNG] = {"the picture is PNG", ".png", " png "},
+    [GK_FORMAT_CSV] = {"the table is CSV", ".csv", " csv tsv txt "},
+    [GK_FORMAT_JSON] = {"the text is JSON", ".json", " json jsonl ndjson ipynb txt "},
 };
+
+// For a caller of gk.save who wanted the format that the ending names.
+static const char *advice(const char *word, gk_file_format format) {
+  static const char *const writers[][2] = {
+      {" npz ", ", or save {name = tensor} for npz"},
+      {" csv tsv ", ", or use gk.csv.save"},
+      {" png ", ", or use gk.png.save"},
+  };
+  for (size_t i = 0; i < sizeof writers / sizeof *writers; i++) {
+    bool is_general = format == GK_FORMAT_NPY || format == GK_FORMAT_SAFETENSORS;
+    if (is_general && strstr(writers[i][0], word)) return writers[i][1];
+  }
+  return "";
+}
 
 bool check_ending(op_frame *op, const char *path, gk_file_format format) {
   const char *dot = strrchr(path_name(path), '.');
@@ -33,8 +50,9 @@ bool check_ending(op_frame *op, const char *path, gk_file_format format) {
   if (!word) return op_ok(op);
   for (char *at = word; *at; at++) *at = *at >= 'A' && *at <= 'Z' ? (char)(*at - 'A' + 'a') : *at;
   return OP_REQUIRE(op, !strstr(KNOWN_ENDINGS, word) || strstr(FORMATS[format].endings, word),
-                    "%.400s has the ending of another format, %s, but %s; end the name in %s", path,
-                    dot, FORMATS[format].name, FORMATS[format].usual_ending);
+                    "%.400s has the ending of another format, %s, but %s; end the name in %s%s",
+                    path, dot, FORMATS[format].name, FORMATS[format].usual_ending,
+                    advice(word, format));
 }
 
 gk_status gk_check_ending(gk_context *cx, const char *what, const char *path,

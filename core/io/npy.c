@@ -232,7 +232,7 @@ bool write_npz(op_frame *op, const char *path, const gk_named_value *tensors, si
   archive_begin(op, path, &out);
   for (const gk_named_value *item = tensors; item < tensors + count && op_ok(op); item++) {
     const char *name = op_format(op, "%s" NPY_SUFFIX, item->name);
-    archive_add(op, &out, name, npy_data_bytes(item->tensor), compress);
+    archive_add(op, &out, name, compress);
     write_array(op, &out.member, item->tensor);
   }
   return archive_end(op, &out);

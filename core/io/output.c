@@ -143,6 +143,12 @@ bool output_end(op_frame *op, output_file *out) {
   return op_ok(op);
 }
 
+bool output_whole(op_frame *op, const char *path, const void *source, size_t bytes) {
+  output_file out = output_begin(op, path);
+  output_write(op, &out, source, bytes);
+  return output_end(op, &out);
+}
+
 // The path is no folder, so rmdir removes nothing. But Linux first checks all that a rename would:
 // the name's length, a sticky folder, an immutable file.
 static bool check_replaceable(op_frame *op, const char *path) {

@@ -19,6 +19,9 @@ bool output_write(op_frame *op, output_file *out, const void *source, size_t byt
 // Puts the file on disk under its name or, after any failure of the op, removes it.
 bool output_end(op_frame *op, output_file *out);
 
+// The three in one.
+bool output_whole(op_frame *op, const char *path, const void *source, size_t bytes);
+
 // Removes the temporary file, and leaves `path` as it was.
 void output_discard(output_file *out);
 

@@ -1,5 +1,5 @@
-// A reader: one sorted list of names over one file, or over files that open on demand, which are the
-// shards of an index or the members of an npz archive.
+// A reader: one sorted list of names over one file, or over files that open on demand, which are
+// the shards of an index or the members of an npz archive.
 #include <stdlib.h>
 
 #include "io/archive.h"
@@ -146,12 +146,11 @@ static bool open_single(op_frame *op, gk_reader *r, input_file *in) {
 // A safetensors file whose header has 0x04034B50 bytes starts like an archive.
 static bool open_by_content(op_frame *op, gk_reader *r) {
   input_file in;
-  if (input_open(op, r->path, &in)) {
-    bool is_npz = is_archive(op, &in) && !(in.size > 8 && is_safetensors(op, &in));
-    (is_npz ? open_npz : open_single)(op, r, &in);
-  }
+  bool is_npz = input_open(op, r->path, &in) && is_archive(op, &in) &&
+                !(in.size > (int64_t)sizeof(uint64_t) && is_safetensors(op, &in));
+  bool is_open = op_ok(op) && (is_npz ? open_npz(op, r, &in) : open_single(op, r, &in));
   input_close(&in);
-  return op_ok(op);
+  return is_open;
 }
 
 static int compare_shards(const void *a, const void *b) {
@@ -231,7 +230,8 @@ static bool open_path(op_frame *op, gk_reader *r, folder_choice choice) {
   r->metadata = json_object();
   if (!have_memory(op, r->path && r->metadata && (r->passed_over || !choice.passed_over)))
     return false;
-  return (ends_with(path, ".json") ? open_index(op, r) : open_by_content(op, r)) && list_names(op, r);
+  return (ends_with(path, ".json") ? open_index(op, r) : open_by_content(op, r)) &&
+         list_names(op, r);
 }
 
 gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out) {

@@ -5,7 +5,9 @@
 #include "io/sparse.h"
 
 #define DEFAULT_SHARD_BYTES INT64_C(5000000000)
-#define SHORTEST_HEADER 8  // is_npy also takes a file that ends inside its first bytes
+#define MAX_NPZ_BYTES 2000000000  // leaves room under MAX_ARCHIVE_BYTES for what deflating can add
+#define NPZ_ENTRY_BYTES 384       // more than an array's headers take, apart from its name
+#define SHORTEST_HEADER 8         // is_npy also takes a file that ends inside its first bytes
 
 bool check_path(op_frame *op, const char *path) {
   return OP_REQUIRE(op, path && *path, "the path is empty") &&
@@ -175,6 +177,16 @@ gk_status gk_check_save_safetensors(gk_context *cx, const char *path, const gk_n
   return op_end(&op);
 }
 
+// The file's size without compression, or a little more. It stops counting past the limit.
+static int64_t npz_bytes(const gk_named_value *tensors, size_t count) {
+  int64_t bytes = NPZ_ENTRY_BYTES;
+  for (size_t i = 0; i < count && bytes <= MAX_NPZ_BYTES; i++) {
+    bytes +=
+        npy_data_bytes(tensors[i].tensor) + 2 * (int64_t)strlen(tensors[i].name) + NPZ_ENTRY_BYTES;
+  }
+  return bytes;
+}
+
 // The tensors in the order of their names; NULL after a failure.
 static const gk_named_value *check_npz(op_frame *op, const char *path,
                                        const gk_named_value *tensors, size_t count) {
@@ -197,7 +209,11 @@ static const gk_named_value *check_npz(op_frame *op, const char *path,
       return NULL;
     }
   }
-  return sorted;
+  return OP_REQUIRE(op, npz_bytes(tensors, count) <= MAX_NPZ_BYTES,
+                    "the tensors pass the limit for npz, %d bytes; save a .safetensors file",
+                    MAX_NPZ_BYTES)
+             ? sorted
+             : NULL;
 }
 
 gk_status gk_save_npz_sized(gk_context *cx, const char *path, const gk_named_value *tensors,
@@ -212,11 +228,14 @@ gk_status gk_save_npz_sized(gk_context *cx, const char *path, const gk_named_val
 gk_status gk_check_save_npz(gk_context *cx, const char *path, const gk_named_value *tensors,
                             size_t count) {
   op_frame op = op_begin(cx, "save");
-  if (!check_npz(&op, path, tensors, count)) return op_end(&op);
-  int64_t bytes = 0;
-  for (size_t i = 0; i < count; i++) {
-    if (__builtin_add_overflow(bytes, npy_data_bytes(tensors[i].tensor), &bytes)) bytes = INT64_MAX;
-  }
-  output_try(&op, path, bytes);
+  if (check_npz(&op, path, tensors, count)) output_try(&op, path, npz_bytes(tensors, count));
+  return op_end(&op);
+}
+
+gk_status gk_save_text(gk_context *cx, const char *what, const char *path, gk_file_format format,
+                       const char *text, size_t bytes) {
+  op_frame op = op_begin(cx, what);
+  if (check_path(&op, path) && check_ending(&op, path, format))
+    output_whole(&op, path, text, bytes);
   return op_end(&op);
 }

@@ -12,9 +12,10 @@ local gk = {}
 ---@class gk.SaveOptions
 ---@field metadata? table<string, string>
 ---@field shard_bytes? integer for a path that ends in .index.json
+---@field compress? boolean for a path that ends in .npz
 ---@field dry_run? boolean only check that the save could be made
 
----Reads an npy or safetensors file, a shard index or a checkpoint folder.
+---Reads an npy, npz or safetensors file, a shard index or a checkpoint folder.
 ---@param path string
 ---@param options? gk.LoadOptions
 ---@return any tensors one tensor for npy, else a table of them by name
@@ -35,6 +36,7 @@ function gk.load(path, options) end
 function gk.inspect(path, options) end
 
 ---Writes one tensor as npy, or a table of tensors, sparse tensors and layouts as safetensors.
+---A table of tensors goes into npz if the path ends in .npz.
 ---@param path string
 ---@param tensors gk.Tensor|table<string, gk.Tensor|gk.Sparse|gk.Layout>
 ---@param options? gk.SaveOptions

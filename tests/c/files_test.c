@@ -132,6 +132,26 @@ static void names_a_later_version(void **state) {
                  "sparse/2, which this version of gk cannot read");
 }
 
+// An array is a stream, which starts again for a second read or after another array's.
+static void reads_an_npz_file_in_any_order(void **state) {
+  fixture *f = *state;
+  gk_tensor *row = NULL;
+  OK(gk_select(f->cx, f->matrix, 0, 1, &row));
+  gk_named_value tensors[] = {{"whole", f->matrix}, {"row", row}};
+  OK(gk_save_npz(f->cx, "m.npz", tensors, 2, &(gk_npz_options){.compress = true}));
+  gk_tensor_release(row);
+  gk_reader_close(f->reader);
+  OK(gk_reader_open(f->cx, "m.npz", &f->reader));
+  assert_int_equal(unlink("m.npz"), 0);
+  for (const char *order = "wwrwr"; *order; order++) {
+    gk_tensor *t = NULL;
+    OK(gk_reader_read(f->cx, f->reader, *order == 'w' ? "whole" : "row", CPU, NULL, &t));
+    size_t skipped = *order == 'w' ? 0 : 3;
+    assert_memory_equal(gk_tensor_data(t), VALUES + skipped, (6 - skipped) * sizeof *VALUES);
+    gk_tensor_release(t);
+  }
+}
+
 static void reads_json(void **state) {
   fixture *f = *state;
   FILE *file = fopen(INDEX, "w");
@@ -262,6 +282,7 @@ int main(void) {
       TEST(notices_a_shard_that_changes),
       TEST(refuses_a_name_twice),
       TEST(names_a_later_version),
+      TEST(reads_an_npz_file_in_any_order),
       TEST(reads_json),
       TEST(clears_up_after_kills_at_any_step),
       TEST(a_second_save_waits_for_the_first),

@@ -66,13 +66,20 @@ GK_API gk_status gk_layout_coverage(gk_context *cx, const gk_layout *layout, int
 typedef enum {
   GK_FORMAT_NPY,
   GK_FORMAT_SAFETENSORS,
-  GK_FORMAT_NPZ,
   GK_FORMAT_SVG,
+  GK_FORMAT_NPZ,
+  GK_FORMAT_PNG,
+  GK_FORMAT_CSV,
+  GK_FORMAT_JSON,
 } gk_file_format;
 
 // Fails if the path has the ending of another format. `what` names the call in the message.
 GK_API gk_status gk_check_ending(gk_context *cx, const char *what, const char *path,
                                  gk_file_format format);
+
+// Replaces the file atomically, after checking its ending.
+GK_API gk_status gk_save_text(gk_context *cx, const char *what, const char *path,
+                              gk_file_format format, const char *text, size_t bytes);
 
 // Dry runs of the saves in gk/files.h: they fail where those would, and leave no file.
 GK_API gk_status gk_check_save_npy(gk_context *cx, const char *path, const gk_tensor *t);
@@ -108,6 +115,95 @@ typedef struct gk_json {
 
 // Of a repeated key, the last value counts. An integer that does not fit 64 bits is infinite.
 GK_API gk_status gk_json_read(gk_context *cx, const char *path, gk_json **out);
+
+// The same, where `what` names the call in messages.
+GK_API gk_status gk_json_read_as(gk_context *cx, const char *what, const char *path, gk_json **out);
+
+// The same for a text, which has a zero after its bytes. Messages call it `source`, and count its
+// lines from `first_line`.
+GK_API gk_status gk_json_parse(gk_context *cx, const char *what, const char *source,
+                               int64_t first_line, const char *text, size_t bytes, gk_json **out);
+
 GK_API void gk_json_release(gk_json *root);  // NULL is ignored
+
+// ---- CSV. docs/csv.md gives the meaning of the options. ----
+
+// A column's name or, if that is NULL, its position: from 1, or back from -1.
+typedef struct {
+  const char *name;
+  int64_t position;
+} gk_csv_selector;
+
+typedef enum { GK_CSV_FIND_HEADER, GK_CSV_HEADER, GK_CSV_NO_HEADER } gk_csv_header;
+
+// An option that was not given is 0 or NULL, but -1 for `skip` and `rows`.
+typedef struct {
+  gk_dtype dtype;
+  char delimiter, decimal;
+  const char *encoding;
+  gk_csv_header header;
+  int64_t skip, rows;
+  const gk_csv_selector *columns, *labels;
+  const char *const *missing;
+  size_t column_count, label_count, missing_count;
+} gk_csv_options;
+
+typedef struct {
+  const char *name;     // NULL if there is no header
+  int64_t position;     // in the file, from 1
+  const char **labels;  // by their codes; NULL for a column of numbers
+  size_t label_count;
+} gk_csv_column;
+
+typedef struct {
+  size_t count;
+  gk_csv_column *columns;
+  char *store;  // of the names and labels
+} gk_csv;
+
+// `values` gets [rows, columns], and is never a destination.
+GK_API gk_status gk_csv_load(gk_context *cx, const char *path, gk_device device,
+                             const gk_csv_options *options, gk_tensor **values, gk_csv **out);
+GK_API void gk_csv_release(gk_csv *csv);  // NULL is ignored
+
+typedef struct {
+  char delimiter, decimal;
+  const gk_csv_column *columns;  // or NULL
+  size_t column_count;
+} gk_csv_format;
+
+GK_API gk_status gk_csv_save(gk_context *cx, const char *path, const gk_tensor *x,
+                             const gk_csv_format *format);
+
+// ---- Pictures. docs/pictures.md gives the meaning of the options. ----
+
+typedef enum {
+  GK_PICTURE_AUTO,
+  GK_PICTURE_HEATMAP,
+  GK_PICTURE_HWC,
+  GK_PICTURE_CHW,
+} gk_picture_mode;
+
+typedef enum {
+  GK_COLORMAP_AUTO,
+  GK_COLORMAP_SEQUENTIAL,
+  GK_COLORMAP_DIVERGING,
+  GK_COLORMAP_GRAY,
+} gk_colormap;
+
+typedef enum { GK_PICTURE_BY_MODE, GK_PICTURE_ABSMAX, GK_PICTURE_MEAN } gk_picture_reduction;
+
+typedef struct {
+  gk_picture_mode mode;
+  gk_colormap colormap;
+  gk_picture_reduction reduction;
+  double min, max;  // finite, or NaN for the default
+  int64_t size;     // or 0
+} gk_picture_options;
+
+// Draws `s` or, if that is NULL, `t`. `range` gets the values at the two ends of the colours.
+GK_API gk_status gk_save_png(gk_context *cx, const char *path, const gk_tensor *t,
+                             const gk_sparse *s, const gk_picture_options *options,
+                             double range[2]);
 
 #endif

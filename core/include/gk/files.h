@@ -9,9 +9,10 @@
 
 typedef struct gk_reader gk_reader;
 
-// Opens a safetensors, npy or npz file, a shard index (*.json) or a checkpoint folder, and checks its
-// header. A shard or an array of an npz file is opened when it is first described or read from. Of a checkpoint
-// that a folder holds both whole and in shards, the file that was modified last is opened.
+// Opens a safetensors, npy or npz file, a shard index (*.json) or a checkpoint folder, and checks
+// its header. A shard or an array of an npz file is opened when it is first described or read from.
+// Of a checkpoint that a folder holds both whole and in shards, the file that was modified last is
+// opened.
 GK_API gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out);
 GK_API void gk_reader_close(gk_reader *reader);  // NULL is ignored
 

@@ -95,13 +95,16 @@ describe("files", function()
     end
 
     it("are refused, in any letter case", function()
-      local endings = "pt pth bin npz gguf pkl h5 onnx csv txt json png svg gz"
+      local endings = "pt pth bin gguf pkl h5 onnx csv txt json png svg gz"
       for ending in endings:gmatch("%S+") do
         for _, value in ipairs(values()) do
           save_fails("w." .. ending, value, nil, "w." .. ending)
           save_fails("w.npy." .. ending:upper(), value, { dry_run = true }, ending:upper())
         end
       end
+      save_fails("w.npz", gk.ones({ 2 }), nil, "save {name = tensor} for npz")
+      save_fails("w.png", gk.ones({ 2 }), nil, "use gk.png.save")
+      save_fails("w.csv", model(1), nil, "use gk.csv.save")
       save_fails("w.NPY", model(1), nil, "w.NPY")
       save_fails("w.SafeTensors", gk.ones({ 2 }), nil, "w.SafeTensors")
       assert.same({}, scratch.list(path()))
