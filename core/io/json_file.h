@@ -1,4 +1,4 @@
-// JSON files, such as config.json and shard indexes, as Python's json module writes them.
+// JSON, such as config.json and shard indexes, as Python's json module writes them.
 #ifndef GK_IO_JSON_FILE_H
 #define GK_IO_JSON_FILE_H
 

@@ -1,4 +1,4 @@
-// Files: gk.load, gk.inspect and gk.save, and a JSON reader for the parts written in Lua.
+// Files: gk.load, gk.inspect and gk.save.
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
@@ -317,49 +317,10 @@ static int check_svg_name(call *c) {
   return 0;
 }
 
-// ---- JSON, such as a checkpoint's config.json ----
-
-static void release_json(void *object) {
-  gk_json_release(object);
-}
-
-static const handle_kind JSON_HANDLE = {"gk.Json", "JSON tree", release_json};
-
-static void push_json(lua_State *L, const gk_json *value) {
-  luaL_checkstack(L, 3, NULL);
-  switch (value->kind) {
-    case GK_JSON_NULL: lua_pushnil(L); return;
-    case GK_JSON_BOOLEAN: lua_pushboolean(L, value->number.integer != 0); return;
-    case GK_JSON_STRING: lua_pushlstring(L, value->text, (size_t)value->number.integer); return;
-    case GK_JSON_NUMBER:
-      value->number.is_integer ? lua_pushinteger(L, value->number.integer)
-                               : lua_pushnumber(L, value->number.real);
-      return;
-    default: lua_newtable(L);
-  }
-  for (size_t i = 0; i < value->count; i++) {
-    const gk_json *item = &value->items[i];
-    push_json(L, item);
-    item->key ? lua_setfield(L, -2, item->key) : lua_rawseti(L, -2, (lua_Integer)i + 1);
-  }
-}
-
-// Objects and arrays become tables, and null becomes nil.
-static int read_json(call *c) {
-  const char *path = arg_string(c, 1, "path");
-  handle *owner = push_local_handle(c, &JSON_HANDLE);
-  gk_json *root;
-  CORE(c, gk_json_read(c->cx, path, &root));
-  owner->object = root;
-  push_json(c->L, root);
-  return 1;
-}
-
 void open_files(const tables *t) {
   static const binding functions[] = {
       {"load", load, LOAD}, {"inspect", inspect, INSPECT}, {"save", save}, {0}};
-  static const binding helpers[] = {
-      {"check_svg_name", check_svg_name}, {"read_json", read_json}, {0}};
+  static const binding helpers[] = {{"check_svg_name", check_svg_name}, {0}};
   add_functions(t->L, t->module, functions);
   add_functions(t->L, t->internal, helpers);
 }
