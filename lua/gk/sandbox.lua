@@ -33,7 +33,10 @@ function sandbox.deny_files()
   refuse(access, os, "os.", "remove rename tmpname")
   refuse(access, package, "package.", "loadlib searchpath")
   refuse(access, gk, "gk.", "inspect load save")
-  refuse(access, internal, "", "read_json")
+  refuse(access, gk.csv, "gk.csv.", "load save")
+  refuse(access, gk.json, "gk.json.", "lines load save")
+  refuse(access, gk.png, "gk.png.", "save")
+  refuse(access, internal, "", "read_json save_json")
   for _, stream in ipairs({ "stdin", "stdout", "stderr" }) do
     rawset(io, stream, nil)
   end

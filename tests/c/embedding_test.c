@@ -176,6 +176,12 @@ static void access_can_be_left_out(void **state) {
       "gk.load('x')",
       "gk.inspect('x')",
       "gk.save('x', {})",
+      "gk.csv.load('x')",
+      "gk.csv.save('x', gk.ones{1})",
+      "gk.json.lines('x')",
+      "gk.json.load('x')",
+      "gk.json.save('x', {})",
+      "gk.png.save('x', gk.ones{1})",
       "gk.layout.causal{rows = 16, cols = 16, block = 8}:save_svg('x.svg')"};
   gk_interpreter *lua = start(
       *state, (gk_interpreter_options){.no_files = true, .no_debug = true, .no_bytecode = true});
@@ -184,6 +190,7 @@ static void access_can_be_left_out(void **state) {
   }
   RUNS("assert(not debug and not pcall(require, 'debug') and #package.searchers == 1)");
   RUNS("assert(require('gk').nn.Linear(2, 2))");
+  RUNS("assert(gk.json.decode(gk.json.encode{7})[1] == 7)");
   gk_interpreter_close(lua);
 
   lua = start(*state, (gk_interpreter_options){.no_process = true});

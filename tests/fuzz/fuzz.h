@@ -27,6 +27,11 @@ void append(const char *name, const void *bytes, size_t size);
 
 // ---- trial.c ----
 
+gk_context *trial_context(void);
+
+// Counts a failure as a refusal, and checks its message.
+bool succeeds(gk_status status);
+
 // Reads all that the file holds, saves that over it, reads it again, and empties the folder.
 void try_file(const char *name);
 

@@ -1,4 +1,4 @@
--- Writes the first inputs of a fuzz target into a folder, with gk's own writers:
+-- Writes the first inputs of a fuzz target into a folder, with gk's own writers where they can:
 --
 --   gk tests/fuzz/seeds.lua TARGET FOLDER
 local gk = require("gk")
@@ -51,7 +51,14 @@ function TARGETS.npy()
   end
 end
 
--- Nor does it write fp8: there a long name makes room for the longer dtype.
+function TARGETS.npz()
+  for i, dtype in ipairs(DTYPES) do
+    local tensors = { a = tensor(dtype, SHAPES[i % #SHAPES + 1]), ["größe"] = tensor("u8", { 2 }) }
+    add(saved("t.npz", tensors, { compress = i % 2 == 0 }))
+  end
+end
+
+-- gk does not write fp8: there a long name makes room for the longer dtype.
 function TARGETS.safetensors()
   for _, dtype in ipairs({ "E4M3", "E5M2", "E4M3FNUZ", "E5M2FNUZ", "E8M0" }) do
     local name = ("n"):rep(#dtype + 2)
@@ -98,6 +105,20 @@ function TARGETS.sparse()
   end
 end
 
+function TARGETS.csv()
+  add("1,2,3\n4,5,6\n")
+  add("# a b\n1.0e+00 2.5e+00\n3.0e+00  4.0e+00\n")
+  add("\u{FEFF}sep=;\r\nTitle;;\r\n;;\r\nx;y;kind\r\n0,25;1.200,50 €;ö\r\n(3);NA;b\r\n\r\nNote\r\n")
+  add(',0,1\n0,25%,"$1,200.50"\n1,TRUE,-inf\n')
+  add('"a"\t"b"\n"p"\t12,34,567\t"x ""y""\nz"\n')
+  add("\xFF\xFEa\0\n\0001\0\n\0")
+end
+
+function TARGETS.json()
+  add('{"a": [1, -2.5e3, NaN, -Infinity, null, true], "\\u00e9\\ud83d\\ude00": {"": "\\u0000"}}')
+  add("\u{FEFF}[-9223372036854775808, 1000000000000000019884624838656, [[[]]], {}]")
+end
+
 gk.set_device("cpu")
-assert(TARGETS[target] and folder, "usage: seeds.lua npy|safetensors|index|sparse FOLDER")
+assert(TARGETS[target] and folder, "usage: seeds.lua TARGET FOLDER")
 TARGETS[target]()

@@ -11,12 +11,17 @@ size_t loaded_values, refusals;
 static const gk_device CPU = {GK_CPU, 0};
 static gk_context *cx;
 
+gk_context *trial_context(void) {
+  if (!cx) CHECK(gk_context_create(&cx) == GK_OK);
+  return cx;
+}
+
 static void check_ok(gk_status status) {
   if (status != GK_OK) fprintf(stderr, "%s\n", gk_last_error(cx));
   CHECK(status == GK_OK);
 }
 
-static bool succeeds(gk_status status) {
+bool succeeds(gk_status status) {
   if (status == GK_OK) return true;
   const char *message = gk_last_error(cx);
   if (status != GK_ERROR_FILE || !strstr(message, in_folder(""))) check_ok(status);
@@ -113,17 +118,22 @@ static bool read_value(gk_reader *reader, const char *name, gk_named_value *valu
 
 // ---- Saving ----
 
-// False for names that a reader can tell apart, but of which a writer refuses to make a file.
+// False for what a reader takes, but a writer refuses to put into a file of this name.
 static bool save(const char *name, gk_reader *reader, const gk_named_value *values, size_t count) {
   if (gk_reader_is_npy(reader)) {
     if (count > 0) check_ok(gk_save_npy(cx, in_folder(name), values->tensor));
     return count > 0;
   }
   gk_save_options options = {.shard_bytes = strstr(name, ".json") ? SHARD_BYTES : 0};
-  gk_status status = gk_save_safetensors(cx, in_folder(name), values, count, &options);
+  gk_npz_options packed = {.compress = count % 2};
+  gk_status status = strstr(name, ".npz")
+                         ? gk_save_npz(cx, in_folder(name), values, count, &packed)
+                         : gk_save_safetensors(cx, in_folder(name), values, count, &options);
   const char *message = status == GK_ERROR_ARGUMENT ? gk_last_error(cx) : "";
-  if (strstr(message, "two tensors are named") || strstr(message, "reserves the name"))
+  if (strstr(message, "two tensors are named") || strstr(message, "reserves the name") ||
+      strstr(message, "not valid UTF-8") || strstr(message, "npz")) {
     return false;
+  }
   check_ok(status);
   return true;
 }
@@ -160,7 +170,7 @@ static void try_reader(const char *name, gk_reader *reader) {
 }
 
 void try_file(const char *name) {
-  if (!cx) CHECK(gk_context_create(&cx) == GK_OK);
+  trial_context();
   if (strstr(name, ".json")) {
     gk_json *tree;
     if (succeeds(gk_json_read(cx, in_folder(name), &tree))) gk_json_release(tree);
