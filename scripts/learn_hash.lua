@@ -1,18 +1,27 @@
 -- Trains an encoder from features to binary codes with gk.gather_lse, and measures retrieval.
 local gk = require("gk")
-local flags = dofile((arg[0]:match("^(.*)/") or ".") .. "/lib/flags.lua")
+local lib = (arg[0]:match("^(.*)/") or ".") .. "/lib/"
+local flags = dofile(lib .. "flags.lua")
+local labelled = dofile(lib .. "labelled.lua")
 
 local USAGE = [[
-usage: gk [--device NAME] scripts/learn_hash.lua [FEATURES.npy LABELS.npy] [flags]
+usage: gk [--device NAME] scripts/learn_hash.lua [DATA | FEATURES LABELS] [flags]
 
-FEATURES is [N, ...] and LABELS is [N], of integers. With no files, clustered data is made. A fifth
-of the rows is held out, to search the rest by Hamming distance.
+DATA is a CSV table with a column of labels, or an npz file with an array of each. FEATURES is
+[N, ...] and LABELS is [N], of integers, each as npy or CSV. With no files, clustered data is made.
+A fifth of the rows is held out, to search the rest by Hamming distance.
 
   --bits N      the length of a code, from 1 to 64 (default 16)
   --steps N     training steps (default 1000)
   --seed N      for the split, the first weights and the batches (default 0)
   --out FILE    gets every row's code, in order, as i64 (default learn_hash.npy)
-  -h, --help    print this]]
+  -h, --help    print this
+
+  --labels NAME     the column or array of DATA with the labels. By default it is one named label,
+                    class, target or y; else the last column of text, or the last of all
+  --features NAMES  the array, or the columns with commas between them (default: all the rest)
+  --delimiter, --decimal, --encoding, --header, --skip, --rows
+                    the options of gk.csv.load, for a table that needs them, as in --decimal ,]]
 
 local HIDDEN, BATCH, LEARNING_RATE, NOISE = 256, 128, 4e-3, 0.4
 local SPREAD = 16 -- the loss's scale times the bits, so that scores have one range at every length
@@ -32,8 +41,7 @@ end
 
 -- ---- Flags and data ----
 
----@class hash.Settings
----@field files string[]
+---@class hash.Settings: labelled.Settings
 ---@field bits integer
 ---@field steps integer
 ---@field seed integer
@@ -44,6 +52,19 @@ local FLAGS = {
   bits = flags.integer(1, 64),
   steps = flags.integer(0, 1 << 40),
   seed = flags.integer(0, 1 << 40),
+  labels = flags.text,
+  features = flags.text,
+  delimiter = flags.text,
+  decimal = flags.text,
+  encoding = flags.text,
+  header = {
+    read = function(word)
+      return (word == "true" or word == "false") and word or nil
+    end,
+    expected = "true or false",
+  },
+  skip = flags.integer(0, 1 << 40),
+  rows = flags.integer(0, 1 << 40),
   out = {
     read = function(word)
       return word:match("^.*%.npy$")
@@ -59,28 +80,32 @@ local function read_settings(words)
   settings.files = flags.read(words, FLAGS, settings)
   if not settings.files then
     return nil
-  elseif #settings.files ~= 0 and #settings.files ~= 2 then
-    fail("it takes two files, features and labels, or none, but got %d", #settings.files)
+  elseif #settings.files > 2 then
+    fail("it takes two files, features and labels, or one, or none, but got %d", #settings.files)
   end
+  settings.header = settings.header and settings.header == "true"
   return settings
 end
 
 ---@param path string
----@return gk.Tensor
-local function load_array(path)
-  local array = gk.load(path)
+---@param array any
+local function check_array(path, array)
   if gk.type(array) ~= "tensor" or #array:shape() == 0 then
-    fail("%s must be an npy file with at least one axis", path)
+    fail("%s must be an npy file with at least one axis, or a CSV table", path)
   end
-  return array --[[@as gk.Tensor]]
 end
 
----@param features_path string
----@param labels_path string
+---@param settings hash.Settings
 ---@return gk.Tensor features [N, D], in the dtype of the file
 ---@return gk.Tensor labels i64 [N]
-local function load_data(features_path, labels_path)
-  local features, labels = load_array(features_path), load_array(labels_path)
+local function load_data(settings)
+  local features, labels = labelled.load(settings)
+  local features_path, labels_path = settings.files[1], settings.files[2]
+  if not labels_path then
+    features_path, labels_path = features_path .. " (features)", features_path .. " (labels)"
+  end
+  check_array(features_path, features)
+  check_array(labels_path, labels)
   local rows = features:size(1)
   if labels:size(1) ~= rows then
     fail("%s has %d rows, but %s has %d", features_path, rows, labels_path, labels:size(1))
@@ -94,7 +119,7 @@ local function load_data(features_path, labels_path)
   features = features:reshape({ rows, -1 })
   local largest = features:to("f32"):abs():max():item()
   if largest ~= largest or largest == math.huge then
-    fail("%s holds NaN, infinite or huge values", features_path)
+    fail("%s holds NaN, infinite or huge values, or has missing ones", features_path)
   end
   return features, labels:to("i64"):reshape({ rows })
 end
@@ -321,7 +346,7 @@ local function learn_hash(settings)
   gk.seed(settings.seed)
   local features, labels
   if settings.files[1] then
-    features, labels = load_data(settings.files[1], settings.files[2])
+    features, labels = load_data(settings)
   else
     print("No files were given, so this is made-up data: Gaussian clusters, one for each label.")
     features, labels = make_clusters()

@@ -58,6 +58,40 @@ describe("scripts/learn_hash.lua on files", function()
     assert.near(0.25, random, 0.02)
   end)
 
+  it("gives the same codes from npz and CSV as from npy", function()
+    local labels = gk.arange(40) % 4
+    local x = (gk.randn({ 40, 2 }) + labels:reshape({ -1, 1 })):to("f64")
+    scores(on(x, labels))
+    local want = gk.load(path("codes.npy")):totable()
+    local function same_from(...)
+      os.remove(path("codes.npy"))
+      scores(learn("cpu", path, "--steps=0", ...))
+      assert.same(want, gk.load(path("codes.npy")):totable())
+    end
+    local function save_table(name, columns, options)
+      gk.csv.save(path(name), gk.cat(columns, 2), options)
+      return path(name)
+    end
+    local column = labels:reshape({ -1, 1 }):to("f64")
+    local kind = { name = "kind", labels = { "ant", "bee", "cat", "dog" } }
+
+    gk.save(path("two.npz"), { arr_0 = x, arr_1 = labels }, { compress = true })
+    same_from(path("two.npz"))
+    gk.save(path("three.npz"), { a = x, b = labels, c = labels })
+    refuses(learn("cpu", path, path("three.npz")), "has the arrays a, b, c; name two")
+    same_from(path("three.npz"), "--features=a", "--labels=c")
+    refuses(learn("cpu", path, path("x.npy")), "x.npy is one array")
+
+    same_from(save_table("last.csv", { x, column }))
+    same_from(save_table("de.csv", { column, x }, { columns = { kind, "a", "b" }, decimal = "," }))
+    same_from(save_table("named.csv", { column, x }, { columns = { "Class", "a", "b" } }))
+    same_from(save_table("x.csv", { x }), save_table("y.csv", { column }, { columns = { kind } }))
+    local wide = save_table("w.csv", { column, column, x }, { columns = { "n", kind, "a", "b" } })
+    same_from(wide, "--labels=n", "--features=a,4", "--header=true", "--decimal", ".")
+    refuses(learn("cpu", path, wide, "--labels=n"), 'column 2 "kind" holds text')
+    refuses(learn("cpu", path, path("x.csv")), "row 1 has no integer or text in column 2")
+  end)
+
   it("learns whatever the columns' units, offsets and outliers", function()
     local rows = 600
     local labels = gk.arange(rows) % 4
@@ -105,7 +139,7 @@ describe("scripts/learn_hash.lua on files", function()
 
   it("says what is wrong with a flag", function()
     assert.matches("^usage: ", learn("cpu", path, "-h").out)
-    refuses(learn("cpu", path, "x.npy"), "it takes two files")
+    refuses(learn("cpu", path, "x.npy", "y.npy", "z.npy"), "it takes two files")
     refuses(learn("cpu", path, "--bits=65"), '--bits must be a whole number from 1 to 64, got "65"')
     refuses(learn("cpu", path, "--steps"), "--steps needs a value")
     refuses(learn("cpu", path, "--out=codes"), "--out must be a path that ends in .npy")
