@@ -259,6 +259,32 @@ LIMITS["npy header"] = function(path)
   end)
 end
 
+LIMITS["a JSON text"] = function(path)
+  refuses("100000000", gk.json.load, holed(path("a.json"), "{", 100000001))
+end
+
+LIMITS["an npz file"] = function(path)
+  refuses("2 GiB", gk.load, holed(path("a.npz"), "PK\3\4", MOST_I32 + 1))
+  refuses("2000000000", gk.save, path("b.npz"), { x = vast({ 2000000000 }, "u8") })
+end
+
+LIMITS["a CSV file"] = function(path)
+  refuses("1 GiB", gk.csv.load, holed(path("a.csv"), "1", 1024 * MIB + 1))
+  edge(MIB, "2^20", function(columns)
+    return gk.csv.load(scratch.write(path("b.csv"), "1" .. (","):rep(columns - 1)))
+  end)
+end
+
+LIMITS["a PNG picture"] = function(path)
+  edge(8192, "8192", function(width)
+    return gk.png.save(path("a.png"), vast({ 1, width, 3 }))
+  end)
+  edge(1024, "1024", function(panels)
+    return gk.png.save(path("a.png"), vast({ panels, 1, 1 }))
+  end)
+  refuses("2^32", gk.png.save, path("a.png"), vast({ 65536, 65537 }))
+end
+
 local function stated_limits()
   local names = {}
   for name in scratch.read("docs/limits.md"):gmatch("\n| ([^|]*) |") do
