@@ -25,9 +25,9 @@ target_include_directories(bsr_plan_test PRIVATE ../core)
 
 # It is linked from gk's objects, not its libraries, so that the linker can redirect their calls.
 # absent.c keeps out the CUDA runtime, whose calls would be redirected too.
+get_target_property(libraries_of_gk gk LINK_LIBRARIES)
 set_property(TARGET allocation_test PROPERTY LINK_LIBRARIES
-  gk_kernels PkgConfig::CMOCKA PkgConfig::GK_LUA PkgConfig::JANSSON PkgConfig::JSON_C
-  Threads::Threads m)
+  ${libraries_of_gk} PkgConfig::CMOCKA PkgConfig::GK_LUA)
 target_sources(allocation_test PRIVATE
   $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings> ../kernels/cuda/absent.c)
 target_include_directories(allocation_test PRIVATE ../core/include ../lua/include)
@@ -39,7 +39,6 @@ set_tests_properties(allocation_test PROPERTIES WORKING_DIRECTORY ${CMAKE_CURREN
 # A libgk whose GPUs and NCCL are mocks. The same soname lets it stand in when it is preloaded.
 add_library(mock_gpu MODULE mock/gpu.c $<TARGET_OBJECTS:gk>)
 target_include_directories(mock_gpu PRIVATE ../core)
-get_target_property(libraries_of_gk gk LINK_LIBRARIES)
 target_link_libraries(mock_gpu PRIVATE ${libraries_of_gk})
 target_link_options(mock_gpu PRIVATE LINKER:-soname,$<TARGET_SONAME_FILE_NAME:gk>)
 set_target_properties(mock_gpu PROPERTIES

@@ -14,7 +14,10 @@ local function holders()
   local list = {
     { "gk", gk },
     { "gk.sparse", gk.sparse },
+    { "gk.csv", gk.csv },
     { "gk.dist", gk.dist },
+    { "gk.json", gk.json },
+    { "gk.png", gk.png },
     { "gk.layout", gk.layout },
     { "gk.Tensor", gk.empty({ 0 }, { device = "cpu" }) },
     { "gk.Sparse", registry["gk.Sparse"].__index },

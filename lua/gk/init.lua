@@ -26,6 +26,7 @@ internal.lazy(gk, {
   capture = "capture",
   dist = "dist",
   gradcheck = "gradcheck",
+  json = "json",
   layout = "layout/init",
   nn = "nn/init",
   op = "op",

@@ -20,6 +20,7 @@
   X(gk_interpreter_options, print_data, 32)     \
   X(gk_matmul_options, bias, 16)                \
   X(gk_moe_options, parallel, 20)               \
+  X(gk_npz_options, compress, 8)                \
   X(gk_read_options, float_dtype, 8)            \
   X(gk_reduce_options, keepdim, 9)              \
   X(gk_rotary_options, positions, 40)           \
@@ -48,6 +49,9 @@ enum { OPTIONS(FIRST_SIZE) };
   X(gk_sgd_step, gk_sgd_options, cx, NULL, 0, NULL, options)                                      \
   X(gk_sparse_matmul, gk_sparse_matmul_options, cx, (gk_sparse_factor){0}, (gk_sparse_factor){0}, \
     options, NULL, NULL, NULL)
+
+// The same for the functions that came after 0.1, whose plain names take no options.
+#define LATER_CALLS(X) X(gk_save_npz, gk_npz_options, cx, NULL, NULL, 0, options)
 
 // The library's own symbol of this name, as a program of 0.1 calls it.
 #define UNSIZED(name) ((__typeof__(name) *)dlsym(RTLD_DEFAULT, #name))
@@ -117,6 +121,7 @@ static void a_later_field_is_refused_only_if_it_is_set(void **state) {
   FAILS(name##_sized(__VA_ARGS__, padded(sizeof(type)) + 8), GK_ERROR_ARGUMENT, LATER_VERSION); \
   FAILS(name##_sized(__VA_ARGS__, 0), GK_ERROR_ARGUMENT, "options need their size");
   CALLS(CHECK)
+  LATER_CALLS(CHECK)
 #undef CHECK
   gk_reader_close(reader);
 }

@@ -5,7 +5,7 @@ local functions = require("misuse.functions")
 local gk = require("gk")
 local samples_of = require("misuse.samples")
 
-local TAKES_A_PATH = { load = true, save = true, inspect = true, save_svg = true }
+local TAKES_A_PATH = { load = true, save = true, inspect = true, lines = true, save_svg = true }
 local NONDETERMINISTIC = { ["gk.empty"] = true, ["gk.memory"] = true, ["gk.time"] = true }
 local ALL = math.maxinteger
 
