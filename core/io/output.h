@@ -4,9 +4,13 @@
 
 #include "io/file.h"
 
-typedef struct {
+typedef struct output_file {
   const char *path, *temporary;
   int descriptor;
+
+  // For bytes that are not a file of their own, such as a member of an archive: does output_write.
+  bool (*write)(op_frame *op, struct output_file *out, const void *source, size_t bytes);
+  void *sink;
 } output_file;
 
 output_file output_begin(op_frame *op, const char *path);
@@ -14,6 +18,9 @@ bool output_write(op_frame *op, output_file *out, const void *source, size_t byt
 
 // Puts the file on disk under its name or, after any failure of the op, removes it.
 bool output_end(op_frame *op, output_file *out);
+
+// The three in one.
+bool output_whole(op_frame *op, const char *path, const void *source, size_t bytes);
 
 // Removes the temporary file, and leaves `path` as it was.
 void output_discard(output_file *out);

@@ -176,6 +176,12 @@ static void access_can_be_left_out(void **state) {
       "gk.load('x')",
       "gk.inspect('x')",
       "gk.save('x', {})",
+      "gk.csv.load('x')",
+      "gk.csv.save('x', gk.ones{1})",
+      "gk.json.lines('x')",
+      "gk.json.load('x')",
+      "gk.json.save('x', {})",
+      "gk.png.save('x', gk.ones{1})",
       "gk.layout.causal{rows = 16, cols = 16, block = 8}:save_svg('x.svg')"};
   gk_interpreter *lua = start(
       *state, (gk_interpreter_options){.no_files = true, .no_debug = true, .no_bytecode = true});
@@ -187,6 +193,7 @@ static void access_can_be_left_out(void **state) {
   RAISES(run(lua, "gk.profile(os.time):save_trace('a.json')"), GK_ERROR_SCRIPT, "file access");
   RAISES(run(lua, "gk.plot({1}):save_svg('a.svg')"), GK_ERROR_SCRIPT, "file access");
   RUNS("for _ in gk.progress(2, {log_every = 0}) do end");
+  RUNS("assert(gk.json.decode(gk.json.encode{7})[1] == 7)");
   gk_interpreter_close(lua);
 
   lua = start(*state, (gk_interpreter_options){.no_process = true});

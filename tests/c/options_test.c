@@ -20,6 +20,7 @@
   X(gk_interpreter_options, print_data, 32)     \
   X(gk_matmul_options, bias, 16)                \
   X(gk_moe_options, parallel, 20)               \
+  X(gk_npz_options, compress, 8)                \
   X(gk_read_options, float_dtype, 8)            \
   X(gk_reduce_options, keepdim, 9)              \
   X(gk_rotary_options, positions, 40)           \
@@ -52,6 +53,7 @@ enum { OPTIONS(FIRST_SIZE) };
 // The same for functions that came after 0.1, and so have no plain name that takes options.
 #define LATER_CALLS(X)                                            \
   X(gk_norm, gk_reduce_options, cx, NULL, 2, options, NULL, NULL) \
+  X(gk_save_npz, gk_npz_options, cx, NULL, NULL, 0, options)      \
   X(gk_std, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)  \
   X(gk_var, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)
 

@@ -6,9 +6,10 @@ local gk = require("gk")
 local samples_of = require("misuse.samples")
 
 local TAKES_A_PATH =
-  { load = true, save = true, inspect = true, save_svg = true, save_trace = true }
+  { load = true, save = true, inspect = true, lines = true, save_svg = true, save_trace = true }
 local NONDETERMINISTIC = {
   ["gk.empty"] = true,
+  ["gk.empty_like"] = true,
   ["gk.memory"] = true,
   ["gk.time"] = true,
   ["gk.profile"] = true,

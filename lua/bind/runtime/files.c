@@ -1,5 +1,6 @@
-// Files: gk.load, gk.inspect and gk.save, and a JSON reader for the parts written in Lua.
+// Files: gk.load, gk.inspect and gk.save.
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "bind/runtime/sparse.h"
@@ -243,7 +244,24 @@ static void warn_about_transformers(lua_State *L, const char *path, const gk_sav
   }
 }
 
-enum { METADATA, SHARD_BYTES, DRY_RUN };
+enum { METADATA, SHARD_BYTES, DRY_RUN, COMPRESS };
+
+static bool is_npz_name(const char *path) {
+  const char *dot = strrchr(path, '.');
+  return dot && strcasecmp(dot, ".npz") == 0;
+}
+
+static void save_npz(call *c, const char *path, int options, bool is_dry) {
+  if (!lua_isnil(c->L, options + METADATA) || !lua_isnil(c->L, options + SHARD_BYTES)) {
+    raise_error(c, "an npz file has no metadata or shards; save a .safetensors file");
+  }
+  gk_npz_options o = {OR_DEFAULT(arg_boolean, c, options + COMPRESS, "compress", false)};
+  size_t count = 0;
+  const gk_named_value *tensors =
+      push_entries(c, 2, "tensors", read_tensor_entry, sizeof *tensors, &count);
+  CORE(c, is_dry ? gk_check_save_npz(c->cx, path, tensors, count)
+                 : gk_save_npz(c->cx, path, tensors, count, &o));
+}
 
 static void save_table(call *c, const char *path, int options, bool is_dry) {
   gk_save_options o = {0};
@@ -276,9 +294,13 @@ static void save_tensor(call *c, const char *path, int options, bool is_dry) {
 
 static int save(call *c) {
   const char *path = arg_string(c, 1, "path");
-  int options = arg_options(c, 3, NAMES("metadata", "shard_bytes", "dry_run"));
+  int options = arg_options(c, 3, NAMES("metadata", "shard_bytes", "dry_run", "compress"));
   bool is_dry = OR_DEFAULT(arg_boolean, c, options + DRY_RUN, "dry_run", false);
-  if (lua_istable(c->L, 2)) {
+  if (lua_istable(c->L, 2) && is_npz_name(path)) {
+    save_npz(c, path, options, is_dry);
+  } else if (OR_DEFAULT(arg_boolean, c, options + COMPRESS, "compress", false)) {
+    raise_error(c, "compress is for a table of named tensors in an .npz file, not for %s", path);
+  } else if (lua_istable(c->L, 2)) {
     save_table(c, path, options, is_dry);
   } else if (to_handle(c->L, 2, &TENSOR_HANDLE)) {
     save_tensor(c, path, options, is_dry);
@@ -295,49 +317,10 @@ static int check_svg_name(call *c) {
   return 0;
 }
 
-// ---- JSON, such as a checkpoint's config.json ----
-
-static void release_json(void *object) {
-  gk_json_release(object);
-}
-
-static const handle_kind JSON_HANDLE = {"gk.Json", "JSON tree", release_json};
-
-static void push_json(lua_State *L, const gk_json *value) {
-  luaL_checkstack(L, 3, NULL);
-  switch (value->kind) {
-    case GK_JSON_NULL: lua_pushnil(L); return;
-    case GK_JSON_BOOLEAN: lua_pushboolean(L, value->number.integer != 0); return;
-    case GK_JSON_STRING: lua_pushlstring(L, value->text, (size_t)value->number.integer); return;
-    case GK_JSON_NUMBER:
-      value->number.is_integer ? lua_pushinteger(L, value->number.integer)
-                               : lua_pushnumber(L, value->number.real);
-      return;
-    default: lua_newtable(L);
-  }
-  for (size_t i = 0; i < value->count; i++) {
-    const gk_json *item = &value->items[i];
-    push_json(L, item);
-    item->key ? lua_setfield(L, -2, item->key) : lua_rawseti(L, -2, (lua_Integer)i + 1);
-  }
-}
-
-// Objects and arrays become tables, and null becomes nil.
-static int read_json(call *c) {
-  const char *path = arg_string(c, 1, "path");
-  handle *owner = push_local_handle(c, &JSON_HANDLE);
-  gk_json *root;
-  CORE(c, gk_json_read(c->cx, path, &root));
-  owner->object = root;
-  push_json(c->L, root);
-  return 1;
-}
-
 void open_files(const tables *t) {
   static const binding functions[] = {
       {"load", load, LOAD}, {"inspect", inspect, INSPECT}, {"save", save}, {0}};
-  static const binding helpers[] = {
-      {"check_svg_name", check_svg_name}, {"read_json", read_json}, {0}};
+  static const binding helpers[] = {{"check_svg_name", check_svg_name}, {0}};
   add_functions(t->L, t->module, functions);
   add_functions(t->L, t->internal, helpers);
 }
