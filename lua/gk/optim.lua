@@ -16,6 +16,7 @@ local new_optimizer = internal.load("optim/optimizer")
 ---@class gk.optim
 local optim = {}
 
+---Adam with decoupled weight decay.
 ---@param parameters gk.Parameter[]|gk.ParameterGroup[]
 ---@param options gk.OptimizerOptions?
 ---@return gk.Optimizer
@@ -24,6 +25,7 @@ function optim.AdamW(parameters, options, ...)
   return new_optimizer("AdamW", parameters, options)
 end
 
+---Stochastic gradient descent, with optional momentum.
 ---@param parameters gk.Parameter[]|gk.ParameterGroup[]
 ---@param options gk.OptimizerOptions?
 ---@return gk.Optimizer

@@ -130,6 +130,7 @@ function Optimizer:step(...)
   end
 end
 
+---Sets the gradients of its parameters to 0.
 function Optimizer:zero_grad(...)
   check.arity("zero_grad", self, ...)
   local own = optimizer("zero_grad", "self", self)

@@ -18,14 +18,8 @@ local function by_title(profile, field)
   return found
 end
 
--- The events of a trace, by way of the library's own reader of JSON.
 local function events_of(path)
-  for i = 1, math.huge do
-    local name, value = assert(debug.getupvalue(getmetatable(gk).__index, i))
-    if name == "internal" then
-      return value.read_json(path).traceEvents
-    end
-  end
+  return gk.json.load(path).traceEvents
 end
 
 -- The slices of each track, by its name. Each has its `depth`, and must lie inside its parent.
