@@ -97,6 +97,9 @@ typedef void span_function(const span *s, const void *args);
 // Calls `visit` on spans that cover the walk once, from several threads if it is long.
 void for_each_span(queue *q, const walk *w, span_function *visit, const void *args);
 
+// The same on one thread. Positions that differ along one axis alone come in rising order.
+void for_each_span_in_order(queue *q, const walk *w, span_function *visit, const void *args);
+
 // ---- Loops over rows ----
 
 // What a row_function gets besides the index of its row.

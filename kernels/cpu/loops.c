@@ -157,11 +157,19 @@ static void visit_spans(task_range r) {
   }
 }
 
-void for_each_span(queue *q, const walk *w, span_function *visit, const void *args) {
+static void loop_over_spans(queue *q, const walk *w, int64_t work, span_function *visit,
+                            const void *args) {
   if (w->count == 0) return;
   span_loop loop = {w, plan_spans(w), visit, args};
-  parallel_for(q, w->count / w->size[loop.plan.axis] * loop.plan.chunks, w->count, visit_spans,
-               &loop);
+  parallel_for(q, w->count / w->size[loop.plan.axis] * loop.plan.chunks, work, visit_spans, &loop);
+}
+
+void for_each_span(queue *q, const walk *w, span_function *visit, const void *args) {
+  loop_over_spans(q, w, w->count, visit, args);
+}
+
+void for_each_span_in_order(queue *q, const walk *w, span_function *visit, const void *args) {
+  loop_over_spans(q, w, 0, visit, args);
 }
 
 typedef struct {

@@ -283,8 +283,10 @@ return function(op, ...)
       return argument
     end)
   end
-  local problem = {}
+  local problem, device = {}, inputs[1] and inputs[1].value:device()
+  local rng_state = gk.rng_state(device)
   function problem.forward() -- a sparse tensor is immutable, so it is made anew from its holder
+    gk.set_rng_state(rng_state, device) -- each run must draw the same numbers, as for dropout
     local current = {}
     for i = 1, arguments.n do
       current[i] = map_floats(arguments[i], "an argument", function(argument)

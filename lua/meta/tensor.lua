@@ -175,12 +175,12 @@ function Tensor:multinomial(count, options) end
 
 ---Sets each element to 0 with probability p, and scales the others by 1 / (1 - p).
 ---@class gk.dropout: gk.BuiltinOp
----@overload fun(x: gk.Tensor, p?: number, options?: { training?: boolean }): gk.Tensor
----@field forward fun(x: gk.Tensor, p?: number, options?: { training?: boolean }): gk.Tensor, gk.Ctx
+---@overload fun(x: gk.Tensor, p: number, options?: { training?: boolean }): gk.Tensor
+---@field forward fun(x: gk.Tensor, p: number, options?: { training?: boolean }): gk.Tensor, gk.Ctx
 gk.dropout = {}
 
 ---gk.dropout of this tensor.
----@param p? number
+---@param p number
 ---@param options? { training?: boolean }
 ---@return gk.Tensor
 function Tensor:dropout(p, options) end

@@ -106,7 +106,8 @@ local function needing_a_copy(value)
   if (kind == "tensor" or kind == "sparse") and value:dtype() == "f32" then
     value = value:to("bf16")
   end
-  return kind == "tensor" and value:transpose(1, -1):clone():transpose(1, -1) or value
+  local has_axes = kind == "tensor" and #value:shape() > 0
+  return has_axes and value:transpose(1, -1):clone():transpose(1, -1) or value
 end
 
 -- An op's plain call and its method allocate no more than its forward, so they are skipped.

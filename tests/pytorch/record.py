@@ -265,8 +265,22 @@ def losses():
             record("cross_entropy", arguments, lambda x, t, o: functional.cross_entropy(x, t, **o))
 
 
+def sizes():
+    """No axes at all, and an axis long enough to take several tiles or passes."""
+    for dtype in ("f32", "bf16", "i32"):
+        scalar, x = sample((), dtype), sample((2, 4500), dtype)
+        for name in ("floor", "sign", "isnan", "squeeze", "t", "nonzero", "any", "sum"):
+            record(name, [scalar], getattr(torch, name))
+        record("stack", [[scalar, sample((), dtype)]], torch.stack)
+        record("sort", [x], lambda x: x.sort(stable=True))
+        record("cumsum", [x, 2], lambda x, _: x.cumsum(1))
+        if dtype in FLOATS:
+            record("std", [x, 2], lambda x, _: x.std(1))
+            record("norm", [x], torch.linalg.vector_norm)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for family in (shapes, making, arithmetic, along_axes, placing, losses):
+    for family in (shapes, making, arithmetic, along_axes, placing, losses, sizes):
         family()
     Path(sys.argv[1]).write_text("local check = ...\n" + "\n".join(lines) + "\n")

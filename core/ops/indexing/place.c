@@ -117,8 +117,9 @@ static gk_status scatter(gk_context *cx, bool adds, const gk_tensor *x, int axis
                                                     index->shape, (int64_t[GK_MAX_AXES]){0});
   if (!adds) {
     op_copy(&op, out, x);
-    wins = last_picks(&op, axis, x->shape.size[axis], index);
-    op_put(&op, PUT_STORE, out, axis, "index", index, values, wins);
+    bool in_order = op.device->backend->is_host && !saved;
+    if (!in_order) wins = last_picks(&op, axis, x->shape.size[axis], index);
+    op_put(&op, in_order ? PUT_IN_ORDER : PUT_STORE, out, axis, "index", index, values, wins);
   } else if (!dtype_is_real(x->dtype)) {
     add_integers(&op, out, x, axis, index, values);
   } else if (op_copy(&op, out, x)) {

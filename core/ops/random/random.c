@@ -82,9 +82,10 @@ gk_status gk_randperm(gk_context *cx, gk_device device, gk_dtype dtype, int64_t 
     gk_tensor *keys = op_temporary(&op, GK_I64, SHAPE(count));
     gk_tensor *sorted = op_temporary(&op, GK_I64, SHAPE(count));
     gk_tensor *order = dtype == GK_I64 ? out : op_temporary(&op, GK_I64, SHAPE(count));
-    OP_RUN(&op, draw, DRAW_INTEGERS, keys->data, GK_I64, count, INT64_MAX);
+    OP_RUN(&op, draw, DRAW_INTEGERS, keys->data, GK_I64, count, INT64_MAX, .peeks = true);
     op_topk(&op, keys, 0, false, sorted, order);
     if (order != out) op_copy(&op, out, order);
+    OP_RUN(&op, draw, DRAW_INTEGERS, .count = count);
   }
   return op_end(&op);
 }

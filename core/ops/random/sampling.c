@@ -65,9 +65,10 @@ typedef struct {
 // without replacement, in the order in which it would be drawn.
 static void race(op_frame *op, const weight_rows *w, gk_tensor *y) {
   gk_tensor *best = op_temporary(op, GK_F32, y->shape);
-  OP_RUN(op, draw, DRAW_EXPONENTIAL, w->work->data, GK_F32, w->rows * w->length);
+  OP_RUN(op, draw, DRAW_EXPONENTIAL, w->work->data, GK_F32, w->rows * w->length, .peeks = true);
   OP_MAP(op, REAL_RACE, w->work, {w->weights}, {w->largest}, {w->work});
   op_topk(op, w->work, w->axis, false, best, y);
+  OP_RUN(op, draw, DRAW_EXPONENTIAL, .count = w->rows * w->length);
 }
 
 // Looks up uniform numbers in the running sums of the weights. Those are scaled to integers, so the

@@ -58,10 +58,11 @@ typedef struct {
 // pick of each of its elements, in the walk's order. They touch no other element of it.
 typedef enum {
   PUT_RESET,
-  PUT_CLAIM,  // an atomic maximum of the pick's number
-  PUT_CHECK,  // sets the bool PICK_WINS if the claim has held
-  PUT_STORE,  // copies PICK_SOURCE, of the tensor's dtype, where PICK_WINS is set or has no data
-  PUT_ADD,    // adds an integer PICK_SOURCE to an i64 tensor; the atomics' order changes no sum
+  PUT_CLAIM,     // an atomic maximum of the pick's number
+  PUT_CHECK,     // sets the bool PICK_WINS if the claim has held
+  PUT_STORE,     // copies PICK_SOURCE, of the tensor's dtype, where PICK_WINS is set or has no data
+  PUT_IN_ORDER,  // the same with no PICK_WINS, on the CPU alone, where the last pick then wins
+  PUT_ADD,       // adds an integer PICK_SOURCE to an i64 tensor; the atomics' order changes no sum
 } put_step;
 
 typedef struct {

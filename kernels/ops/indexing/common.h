@@ -108,6 +108,7 @@ HOST_DEVICE void put_element(const put_args *args, int64_t number, const int64_t
     case PUT_CLAIM: raise_claim((int64_t *)element, number); break;
     case PUT_CHECK: wins[at[PICK_WINS]] = *(int64_t *)element == number; break;
     case PUT_STORE:
+    case PUT_IN_ORDER:
       if (wins && !wins[at[PICK_WINS]]) break;
       move_element(element, element_at(source->data, t->dtype, at[PICK_SOURCE]),
                    dtype_size(t->dtype));

@@ -133,9 +133,41 @@ typedef struct {
   fault_sink faults;
 } put_call;
 
+static inline bool store_sized(const span *s, const picks *p, const int64_t *ids, int64_t bytes) {
+  char *to = s->data[PICK_TENSOR];
+  const char *from = s->data[PICK_SOURCE];
+  const int64_t to_stride = s->stride[PICK_TENSOR], from_stride = s->stride[PICK_SOURCE];
+  const int64_t size = p->size, stride = p->stride, count = s->count;
+  for (int64_t i = 0; i < count; i++) {
+    if ((uint64_t)ids[i] >= (uint64_t)size) return false;
+    memcpy(to + (i * to_stride + ids[i] * stride) * bytes, from + i * from_stride * bytes,
+           (size_t)bytes);
+  }
+  return true;
+}
+
+// Stores every element of the span. At a wrong index it stops, and returns false.
+static bool store_all(const span *s, const picks *p) {
+  int64_t buffer[SPAN];
+  const int64_t *ids =
+      view_integer_span(buffer, s->data[PICK_INDEX], p->walk.operand[PICK_INDEX].dtype,
+                        s->stride[PICK_INDEX], s->count);
+  switch (dtype_size(p->walk.operand[PICK_TENSOR].dtype)) {
+    case 1: return store_sized(s, p, ids, 1);
+    case 2: return store_sized(s, p, ids, 2);
+    case 4: return store_sized(s, p, ids, 4);
+    default: return store_sized(s, p, ids, 8);
+  }
+}
+
 FLATTENED static void put_span(const span *s, const void *arguments) {
   const put_call *call = arguments;
   const put_args args = *call->args;
+  if (args.step == PUT_STORE || args.step == PUT_IN_ORDER) {
+    const uint8_t *wins = s->data[PICK_WINS];
+    bool all_win = !wins || (s->stride[PICK_WINS] == 0 && *wins);
+    if (all_win && store_all(s, &args.picks)) return;
+  }
   int64_t at[PICK_WINS + 1];
   walk_offsets(&args.picks.walk, s->position, PICK_WINS + 1, at);
   for (int64_t i = 0; i < s->count; i++) {
@@ -145,8 +177,8 @@ FLATTENED static void put_span(const span *s, const void *arguments) {
 }
 
 gk_status cpu_put(queue *q, const put_args *args) {
-  for_each_span(q, &args->picks.walk, put_span,
-                &(put_call){args, queue_faults(q, args->picks.name)});
+  (args->step == PUT_IN_ORDER ? for_each_span_in_order : for_each_span)(
+      q, &args->picks.walk, put_span, &(put_call){args, queue_faults(q, args->picks.name)});
   return GK_OK;
 }
 

@@ -20,6 +20,9 @@ typedef struct {
   gk_dtype dtype;
   int64_t count, high;
   float threshold;
+  // An op that allocates after its draw may fail, and be called again. So it draws with `peeks`,
+  // which leaves the generator as it is, and ends with the same draw into a `y` of NULL.
+  bool peeks;
 } draw_args;
 
 // first + i step, in any dtype: exactly if both are integers, and otherwise computed in f64. With

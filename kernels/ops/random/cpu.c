@@ -46,7 +46,7 @@ static void draw_spans(task_range r) {
 }
 
 gk_status cpu_draw(queue *q, const draw_args *args) {
-  parallel_for(q, ceil_div(args->count, SPAN), args->count, draw_spans, args);
+  if (args->y) parallel_for(q, ceil_div(args->count, SPAN), args->count, draw_spans, args);
   q->rng->position += (uint64_t)counters_used(args);
   return GK_OK;
 }

@@ -70,6 +70,10 @@ __global__ void philox_integers(const draw_args args, generator g) {
   }
 }
 
+__global__ void skip_counters(const draw_args args, generator g) {
+  g.state->position += counters_used(&args);
+}
+
 __global__ void arange(const arange_args args) {
   GRID_LOOP(i, args.count) store_arange(&args, i);
 }
@@ -82,6 +86,7 @@ __global__ void check_weights(const check_weights_args args, fault_sink faults) 
 
 gk_status cuda_draw(queue *q, const draw_args *args) {
   generator g = {q->rng, cuda_of(q)->tile_counter};
+  if (!args->y) return launch(q, skip_counters, {1, 1}, *args, g);
   if (args->distribution == DRAW_INTEGERS) {
     return launch(q, philox_integers, grid_for(q, args->count), *args, g);
   }

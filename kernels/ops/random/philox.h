@@ -32,6 +32,7 @@ HOST_DEVICE philox_block philox(rng_state state, int64_t ahead) {
 }
 
 HOST_DEVICE int64_t counters_used(const draw_args *args) {
+  if (args->peeks) return 0;
   return args->distribution == DRAW_INTEGERS ? args->count : ceil_div(args->count, PHILOX_WORDS);
 }
 

@@ -1,5 +1,6 @@
 // Running sums of [outer, length, inner] along the middle axis. A task is a band of columns of one
-// outer position, with a sum for each column. A band that is a whole row takes many rows at a time.
+// outer position, with a sum for each column; it converts as many adjacent rows at a time as fit a
+// span. If whole outer positions fit one, a task takes several.
 #include "cpu/cpu.h"
 
 #define BAND 256
@@ -9,46 +10,71 @@ typedef union {
   uint64_t integer[BAND];
 } column_sums;
 
-// Scans `rows` rows of `width` adjacent elements, from element `first` of x on.
-static void scan_span(const cumsum_args *args, column_sums *sums, int64_t first, int64_t rows,
-                      int64_t width) {
-#define SCAN(values, sum, Value)                                              \
-  for (int64_t step = 0; step < rows; step++) {                               \
-    Value *row = (values) + (args->reverse ? rows - 1 - step : step) * width; \
-    for (int64_t i = 0; i < width; i++) row[i] = (Value)((sum)[i] += row[i]); \
+// Scans adjacent elements from `first` on, which lie as `part` says. Its first outer position goes
+// on from `sums`, and any others start from 0.
+static void scan_span(const cumsum_args *args, column_sums *sums, int64_t first,
+                      reduce_sizes part) {
+  const int64_t count = part.outer * part.length * part.inner;
+  const int64_t step = args->reverse ? -part.inner : part.inner;
+  const int64_t start = args->reverse ? (part.length - 1) * part.inner : 0;
+// A single column keeps its sum in a register; several vectorise.
+#define SCAN(values, sum, Value, Sum)                                                       \
+  for (int64_t outer = 0; outer < part.outer; outer++) {                                    \
+    __typeof__(&*(values)) first_row = (values) + outer * part.length * part.inner + start; \
+    if (part.inner == 1) {                                                                  \
+      Sum total = outer == 0 ? *(sum) : 0;                                                  \
+      for (int64_t n = 0; n < part.length; n++)                                             \
+        first_row[n * step] = (Value)(total += first_row[n * step]);                        \
+      *(sum) = total;                                                                       \
+      continue;                                                                             \
+    }                                                                                       \
+    if (outer > 0) memset(sum, 0, (size_t)part.inner * sizeof(Sum));                        \
+    for (int64_t n = 0; n < part.length; n++) {                                             \
+      for (int64_t i = n * step; i < n * step + part.inner; i++) {                          \
+        first_row[i] = (Value)((sum)[i - n * step] += first_row[i]);                        \
+      }                                                                                     \
+    }                                                                                       \
   }
   if (dtype_is_real(args->x_dtype)) {
     float values[SPAN];
-    load_at(values, args->x, args->x_dtype, first, rows * width);
-    SCAN(values, sums->real, float)
-    store_at(args->y, args->y_dtype, first, values, rows * width);
+    load_at(values, args->x, args->x_dtype, first, count);
+    SCAN(values, sums->real, float, double)
+    store_at(args->y, args->y_dtype, first, values, count);
   } else {
     int64_t *y = (int64_t *)args->y + first;
-    load_integer_span(y, element_at(args->x, args->x_dtype, first), args->x_dtype, 1, rows * width);
-    SCAN(y, sums->integer, int64_t)
+    load_integer_span(y, element_at(args->x, args->x_dtype, first), args->x_dtype, 1, count);
+    SCAN(y, sums->integer, int64_t, uint64_t)
   }
 #undef SCAN
 }
 
+// The largest part that one span takes.
+static reduce_sizes span_part(reduce_sizes size) {
+  if (size.inner > BAND) return (reduce_sizes){1, 1, BAND};
+  return (reduce_sizes){max64(1, SPAN / (size.length * size.inner)), SPAN / size.inner, size.inner};
+}
+
 static void scan_bands(task_range r) {
   const cumsum_args *args = r.args;
-  const reduce_sizes size = args->size;
-  const int64_t bands = ceil_div(size.inner, BAND), most = bands == 1 ? SPAN / size.inner : 1;
+  const reduce_sizes size = args->size, most = span_part(size);
+  const int64_t bands = ceil_div(size.inner, BAND);
   FOR_RANGE (task, r) {
-    int64_t column = task % bands * BAND, width = min64(BAND, size.inner - column);
+    int64_t outer = task / bands * most.outer, column = task % bands * BAND;
+    reduce_sizes part = {min64(most.outer, size.outer - outer), 0,
+                         min64(BAND, size.inner - column)};
     column_sums sums;
-    memset(&sums, 0, (size_t)width * sizeof(double));
-    for (int64_t done = 0; done < size.length; done += most) {
-      int64_t rows = min64(most, size.length - done);
-      int64_t row = task / bands * size.length + (args->reverse ? size.length - done - rows : done);
-      scan_span(args, &sums, row * size.inner + column, rows, width);
+    memset(&sums, 0, (size_t)part.inner * sizeof(double));
+    for (int64_t done = 0; done < size.length; done += part.length) {
+      part.length = min64(most.length, size.length - done);
+      int64_t row = outer * size.length + (args->reverse ? size.length - done - part.length : done);
+      scan_span(args, &sums, row * size.inner + column, part);
     }
   }
 }
 
 gk_status cpu_cumsum(queue *q, const cumsum_args *args) {
   reduce_sizes size = args->size;
-  parallel_for(q, size.outer * ceil_div(size.inner, BAND), size.outer * size.length * size.inner,
-               scan_bands, args);
+  int64_t tasks = ceil_div(size.outer, span_part(size).outer) * ceil_div(size.inner, BAND);
+  parallel_for(q, tasks, size.outer * size.length * size.inner, scan_bands, args);
   return GK_OK;
 }

@@ -119,8 +119,9 @@ static int one_hot(call *c) {
   bool is_array = lua_istable(c->L, 1);
   const gk_tensor *ids =
       is_array ? arg_integers(c, 1, "ids", default_device(c)) : arg_tensor(c, 1, "ids");
-  int64_t classes = OR_DEFAULT(arg_integer, c, 2, "classes", -1);
-  int option = arg_options(c, 3, NAMES("dtype"));
+  bool skips_classes = lua_istable(c->L, 2);
+  int64_t classes = skips_classes ? -1 : OR_DEFAULT(arg_integer, c, 2, "classes", -1);
+  int option = arg_options(c, skips_classes ? 2 : 3, NAMES("dtype"));
   gk_dtype dtype = OR_DEFAULT(arg_dtype, c, option, "dtype", GK_I64);
   gk_tensor **y = push_tensor(c);
   CORE(c, gk_one_hot(c->cx, ids, classes, dtype, y));

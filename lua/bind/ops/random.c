@@ -82,7 +82,7 @@ static int multinomial(call *c) {
 
 static int dropout(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
-  double p = OR_DEFAULT(arg_number, c, 2, "p", 0.5);
+  double p = arg_number(c, 2, "p");
   int option = arg_options(c, 3, NAMES("training"));
   if (!OR_DEFAULT(arg_boolean, c, option, "training", true) && p >= 0 && p <= 1) p = 0;
   gk_tensor **y = push_tensor(c);

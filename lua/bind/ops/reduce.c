@@ -40,9 +40,10 @@ static int variance(call *c) {
 
 static int norm(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
-  double p = OR_DEFAULT(arg_number, c, 2, "p", 2);
+  bool skips_p = lua_istable(c->L, 2) && lua_rawlen(c->L, 2) == 0;
+  double p = skips_p ? 2 : OR_DEFAULT(arg_number, c, 2, "p", 2);
   gk_reduce_options options;
-  arg_reduction(c, 3, x, NAMES("keepdim"), &options);
+  arg_reduction(c, skips_p ? 2 : 3, x, NAMES("keepdim"), &options);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_norm(c->cx, x, p, &options, y, saved));

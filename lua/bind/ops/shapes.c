@@ -81,7 +81,10 @@ enum { SQUEEZE, UNSQUEEZE, TRANSPOSE, FLIP, TRIL, TRIU };
 
 static int64_t arg_setting(call *c, const gk_tensor *x) {
   switch (c->variant) {
-    case SQUEEZE: return lua_isnoneornil(c->L, 2) ? 0 : arg_axes(c, 2, x);
+    case SQUEEZE:
+      if (lua_isnoneornil(c->L, 2)) return 0;
+      if (arg_axes(c, 2, x) == 0) raise_error(c, "axes is empty; leave it out to squeeze all");
+      return arg_axes(c, 2, x);
     case UNSQUEEZE: return arg_new_axis(c, 2, x);
     case TRANSPOSE: return 0;
     case FLIP: return arg_axes(c, 2, x);

@@ -72,6 +72,7 @@ support.on_each_device("formulas at their limits", function()
       same({ 0, 0 }, gradient(gk.norm, gk.zeros({ 2 }), p))
     end
     same({ -0.5, 0, 0.5, 0 }, gradient(gk.norm, x, INF))
+    same({ 6 }, x:norm({ keepdim = true }))
     same(60000, gk.full({ 4 }, 30000, { dtype = "f16" }):norm())
     refuses("no elements to choose from", gk.norm, gk.ones({ 0 }), INF)
   end)

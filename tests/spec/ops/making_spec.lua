@@ -45,7 +45,7 @@ support.on_each_device("making tensors", function(device)
     same({ { 1, 0, 0 }, { 0, 1, 0 } }, gk.eye(2, 3))
     same({ { true }, { false } }, gk.eye(2, 1, { dtype = "bool" }))
     same({ { 0, 0, 1 }, { 1, 0, 0 } }, gk.one_hot({ 2, 0 }))
-    assert.equal("f16", gk.one_hot({ 2, 0 }, 3, { dtype = "f16" }):dtype())
+    assert.equal("f16", gk.one_hot({ 2, 0 }, { dtype = "f16" }):dtype())
   end)
 
   it("names a wrong argument", function()

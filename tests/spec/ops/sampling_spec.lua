@@ -46,6 +46,32 @@ support.on_each_device("sampling", function()
     follow({ 1 / 3, 0, 1 / 3, 1 / 3 }, ids[{ {}, 2 }])
   end)
 
+  it("draws the same numbers when a lack of memory makes it start again", function()
+    local weights = gk.rand({ 20000 })
+    for _, call in ipairs({
+      { gk.randperm, 20000 },
+      { gk.multinomial, weights, 20000 },
+      { gk.multinomial, weights, 20000, { replacement = true } },
+      { gk.dropout, weights, 0.5 },
+    }) do
+      local states = {}
+      for room = 0, 1500000, 50000 do
+        gk.trim_memory()
+        gk.seed(1)
+        gk.set_memory_limit(gk.memory().live + room)
+        local ok = pcall(table.unpack(call))
+        gk.set_memory_limit(nil)
+        states[ok] = gk.rng_state()[2]:item()
+        assert.equal(ok, states[ok] > 0)
+      end
+      assert.is_true(states[true] > states[false])
+    end
+  end)
+
+  it("passes gradcheck, which repeats the random numbers", function()
+    assert.is_true(gk.gradcheck(gk.dropout, gk.randn({ 4, 5 }), 0.3))
+  end)
+
   it("reports a row of weights that cannot be drawn from", function()
     for _, wrong in ipairs({ { 1, -1 }, { 1, 0 / 0 }, { 1, math.huge }, { 0, 0 } }) do
       for _, replacement in ipairs({ false, true }) do
@@ -68,16 +94,16 @@ support.on_each_device("sampling", function()
 
   it("drops the same elements from the same state, whatever the dtype and strides", function()
     local state, x = gk.rng_state(), gk.ones({ 9, 7 })
-    local first = x:dropout():totable()
-    assert.not_same(first, x:dropout():totable())
+    local first = x:dropout(0.5):totable()
+    assert.not_same(first, x:dropout(0.5):totable())
     gk.set_rng_state(state)
-    same(first, gk.ones({ 7, 9 }, { dtype = "bf16" }):t():dropout())
+    same(first, gk.ones({ 7, 9 }, { dtype = "bf16" }):t():dropout(0.5))
   end)
 
   it("drops other elements in each replay of a graph", function()
     local x, y = gk.ones({ 64 }), gk.zeros({ 64 })
     local step = gk.capture(function()
-      y:copy_(x:dropout())
+      y:copy_(x:dropout(0.5))
     end)
     local seen = {}
     for _ = 1, 5 do
