@@ -17,4 +17,7 @@ const gk_json *object_member(const gk_json *object, const char *key);
 // NULL unless the value is a string with no zero byte.
 const char *whole_text(const gk_json *value);
 
+// The key of an object's item, or NULL if it has a zero byte.
+const char *whole_key(const gk_json *item);
+
 #endif

@@ -161,8 +161,8 @@ static int compare_shards(const void *a, const void *b) {
 // Jansson must not report as a lack of memory.
 static bool add_index_metadata(op_frame *op, gk_reader *r, const gk_json *object) {
   for (size_t i = 0; object && object->kind == GK_JSON_OBJECT && i < object->count; i++) {
-    const char *text = whole_text(&object->items[i]);
-    if (text) set_member(op, r->metadata, object->items[i].key, json_string_nocheck(text));
+    const char *key = whole_key(&object->items[i]), *text = whole_text(&object->items[i]);
+    if (key && text) set_member(op, r->metadata, key, json_string_nocheck(text));
   }
   return op_ok(op);
 }

@@ -25,6 +25,9 @@ static bool check_weight_map(op_frame *op, const char *path, const gk_json *map)
     return false;
   }
   for (const gk_json *item = map->items; item < map->items + map->count; item++) {
+    if (!whole_key(item)) {
+      return file_fail(op, path, "a tensor's name has a zero byte after \"%.200s\"", item->key);
+    }
     const char *shard = whole_text(item);
     if (is_plain_name(shard)) continue;
     return file_fail(op, path,

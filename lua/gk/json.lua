@@ -115,8 +115,6 @@ local function keys_of(writer, depth, value)
     if is_array and not (math.type(key) == "integer" and key >= 1 and key <= count) then
       local rule = "an object has only strings, and an array 1 to its length"
       refuse(writer, depth, "has the key %s; %s", check.describe(key), rule)
-    elseif not is_array and key:find("\0", 1, true) then
-      refuse(writer, depth, "has a key with a zero byte, which could not be read back")
     end
   end
   local has_collation = "B" > "a"

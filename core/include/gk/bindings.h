@@ -109,14 +109,15 @@ typedef enum {
 
 typedef struct gk_json {
   gk_json_kind kind;
-  char *key;         // of an object's item
-  char *text;        // a string
-  gk_scalar number;  // a number; a boolean as 0 or 1; a string's length, since it may hold zeros
-  size_t count;      // of an array's or object's items
+  uint32_t key_bytes;  // the key's length, since it may hold zeros
+  char *key;           // of an object's item
+  char *text;          // a string
+  gk_scalar number;    // a number; a boolean as 0 or 1; a string's length, since it may hold zeros
+  size_t count;        // of an array's or object's items
   struct gk_json *items;
 } gk_json;
 
-// Of a repeated key, the last value counts. An integer that does not fit 64 bits is infinite.
+// Of a repeated key, the last value counts. An integer that i64 cannot hold is the nearest float.
 GK_API gk_status gk_json_read(gk_context *cx, const char *path, gk_json **out);
 
 // The same, where `what` names the call in messages.

@@ -31,8 +31,9 @@ static void push_json(lua_State *L, const gk_json *value, bool omit_null) {
   for (size_t i = 0; i < value->count; i++) {
     const gk_json *item = &value->items[i];
     if (omit_null && item->key && item->kind == GK_JSON_NULL) continue;
+    if (item->key) lua_pushlstring(L, item->key, item->key_bytes);
     push_json(L, item, omit_null);
-    item->key ? lua_setfield(L, -2, item->key) : lua_rawseti(L, -2, (lua_Integer)i + 1);
+    item->key ? lua_rawset(L, -3) : lua_rawseti(L, -2, (lua_Integer)i + 1);
   }
 }
 

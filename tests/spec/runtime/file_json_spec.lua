@@ -28,12 +28,33 @@ describe("gk.json", function()
       yes = true,
       no = false,
       none = json.null,
-      model_max_length = math.huge,
-      low = -math.huge,
+      model_max_length = 1e30,
+      low = -92233720368547758081.0,
     }, value)
     assert.same({ "integer", "float" }, { math.type(value.n), math.type(value.x[1]) })
     for text, bare in pairs({ ["7"] = 7, null = json.null, ["false"] = false }) do
       assert.equal(bare, json.decode(text))
+    end
+  end)
+
+  it("keeps zero bytes in keys, every escaped character, and the size of any integer", function()
+    local keys = json.decode([[{"": 1, "\u0000": 2, "a\u0000b": 3, "a": 4, "\\u0000": 5}]])
+    assert.same({ [""] = 1, ["\0"] = 2, ["a\0b"] = 3, a = 4, ["\\u0000"] = 5 }, keys)
+    for code = 0x10000, 0x10FFFF, 0x101 do
+      local pair = ('"\\u%04x\\u%04X"'):format(0xD7C0 + (code >> 10), 0xDC00 + code % 1024)
+      assert.equal(utf8.char(code), json.decode(pair), pair)
+    end
+    for text, value in pairs({
+      ["9223372036854775808"] = 2.0 ^ 63,
+      ["18446744073709551615"] = 2.0 ^ 64,
+      ["-9223372036854775809"] = -2.0 ^ 63,
+      ["-9223372036854775808"] = math.mininteger,
+      ["0.10000000000000000000001"] = 0.1,
+      ["100000000000000000000e-20"] = 1.0,
+      ['"\\" 100000000000000000000"'] = '" 100000000000000000000',
+    }) do
+      local got = json.decode(("[%s, %s]"):format(text, text))[2]
+      assert.same({ value, math.type(value) }, { got, math.type(got) })
     end
   end)
 
@@ -57,7 +78,7 @@ describe("gk.json", function()
     math.randomseed(5)
     local function text()
       return table.concat(support.array(math.random(0, 4), function()
-        return utf8.char(({ math.random(127), math.random(0xD7FF), 0x1F600 })[math.random(3)])
+        return utf8.char(({ math.random(0, 127), math.random(0xD7FF), 0x1F600 })[math.random(3)])
       end))
     end
     local function random(depth)
@@ -103,7 +124,6 @@ describe("gk.json", function()
       ["value has the key 3"] = { [1] = 1, [3] = 3 },
       ["value has the key 0"] = { [0] = "cat" },
       ['value has the key "a"'] = { 1, a = 2 },
-      ["a key with a zero byte"] = { ["a\0b"] = 1 },
       ["value[1] has text that is not UTF-8, from byte 4"] = { "caf\xE9" },
       ['value["a"][1] contains itself'] = loop,
     }) do

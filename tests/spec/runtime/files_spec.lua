@@ -405,7 +405,8 @@ describe("files", function()
 
     it("may have an index as Python writes it", function()
       local fields = [["a": NaN, "b": [Infinity, -Infinity], "c": 1000000000000000019884624838656,
-        "zero": "a\u0000b", "half": "\ud800", "pair": "\ud83d\ude00", "step": "0", %0]]
+        "zero": "a\u0000b", "k\u0000": "v",
+        "half": "\ud800", "pair": "\ud83d\ude00", "step": "0", %0]]
       local text = read(path(INDEX)):gsub('"b":', '"b": "absent", %0'):gsub('"step"', fields)
       write(path(INDEX), text)
       local tensors, metadata = gk.load(path())
@@ -423,6 +424,7 @@ describe("files", function()
       end
       index_fails('{"weight_map": {"b": "absent"}}', path("absent"), "No such file")
       index_fails(('{"weight_map": {"b": "%s"}}'):format(FIRST), FIRST, 'no tensor "b"')
+      index_fails(('{"weight_map": {"b\\u0000": "%s"}}'):format(SECOND), 'zero byte after "b"')
       index_fails(('{"weight_map": {"b": "%s\\u0000"}}'):format(SECOND), "plain file name")
       index_fails('{"weight_map": ["b"]}', INDEX, "weight_map")
       index_fails("null", INDEX, "weight_map")
