@@ -175,9 +175,10 @@ static void completes(void **state) {
   ANSWERS("l = gk.layout.caus\t({rows = 4, block = 2})\r", "");
   ANSWERS("l:cou\t()\r", "3\n");
   ANSWERS("absent.x\t" CTRL_C, "^C\n");
-  press(s, "gk.rand\t");
-  await(s, "rand     randint  randn\n> gk.rand");
-  ANSWERS("n({5}):numel()\r", "5\n");
+  ANSWERS("t = {rand = 1, randint = 2, randn = 5}\r", "");
+  press(s, "t.rand\t");
+  await(s, "rand     randint  randn\n> t.rand");
+  ANSWERS("n\r", "5\n");
   assert_int_equal(leave(s), 0);
 }
 
