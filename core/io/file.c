@@ -23,6 +23,7 @@ bool file_fail(op_frame *op, const char *path, const char *format, ...) {
   op_fail(op, GK_ERROR_FILE, "%s%s: %s", cut ? "..." : "", path + cut, cause);
   for (char *at = op->cx->message; *at; at++) {  // a file's own text must not steer a terminal
     if ((unsigned char)*at < ' ' || *at == 0x7F) *at = '?';
+    if (*at == '\xC2' && (at[1] & 0xE0) == 0x80) at[0] = at[1] = '?';  // U+0080 to U+009F
   }
   return false;
 }

@@ -217,9 +217,16 @@ bool csv_is_missing(const gk_csv_options *o, const char *text) {
                     csv_is_among(text, WORDS("na", "n/a", "#n/a", "<na>", "null", "none", "?")));
 }
 
+// Excel also starts one at + - and @. It does more than arithmetic only by a call or a link.
+bool csv_is_formula(const char *text) {
+  text += strspn(text, "'");
+  return (*text == '=' && text[1]) || (*text && strchr("+-@", *text) && strpbrk(text, "(|!"));
+}
+
 // A digit with no word before it, or only a currency such as "R$" or "CHF". A word is ASCII
 // letters, or more bytes than one symbol has.
 bool csv_resembles_number(const char *text) {
+  if (strncmp(text, "０", 3) >= 0 && strncmp(text, "９", 3) <= 0) return true;  // full-width digits
   size_t before = strcspn(text, "0123456789"), letters = 0, others = 0;
   if (!text[before]) return false;
   for (const char *at = text; at < text + before;) {

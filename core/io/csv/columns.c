@@ -104,7 +104,7 @@ static bool has_mark(const table_survey *s, size_t column, char mark) {
 }
 
 // Where "1.500" is all that there is to go by, commas between the cells speak for a decimal point.
-// A column that also has "987" speaks against it.
+// A column that also has "987" speaks against it, and a single column has no such commas.
 static char decimal_mark(const table_survey *s, size_t column) {
   const uint32_t *first = s->columns[column].first;
   const csv_sheet *sheet = &s->table->sheet;
@@ -118,7 +118,8 @@ static char decimal_mark(const table_survey *s, size_t column) {
   if (first[NEEDS_COMMA]) return ',';
   if (first[NEEDS_POINT] || !first[EITHER_MARK]) return '.';
   if (s->decimal) return s->decimal;
-  if (sheet->delimiter != ',' || first[WHOLE] || has_mark(s, column, ',')) {
+  bool has_commas = sheet->delimiter == ',' && (s->table->width > 1 || !sheet->is_guessed);
+  if (!has_commas || first[WHOLE] || has_mark(s, column, ',')) {
     FAIL_AT_FIRST(s, column, EITHER_MARK,
                   "could have decimals or thousands; give decimal = \".\" or \",\"");
   }
@@ -200,7 +201,8 @@ static bool is_left_out(const table_survey *s, size_t column, size_t kept) {
   const column_survey *c = &s->columns[column];
   if (*csv_column_name(t, column) || c->is_labels) return false;
   if (!c->first[FILLED]) return t->has_header || kept == 0;
-  return t->has_header && column == 0 && !c->first[FRACTIONAL] && !c->first[EITHER_MARK];
+  bool has_fractions = !c->first[TEXT] && (c->first[FRACTIONAL] || c->first[EITHER_MARK]);
+  return t->has_header && column == 0 && !has_fractions;
 }
 
 csv_column *csv_choose_columns(const csv_request *r, const csv_table *t, size_t *count) {

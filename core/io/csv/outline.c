@@ -1,5 +1,6 @@
 // Where the table lies in a sheet. People put a title above it and notes below, and a header is
 // only known by what it holds: text over columns of numbers.
+#include <math.h>
 #include <stdio.h>
 
 #include "io/csv/table.h"
@@ -8,6 +9,8 @@
 #define NO_ROW SIZE_MAX
 #define FIRST_YEAR 1800
 #define LAST_YEAR 2200
+#define LAST_ROWS 5         // among which a total is looked for
+#define SUM_TOLERANCE 1e-3  // a sheet shows its terms rounded
 
 #define ASK_HEADER "give header = true or false"
 
@@ -90,6 +93,15 @@ static bool is_lone_text(const survey *s, size_t row) {
   return f.filled == 1 && f.starts_with_text && s->used > 1;
 }
 
+// Whether another row of the sample has the same text in this column, as labels do.
+static bool recurs(const survey *s, size_t row, size_t column) {
+  const char *cell = csv_cell(s->sheet, row, column);
+  for (size_t other = 0; other < s->rows; other++) {
+    if (other != row && strcmp(cell, csv_cell(s->sheet, other, column)) == 0) return true;
+  }
+  return false;
+}
+
 // ---- Above the table ----
 
 // Whether a row that has a number could be part of a title, such as "Year;2024".
@@ -144,12 +156,13 @@ static size_t skip_title(const survey *s) {
 typedef struct {
   size_t count;
   double first, step;
-  bool is_even;    // whole numbers, in equal steps that are not 0
-  bool are_years;  // that rise or fall
+  bool is_even;     // whole numbers, in equal steps that are not 0
+  bool is_ordered;  // they rise or fall throughout
+  bool are_years;
 } sequence;
 
 static sequence sequence_of(const survey *s, size_t row) {
-  sequence q = {.is_even = true, .are_years = true};
+  sequence q = {.is_even = true, .is_ordered = true, .are_years = true};
   double last = 0;
   for (size_t column = 0; row < s->rows && column < s->sheet->rows[row].count; column++) {
     csv_number n;
@@ -158,12 +171,29 @@ static sequence sequence_of(const survey *s, size_t row) {
     if (q.count == 1) q.step = n.real - last;
     q.is_even &=
         n.is_whole && !n.is_word && (q.count == 0 || (n.real - last == q.step && q.step != 0));
-    q.are_years &= n.is_whole && n.real >= FIRST_YEAR && n.real <= LAST_YEAR &&
-                   (q.count == 0 || (n.real - last) * q.step > 0);
+    q.is_ordered &= !n.is_word && (q.count == 0 || (n.real - last) * q.step > 0);
+    q.are_years &= q.is_ordered && n.is_whole && n.real >= FIRST_YEAR && n.real <= LAST_YEAR;
     last = n.real;
     q.count++;
   }
   return q;
+}
+
+// A cross table has names down its side and numbers along its top, in order. Its corner is empty,
+// or says what the names are.
+static bool tops_cross_table(const survey *s, size_t row, sequence own) {
+  if (!own.is_ordered || recurs(s, row, 0)) return false;
+  return !*csv_cell(s->sheet, row, 0) || (own.count >= 2 && facts_of(s, row).starts_with_text);
+}
+
+// pandas names a single column "0", and writes a float of that value as "0.0".
+static bool tops_unnamed_column(const survey *s, size_t row) {
+  if (s->used != 1 || strcmp(csv_cell(s->sheet, row, 0), "0") != 0) return false;
+  while (++row < s->rows) {
+    csv_number n;
+    if (csv_is_number(s->request->options, csv_cell(s->sheet, row, 0), &n) && n.is_whole) break;
+  }
+  return row >= s->rows;
 }
 
 // Columns can have numbers for names: 0, 1, 2 from pandas, years, or the steps of a scale.
@@ -177,7 +207,8 @@ static bool judge_numbers(const survey *s, size_t row) {
   bool has_years =
       own.are_years && !next.are_years && (own.count >= 2 || facts_of(s, row).starts_with_text);
   bool is_scale = own.count >= 3 && own.is_even && !next.is_even;
-  if ((own.count >= 2 && counts_up) || has_years || is_scale) {
+  if ((own.count >= 2 && counts_up) || has_years || is_scale || tops_cross_table(s, row, own) ||
+      tops_unnamed_column(s, row)) {
     CSV_FAIL(s->request,
              "line %" PRIu32
              " could be values, or a header that has numbers for names; " ASK_HEADER,
@@ -190,10 +221,7 @@ static bool judge_numbers(const survey *s, size_t row) {
 static void judge_labels(const survey *s, size_t first) {
   for (size_t column = 0; column < s->sheet->rows[first].count; column++) {
     const char *cell = csv_cell(s->sheet, first, column);
-    if (csv_resembles_number(cell)) return;
-    for (size_t row = first + 1; *cell && row < s->rows; row++) {
-      if (strcmp(cell, csv_cell(s->sheet, row, column)) == 0) return;
-    }
+    if (csv_resembles_number(cell) || (*cell && recurs(s, first, column))) return;
   }
   CSV_FAIL(s->request,
            "it has no numbers, so line %" PRIu32 " could be labels or a header; " ASK_HEADER,
@@ -207,7 +235,10 @@ static void find_start(const survey *s, csv_table *t) {
   t->has_header = row != NO_ROW || o->header == GK_CSV_HEADER;
   if (row == NO_ROW) row = is_placed ? 0 : skip_title(s);
   row_facts f = facts_of(s, row);
-  if (!t->has_header && !is_placed && is_lone_text(s, row) && s->used > 2) {
+  bool is_apart = row + 1 < s->rows && s->sheet->rows[row + 1].follows_gap;
+  bool could_be_title = (is_lone_text(s, row) && s->used > 2) ||
+                        (f.filled == 1 && s->used > 1 && is_apart);  // such as a year
+  if (!t->has_header && !is_placed && could_be_title) {
     CSV_FAIL(s->request,
              "line %" PRIu32 " could be a title, or a row with no values; give skip = %" PRIu32
              " to leave it out, or skip = %" PRIu32,
@@ -223,6 +254,63 @@ static void find_start(const survey *s, csv_table *t) {
 
 // ---- Below the table ----
 
+// A text that could be a label whose values are missing: it is one word, or occurs above.
+static bool is_lone_label(const survey *s, size_t row) {
+  size_t column = facts_of(s, row).first;
+  return is_lone_text(s, row) && !s->is_numeric[column] &&
+         (!strpbrk(csv_cell(s->sheet, row, column), " :") || recurs(s, row, column));
+}
+
+static bool is_note(const survey *s, size_t row) {
+  return is_comment(s, row) || (is_lone_text(s, row) && !is_lone_label(s, row));
+}
+
+static const char *first_cell(const survey *s, size_t row) {
+  return csv_cell(s->sheet, row, facts_of(s, row).first);
+}
+
+// By its first cell, or the first word of that, as in "Total (kg)".
+static bool is_called_total(const survey *s, size_t row) {
+  static const char *const totals[] = {
+      "total",          "totals", "subtotal", "grand total", "sum",     "summe", "gesamt",
+      "gesamtergebnis", "totale", "totaal",   "mean",        "average", NULL};
+  const char *cell = first_cell(s, row);
+  char word[16];
+  snprintf(word, sizeof word, "%.*s", (int)strcspn(cell, " :"), cell);
+  return csv_is_among(cell, totals) || csv_is_among(word, totals);
+}
+
+// Whether each number of the last row is the sum of its column, which shows a total in any
+// language. Among few terms, or with a sum no larger than they are, that could be chance.
+static bool holds_sums(const survey *s, const csv_table *t, char decimal) {
+  size_t last = t->end - 1;
+  bool stands_out = false;
+  for (size_t column = 0; column < s->sheet->rows[last].count; column++) {
+    csv_number total, term;
+    if (!csv_parse_number(csv_cell(s->sheet, last, column), decimal, &total)) continue;
+    double sum = 0, largest = 0;
+    size_t terms = 0;
+    for (size_t row = t->first; row < last; row++) {
+      if (!csv_parse_number(csv_cell(s->sheet, row, column), decimal, &term) || term.is_word)
+        continue;
+      sum += term.real;
+      largest = fmax(largest, fabs(term.real));
+      terms += term.real != 0;
+    }
+    if (!(fabs(sum - total.real) <= SUM_TOLERANCE * fabs(sum))) return false;
+    stands_out |= terms >= 3 && fabs(total.real) > largest;
+  }
+  return stands_out;
+}
+
+static void ask_rows(const survey *s, const csv_table *t, size_t row, const char *noun) {
+  CSV_FAIL(s->request,
+           "line %" PRIu32
+           ", \"%.60s\", could be %s under the table; give rows = %zu to leave it out, or "
+           "rows = %zu",
+           line_of(s, row), first_cell(s, row), noun, row - t->first, t->end - t->first);
+}
+
 // Notes that are set apart are left out. Any other last row that is not like the rest needs `rows`.
 static void find_end(const survey *s, csv_table *t) {
   int64_t wanted = s->request->options->rows;
@@ -231,49 +319,44 @@ static void find_end(const survey *s, csv_table *t) {
     t->end = t->first + (size_t)min64(wanted, (int64_t)(t->end - t->first));
     return;
   }
-  for (size_t row = t->end; row-- > t->first + 1 && (is_lone_text(s, row) || is_comment(s, row));) {
+  for (size_t row = t->end; row-- > t->first + 1 && is_note(s, row);) {
     if (s->sheet->rows[row].follows_gap || is_comment(s, row)) t->end = row;
   }
   if (t->end - t->first < 2) return;
   size_t last = t->end - 1;
-  const char *start = csv_cell(s->sheet, last, facts_of(s, last).first);
-  static const char *const totals[] = {"total", "total:",  "totals", "grand total", "sum",
-                                       "sum:",  "summe",   "gesamt", "totale",      "totaal",
-                                       "mean",  "average", NULL};
-  bool is_total = csv_is_among(start, totals);
-  if (is_total || (is_lone_text(s, last) && s->used > 2)) {
-    CSV_FAIL(s->request,
-             "line %" PRIu32
-             ", \"%.60s\", could be %s under the table; give rows = %zu to leave it "
-             "out, or rows = %zu",
-             line_of(s, last), start, is_total ? "a total" : "a note", last - t->first,
-             last - t->first + 1);
+  for (size_t row = t->end - (size_t)min64((int64_t)(last - t->first), LAST_ROWS); row <= last;
+       row++) {
+    if (is_called_total(s, row) && (row == last || !recurs(s, row, facts_of(s, row).first))) {
+      ask_rows(s, t, row, "a total");
+    }
+  }
+  if (holds_sums(s, t, '.') || holds_sums(s, t, ',')) ask_rows(s, t, last, "a total");
+  bool is_apart = s->sheet->rows[last].follows_gap && facts_of(s, last).filled == 1 && s->used > 1;
+  if (is_apart || (is_lone_text(s, last) && (s->used > 2 || strchr(first_cell(s, last), ':')))) {
+    ask_rows(s, t, last, "a note");
   }
 }
 
 // ---- The width ----
 
-// One column with decimal commas needs no delimiter, so it is also two columns of integers. That
-// is how it is read unless something speaks against it: a line above it, a row with one cell, or
-// decimals that start with 0.
+// One column with decimal commas needs no delimiter, so it is also two columns of integers. Only a
+// header with two names, or a row that is no such number, tells them apart.
 static void check_two_columns(const survey *s, const csv_table *t) {
   const csv_sheet *sheet = s->sheet;
   if (!sheet->is_guessed || sheet->delimiter != ',' || s->cells != 2 ||
       s->request->options->decimal || (t->has_header && sheet->rows[t->header].count > 1)) {
     return;
   }
-  bool is_doubtful = t->first > 0 && sheet->rows[t->first - 1].count == 1;
   size_t example = NO_ROW;
-  for (size_t row = t->first; row < t->end && row < s->rows; row++) {
+  for (size_t row = t->first; row < t->end; row++) {
     const char *decimals = csv_cell(sheet, row, 1);
     char joined[128];
     csv_number number;
     snprintf(joined, sizeof joined, "%s,%s", csv_cell(sheet, row, 0), decimals);
     if (sheet->rows[row].count == 2 && !csv_parse_number(joined, ',', &number)) return;
     if (*decimals && example == NO_ROW) example = row;
-    is_doubtful |= sheet->rows[row].count == 1 || (decimals[0] == '0' && decimals[1]);
   }
-  if (!is_doubtful || example == NO_ROW) return;
+  if (example == NO_ROW) return;
   CSV_FAIL(s->request,
            "line %" PRIu32
            ", \"%.30s,%.30s\", could be one number or two; give decimal = \",\" or "

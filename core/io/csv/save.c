@@ -1,4 +1,4 @@
-// Writing a matrix as CSV. Every number loads as the same value, and none needs an option for that.
+// Writing a matrix as CSV. Every number has the digits to load as the same value.
 #include <csv.h>
 #include <locale.h>
 #include <math.h>
@@ -40,11 +40,15 @@ static void put(csv_writer *w, const char *text, size_t bytes) {
   }
 }
 
-// Quotes keep whatever the text holds, its outer spaces too.
+// Quotes keep whatever the text holds, its outer spaces too. They do not stop a spreadsheet from
+// running a formula, but an apostrophe before it does.
 static void put_quoted(csv_writer *w, const char *text) {
   size_t bytes = csv_write(NULL, 0, text, strlen(text));
   char *quoted = malloc(bytes);
-  if (have_memory(w->op, quoted)) put(w, quoted, csv_write(quoted, bytes, text, strlen(text)));
+  if (!have_memory(w->op, quoted)) return;
+  csv_write(quoted, bytes, text, strlen(text));
+  put(w, "\"'", csv_is_formula(text) ? 2 : 1);
+  put(w, quoted + 1, bytes - 1);
   free(quoted);
 }
 

@@ -21,17 +21,20 @@ typedef struct {
   uint32_t line;         // that libcsv is reading
   csv_row row;           // under way
   bool is_quoted;        // its last cell, if that is empty
+  bool has_text;         // any row so far
 } splitter;
 
 // Where spaces are the delimiter, a run of them counts once. `text` is NULL for an empty cell
-// with no quotes.
+// with no quotes. A formula loses the apostrophe that saving has put before it.
 static void add_cell(void *text, size_t bytes, void *state) {
   splitter *s = state;
   if (!text && s->sheet->delimiter == ' ') return;
-  s->sheet->starts[s->cells++] = s->used;
+  s->sheet->starts[s->cells] = s->used;
   if (text) memcpy(s->sheet->store + s->used, text, bytes);
   s->used += (uint32_t)bytes;
   s->sheet->store[s->used++] = 0;
+  const char *cell = s->sheet->store + s->sheet->starts[s->cells];
+  s->sheet->starts[s->cells++] += *cell == '\'' && csv_is_formula(cell);
   s->row.count++;
   s->is_quoted = text != NULL;
 }
@@ -42,10 +45,12 @@ static void end_row(int terminator, void *state) {
   splitter *s = state;
   if (s->row.line > s->line) return;
   csv_sheet *sheet = s->sheet;
+  if (s->row.count > 1 && !s->has_text) sheet->row_count = 0;  // it is no single column after all
   sheet->rows[sheet->row_count] = s->row;
-  bool is_value = s->row.count == 1 && s->is_quoted && sheet->row_count > 0 &&
-                  sheet->rows[sheet->row_count - 1].count == 1;
-  bool is_empty = !is_value && csv_extent(sheet, sheet->row_count) == 0;
+  bool is_value = s->row.count == 1 && s->is_quoted &&
+                  (sheet->row_count == 0 || sheet->rows[sheet->row_count - 1].count == 1);
+  bool is_filled = csv_extent(sheet, sheet->row_count) > 0, is_empty = !is_value && !is_filled;
+  s->has_text |= is_filled;
   sheet->row_count += !is_empty;
   s->row = (csv_row){s->cells, 0, s->line + 1, is_empty};
 }
@@ -129,11 +134,15 @@ static size_t score(const gk_csv_options *o, const csv_sheet *s) {
   return is_decimal ? 0 : points;
 }
 
-// Whether spaces divide the last row into numbers, as numpy.savetxt does.
-static bool has_spaced_numbers(const csv_request *r, csv_text sample, char *store) {
+// Whether spaces divide the last row into numbers, as numpy.savetxt does, or lie between quoted
+// cells, as in R's write.table.
+static bool is_spaced(const csv_request *r, csv_text sample, char *store) {
   csv_sheet whole = {'\t', .store = store}, spaced = {' ', .store = store};
   csv_number number;
-  split(r, sample, &whole);
+  if (split(r, sample, &whole).line) {
+    return !split(r, sample, &spaced).line && spaced.row_count > 0 &&
+           spaced.rows[spaced.row_count - 1].count > 1;
+  }
   if (whole.row_count == 0 ||
       csv_is_number(r->options, csv_cell(&whole, whole.row_count - 1, 0), &number)) {
     return false;
@@ -172,7 +181,7 @@ static char guess_delimiter(const csv_request *r, csv_text text, char *store) {
              delimiter_text(rival), delimiter_text(best));
   }
   if (best) return *best;
-  if (has_spaced_numbers(r, sample, store)) return ' ';
+  if (is_spaced(r, sample, store)) return ' ';
   return r->options->decimal == ',' ? ';' : ',';
 }
 

@@ -65,6 +65,9 @@ bool csv_is_missing(const gk_csv_options *o, const char *text);
 // as a label would pass for that quantity.
 bool csv_resembles_number(const char *text);
 
+// Whether a spreadsheet would run the text, but for any apostrophes at its start.
+bool csv_is_formula(const char *text);
+
 // Whether the text is one of the words, which are in lower case, in any case of its ASCII letters.
 bool csv_is_among(const char *text, const char *const *words);
 

@@ -1,5 +1,6 @@
 // gk.csv: tables of numbers and labels. The options' strings stay alive in the caller's tables.
 #include <string.h>
+#include <strings.h>
 
 #include "bind/bind.h"
 
@@ -161,8 +162,10 @@ static int save(call *c) {
   const gk_tensor *x = arg_tensor(c, 2, "x");
   int at = arg_options(c, 3, NAMES("columns", "delimiter", "decimal"));
   gk_csv_format f = {.decimal = OR_DEFAULT(arg_decimal, c, at + DECIMAL, "decimal", '.')};
-  f.delimiter =
-      OR_DEFAULT(arg_delimiter, c, at + DELIMITER, "delimiter", f.decimal == ',' ? ';' : ',');
+  const char *ending = strrchr(path, '.');
+  char usual = f.decimal == ',' ? ';' : ',';
+  if (ending && strcasecmp(ending, ".tsv") == 0) usual = '\t';
+  f.delimiter = OR_DEFAULT(arg_delimiter, c, at + DELIMITER, "delimiter", usual);
   f.columns = arg_list(c, at + COLUMNS, "columns", read_column, sizeof *f.columns, &f.column_count);
   CORE(c, gk_csv_save(c->cx, path, x, &f));
   return 0;

@@ -76,12 +76,14 @@ support.on_each_device("gk.csv", function(device)
       ["pandas"] = ",x,price,kind\n0,0.25,1200.5,größe\n1,-3.0,,b\n2,7.0,2000.0,b\n",
       ["write.csv2"] = '"";"x";"price";"kind"\n"1";0,25;1200,5;"größe"\n'
         .. '"2";-3;NA;"b"\n"3";7;2000;"b"\n',
+      ["write.table with spaces"] = '"x" "price" "kind"\n"1" 0.25 1200.5 "größe"\n'
+        .. '"2" -3 NA "b"\n"3" 7 2e+03 "b"\n',
+      ["an empty row in quotes"] = '""\n' .. clean,
       ["write.table"] = '"x"\t"price"\t"kind"\n"p"\t0.25\t1200.5\tgröße\n'
         .. '"q"\t-3\tNA\tb\n"r"\t7\t2e+03\tb\n',
     }) do
-      local ok, got = pcall(shown, text)
+      local _, got = pcall(shown, text)
       assert.equal("x price kind: 0.25 1200.5 größe / -3 nan b / 7 2000 b", got, name)
-      assert.is_true(ok)
     end
   end)
 
@@ -98,7 +100,15 @@ support.on_each_device("gk.csv", function(device)
       [",0,1\n0,5,6\n1,7,8\n"] = "0 1: 5 6 / 7 8",
       [",size\n0,5\n1,7\n"] = "size: 5 / 7",
       [",size\n0.5,5\n"] = " size: 0.5 5",
-      ['size\n1.234\n""\n\n2.500\n'] = "size: 1.234 / nan / 2.5",
+      ['size\n1.25\n""\n\n2.500\n'] = "size: 1.25 / nan / 2.5",
+      ['""\n1.5\n'] = "nan / 1.5",
+      ["a,b\n1.234,1\n2.500,2\n"] = "a b: 1.234 1 / 2.5 2",
+      ["1,5\n2,-7\n"] = "1 5 / 2 -7",
+      ["0\n0.5\n1\n"] = "0 / 0.5 / 1",
+      [",x\ncount,3.0\n25%,1.5\n"] = "x: 3 / 1.5",
+      ["cat,1,2\ndog,3,4\ncat,5,6\n"] = "cat 1 2 / dog 3 4 / cat 5 6",
+      ["y\n1\n-1\n1\n1\n-1\n1\n"] = "y: 1 / -1 / 1 / 1 / -1 / 1",
+      ["a,b\nx,1\n\nSource: us,\n"] = "a b: x 1",
       ['n,text\n1,"a ""b"",\nc"\n'] = 'n text: 1 a "b",\nc',
       ["a,b,c\nTRUE,-Inf,NA\nfalse,NaN,EU\n"] = "a b c: 1 -inf NA / 0 nan EU",
       ["a;b\n12,34,567;0.123\n"] = "a b: 1234567 0.123",
@@ -118,7 +128,22 @@ support.on_each_device("gk.csv", function(device)
       { "a\n1.234\n987\n", "give decimal", { decimal = "," }, "a: 1234 / 987" },
       { "a;b;c\n1.5;2,5;1.500\n", "give decimal", { decimal = ".", columns = { 3 } }, "c: 1.5" },
       { "a\n1,5\n2,25\n", '"1,5", could be one number or two', { decimal = "," }, "a: 1.5 / 2.25" },
-      { "3,05\n2,25\n", "one number or two", { delimiter = "," }, "3 5 / 2 25" },
+      { "1,5\n2,25\n", "one number or two", { decimal = "," }, "1.5 / 2.25" },
+      { "1,5\n2,25\n", "one number or two", { delimiter = "," }, "1 5 / 2 25" },
+      { "a\n1.234\n2.500\n", "give decimal", { decimal = "," }, "a: 1234 / 2500" },
+      { '"","3","7"\n"1",1,0\n"2",0,2\n', "give header", { header = true }, "3 7: 1 0 / 0 2" },
+      { ",2019\nx,5\n", "give header", { header = true }, "2019: 5" },
+      { "by,0.1,0.01\nsgd,5,6\n", "give header", { header = true }, "by 0.1 0.01: sgd 5 6" },
+      { "0\n0.5\n2.0\n", "give header", { header = true }, "0: 0.5 / 2" },
+      { "2024,,\n,,\n1,7,2\n", "line 1 could be a title", { skip = 2 }, "1 7 2" },
+      { "a,b\nx,1\nTotal (kg),1\nMax,1\n", 'line 3, "Total (kg)"', { rows = 1 }, "a b: x 1" },
+      { "a;b\nx;1,5\ny;2\nz;3\nRazem;6,5\n", "could be a total", { rows = 3 },
+        "a b: x 1.5 / y 2 / z 3" },
+      { "a,b\n1,0.333\n2,0.333\n4,0.3333\n7,1.0\n", "a total", { rows = 1 }, "a b: 1 0.333" },
+      { "a,b\ncat,1\n\ndog,\n", "could be a note", { rows = 2 }, "a b: cat 1 / dog nan" },
+      { "a,b\n1,2\n\n2024,\n", "could be a note", { rows = 1 }, "a b: 1 2" },
+      { "a,b\n５,1\n", '"５" is not a number', { labels = { 1 } }, "a b: ５ 1" },
+      { "a,b\ncat,1\nSource: us,\n", "could be a note", { rows = 1 }, "a b: cat 1" },
       { "10 200\n20 300\n", "one number or two", { delimiter = " " }, "10 200 / 20 300" },
       { "a;b,c\nd;e,f\n", 'give delimiter = "," or ";"',
         { delimiter = ";", header = true }, "a b,c: d e,f" },
@@ -135,7 +160,7 @@ support.on_each_device("gk.csv", function(device)
       { "a\nx\n2\n", 'line 2, column 1 (a): "x" is not', { labels = { "a" } }, "a: x / 2" },
       { "a,b\n2024-01-02,1\n", '"2024-01-02" is not a number', { columns = { "b" } }, "b: 1" },
       { "a,b\nCHF 5,1\n", '"CHF 5" is not a number', { columns = { -1 } }, "b: 1" },
-      { "a,b\nkg,cm\n1,2\n", "give skip", { skip = 2 }, "1 2" },
+      { "a,b\nkg,cm\n1,2\n", "give skip", { skip = 2, delimiter = "," }, "1 2" },
       { "Pets,,\ncat,1,5\n", "line 1 could be a title", { skip = 1 }, "cat 1 5" },
       { 'A "B" C\na,b\n1,2\n', "line 1 has a quote", { skip = 1 }, "a b: 1 2" },
       { "a,b\nx,1\nTOTAL,1\n", "give rows = 1 to leave it out", { rows = 1 }, "a b: x 1" },
@@ -155,6 +180,7 @@ support.on_each_device("gk.csv", function(device)
       ["line 2 has a quote that is never closed"] = { 'a,b\n1,"x\n2,y\n' },
       ['"1,5" needs a decimal comma, but "2.5" in line 3'] = { "a;b\n1,5;1\n2.5;1\n" },
       ['"1,23.5" is not a number'] = { "a;b\n1;1\n1,23.5;1\n" },
+      ['"?[m??m%s" is not a number'] = { "a\n1\n\27[m\u{9B}m%s\n" },
       ["save the sheet as CSV"] = { "PK\3\4 and so on" },
       ["it has only empty rows"] = { ";;\n\n" },
       ['f32 would round; give dtype = "f64"'] = { "a\n16777217\n" },
@@ -165,7 +191,7 @@ support.on_each_device("gk.csv", function(device)
       ["only a float dtype can hold"] = { "a,b\n1,\n", { dtype = "i64" } },
       ['columns has "c", but the columns are "a", "b"'] = { "a,b\n1,2\n", { columns = { "c" } } },
       ["2 columns have that name"] = { "a,a\n1,2\n", { labels = { "a" } } },
-      ["columns has 0, but the table has 2"] = { "1,2\n", { columns = { 0 } } },
+      ["columns has 0, but the table has 2"] = { "1;2\n", { columns = { 0 } } },
       ["columns has column 1 twice"] = { "a\n1\n", { columns = { "a", 1 } } },
       ['got "klingon"'] = { "1\n", { encoding = "klingon" } },
       ['decimal must be "." or ",", got ";"'] = { "1\n", { decimal = ";" } },
@@ -222,6 +248,14 @@ support.on_each_device("gk.csv", function(device)
     refuses("columns has 1 entries", gk.csv.save, path("out.csv"), x, { columns = { "a" } })
     refuses("at most 2^28 cells", gk.csv.save, path("out.csv"), gk.ones({}):expand({ 1 << 29 }))
     assert.same({ "out.csv", "t.csv" }, scratch.list(path()))
+  end)
+
+  it("saves a formula as text, and a .tsv file with tabs", function()
+    local columns = { "=A1", { name = "-", labels = { "'=1", "+SUM(A1)", "@me" } } }
+    gk.csv.save(path("out.tsv"), gk.tensor({ { 5, 0 }, { 6, 1 }, { 7, 2 } }), { columns = columns })
+    local text = scratch.read(path("out.tsv"))
+    assert.equal(('"`=A1"\t"-"\n5\t"``=1"\n6\t"`+SUM(A1)"\n7\t"@me"\n'):gsub("`", "'"), text)
+    assert.equal("=A1 -: 5 '=1 / 6 +SUM(A1) / 7 @me", shown(text))
   end)
 
   it("loads what it has saved, to the last bit", function()
