@@ -10,6 +10,8 @@ local WIDTH, LIST_WIDTH = 80, 100
 
 local MIRRORS = { ["gk.Tensor"] = "gk", ["gk.Sparse"] = "gk.sparse", ["gk.sparse"] = "gk" }
 
+local ON_THE_REPL = { help = true, exit = true, quit = true } -- topics of the introduction
+
 local INTRODUCTION = [[
 help(gk.gmm)    a function or op: its signature, shapes, options and an example
 help(gk)        a line on each name; also gk.sparse, gk.layout, gk.nn, gk.optim, gk.dist
@@ -20,14 +22,15 @@ An expression is printed and kept in _. Locals last. Tab completes, Up recalls,
 Ctrl-R searches, Ctrl-C stops a loop or drops the entry, and exit leaves, as
 Ctrl-D does. Inside a string, Tab completes the name of a file.]]
 
----A topic's members, then those that it inherits.
+---A topic's public members, then those that it inherits.
 ---@param topic gk.cli.Topic?
 ---@return gk.cli.Topic[]
 local function members_of(topic)
   local members, seen = {}, {}
   while topic do
     for _, member in ipairs(topic.members) do
-      members[#members + 1] = not seen[member.key] and member or nil
+      local is_hidden = seen[member.key] or member.key:find("^_")
+      members[#members + 1] = not is_hidden and member or nil
       seen[member.key] = true
     end
     topic = topics[topic.parent or topic.type]
@@ -207,7 +210,7 @@ end
 return function(...)
   local value = ...
   local topic = value ~= nil and lookup(value)
-  if select("#", ...) == 0 then
+  if select("#", ...) == 0 or ON_THE_REPL[value] or rawequal(value, rawget(_ENV, "help")) then
     print(INTRODUCTION)
   elseif topic then
     print(page(topic))

@@ -66,8 +66,10 @@ function locals.compile(code)
     known[#known + 1] = cells[name] and name or nil
     readers[i] = ("%s = function() return %s end"):format(name, name)
   end
-  -- The head shares the code's first line, which keeps the line numbers.
-  local head = ("local __keep%s = ... return function(...) "):format(table.concat(known, ", "))
+  -- The head shares the code's first line, which keeps the line numbers. Its <close> variable rules
+  -- out a tail call, after which an error could not name the entry's line.
+  local form = "local __keep%s = ... return function(...) local __frame <close> = nil; "
+  local head = form:format(table.concat(known, ", "))
   local tail = (";__keep({ %s });"):format(table.concat(readers, ", "))
   code = before_exits(code, tail)
   local outer = load(head .. code .. "\n" .. tail .. " end", CHUNK_NAME, "t")

@@ -20,7 +20,9 @@ local function trimmed(failure)
     return failure
   end
   frames = frames:gsub("\n\tcli/.*", ""):gsub("\n\t%(%.%.%.tail calls%.%.%.%)$", "")
-  local _, lua_frames = frames:gsub("\n\t[^%[(]", "")
+  -- gk's own frames are of interest only if the error arose in them.
+  local counted = message:find("^gk/") and frames or frames:gsub("\n\tgk/", "")
+  local _, lua_frames = counted:gsub("\n\t[^%[(]", "")
   return lua_frames > 1 and message .. "\nstack traceback:" .. frames or message
 end
 

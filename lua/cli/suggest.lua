@@ -176,7 +176,7 @@ local function advice_for(head, name, is_method)
   end
   local translation = elsewhere and FROM_PYTORCH[name]
   local owner = translation and translation:find("^:") and head and head:sub(1, -2) or ""
-  local found = nearest(name, own, 0.99)
+  local found = not (translation and head ~= "") and nearest(name, own, 0.99)
     or translation and { owner .. translation }
     or elsewhere and nearest(name, elsewhere, 0)
     or nearest(name, own, math.huge)

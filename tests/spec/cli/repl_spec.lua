@@ -65,6 +65,11 @@ describe("the REPL", function()
     has(err, "ugly")
   end)
 
+  it("reports a wrong argument at the entry, also where gk is written in Lua", function()
+    local _, err = session({ "gk.profile(5)" })
+    assert.equal("stdin:1: profile: fn must be a function, got 5\n", err)
+  end)
+
   it("works after its globals are overwritten", function()
     answers({ "load, type, table, pairs, gk = nil", "local a = { 1 }", "a" }, "{ 1 }\n")
   end)
@@ -165,6 +170,7 @@ describe("a name with no value", function()
       ["gk.manual_seed(0)"] = "gk.seed",
       ["gk.optim.Adam()"] = "gk.optim.AdamW",
       ["x:view({ 4 })"] = "x:reshape",
+      ["x.T"] = "x:t()",
       ["x:cuda()"] = 'x:to("cuda")',
       ["layer:state_dict()"] = "layer:state",
       ["x.shape[1]"] = ":shape()",
@@ -213,6 +219,9 @@ describe("help", function()
     has(help("gk.plot"), "gk.plot(", "log_y?: boolean")
     has(help("gk.plot({})"), "gk.Plot\n", "save_svg")
     has(help("gk.nn"), "GroupedLinear")
+    has(help("gk.nn.Module"), "\n  add_buffer")
+    assert.is_nil(help("gk.nn.Module"):find("\n  _"))
+    assert.same({ help(""), help("") }, { help("help"), (help("'exit'")) })
     has(help("'Dtype'"), '"bf16"')
     has(help("print"), "no help for this function")
     has(help("gk.absent"), "no help for this nil")
