@@ -191,14 +191,6 @@ local function measure_columns(sample)
   return centres, spreads
 end
 
----@param x gk.Tensor
----@param least number
----@param most number
----@return gk.Tensor
-local function clamp(x, least, most)
-  return gk.minimum(gk.maximum(x, least), most)
-end
-
 ---(x - centres) / spreads, as f32. For a dtype that is wider, Lua does the arithmetic, since a cast
 ---would round away the digits that follow a large offset.
 ---@param x gk.Tensor
@@ -207,7 +199,7 @@ end
 ---@return gk.Tensor
 local function rescale(x, centres, spreads)
   if x:dtype() == "f32" then
-    return (x - gk.tensor(centres)) / clamp(gk.tensor(spreads), LEAST_F32, MOST_F32)
+    return (x - gk.tensor(centres)) / gk.clamp(gk.tensor(spreads), LEAST_F32, MOST_F32)
   end
   local rows = x:totable()
   for _, row in ipairs(rows) do
@@ -227,7 +219,7 @@ local function standardise(features, training)
   local sample = features:index_select(1, training:narrow(1, 1, math.min(#training, SAMPLE_ROWS)))
   local centres, spreads = measure_columns(sample)
   local scaled = in_chunks(features, math.max(CHUNK_ELEMENTS // features:size(2), 1), function(x)
-    return clamp(rescale(x, centres, spreads), -FARTHEST, FARTHEST)
+    return gk.clamp(rescale(x, centres, spreads), -FARTHEST, FARTHEST)
   end)
   local centred = scaled - scaled:index_select(1, training):mean(1)
   local deviation = (centred:index_select(1, training) ^ 2):mean(1):sqrt()
@@ -286,7 +278,7 @@ local function train(features, labels, settings)
     return loss:mean()
   end)
 
-  for step = 1, settings.steps do
+  for step, bar in gk.progress(settings.steps, { unit = "steps" }) do
     gk.scope(function()
       if (step - 1) % REFRESH == 0 then
         refresh_bank()
@@ -294,7 +286,7 @@ local function train(features, labels, settings)
       optimizer:set_lr(LEARNING_RATE * (1 - (step - 1) / settings.steps))
       local loss = take_step()
       if step == 1 or step % math.max(settings.steps // 5, 1) == 0 then
-        print(("step %6d  loss %.4f"):format(step, loss:item()))
+        bar:print(("step %6d  loss %.4f"):format(step, loss:item()))
       end
     end)
   end

@@ -53,7 +53,7 @@ end
 local function column_text(column)
   return ("column %d%s"):format(
     column.position,
-    column.name and (' "%s"'):format(column.name) or ""
+    column.name and (" %q"):format(column.name):gsub("\xC2[\x80-\x9F]", "?") or ""
   )
 end
 

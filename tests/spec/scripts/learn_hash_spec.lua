@@ -89,6 +89,9 @@ describe("scripts/learn_hash.lua on files", function()
     local wide = save_table("w.csv", { column, column, x }, { columns = { "n", kind, "a", "b" } })
     same_from(wide, "--labels=n", "--features=a,4", "--header=true", "--decimal", ".")
     refuses(learn("cpu", path, wide, "--labels=n"), 'column 2 "kind" holds text')
+    local coloured = save_table("c.csv", { x, column }, { columns = { "a", "b", "\27[31mc" } })
+    local printed = learn("cpu", path, "--steps=0", coloured).out
+    assert.matches('the labels are column 3 "\\27[31mc"', printed, 1, true)
     refuses(learn("cpu", path, path("x.csv")), "row 1 has no integer or text in column 2")
   end)
 
