@@ -65,11 +65,9 @@ static int decode_line(call *c) {
                      lua_toboolean(c->L, 4));
 }
 
-enum { LOAD, READ_CONFIG };
-
 static int load(call *c) {
   const char *path = arg_string(c, 1, "path");
-  bool omit_null = c->variant == READ_CONFIG || arg_omit_null(c, 2);
+  bool omit_null = arg_omit_null(c, 2);
   handle *owner = push_local_handle(c, &JSON_HANDLE);
   gk_json *root;
   CORE(c, gk_json_read_as(c->cx, c->name, path, &root));
@@ -102,11 +100,9 @@ static void push_null(lua_State *L) {
 }
 
 void open_json(const tables *t) {
-  static const binding functions[] = {{"json.decode", decode}, {"json.load", load, LOAD}, {0}};
-  static const binding read_config = {"load", load, READ_CONFIG};
+  static const binding functions[] = {{"json.decode", decode}, {"json.load", load}, {0}};
   static const binding line = {"json.lines", decode_line}, save = {"json.save", save_json};
   lua_State *L = t->L;
-  set_binding(L, t->internal, "read_json", &read_config);
   set_binding(L, t->internal, "decode_json_line", &line);
   set_binding(L, t->internal, "save_json", &save);
   luaL_newmetatable(L, ARRAY_METATABLE);

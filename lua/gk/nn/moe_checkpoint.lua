@@ -45,7 +45,7 @@ local swiglu_activation = check.choice("silu", "swish")
 ---Raises a reader's error as this function's own, at the caller's line.
 local function relay(succeeded, result)
   if not succeeded then
-    check.fail(WHO, "%s", tostring(result):gsub("^load: ", ""))
+    check.fail(WHO, "%s", tostring(result):gsub("^json%.", ""):gsub("^load: ", ""))
   end
   return result
 end
@@ -66,7 +66,7 @@ end
 ---@return string gate
 local function read_config(folder)
   local path = folder .. "/config.json"
-  local config = check.table(WHO, path, relay(pcall(internal.read_json, path)))
+  local config = check.table(WHO, path, relay(pcall(gk.json.load, path, { omit_null = true })))
   local function field(reader, key, default)
     return reader(WHO, path .. ": " .. key, config[key] == nil and default or config[key])
   end
