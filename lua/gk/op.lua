@@ -2,6 +2,7 @@
 local _, internal = ...
 local check = internal.load("check")
 local plain = internal.load("nn/plain")
+local protocol = internal.load("protocol")
 
 ---@class gk.Op
 ---@field forward fun(...): any, any gives the result and a ctx
@@ -34,6 +35,7 @@ return function(definition, ...)
   function op.forward(...)
     return internal.note_forward(plain.op_forward(forward, ...))
   end
+  protocol.bodies[op.forward] = forward
   function op.backward(...)
     plain.check_backward((...))
     return backward(...)

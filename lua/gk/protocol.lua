@@ -15,6 +15,10 @@ protocol.inputs = {}
 ---@type table<table, function|true>
 protocol.built_in = {}
 
+---The script's own function, by the one that gk has put around it as a forward.
+---@type table<function, function>
+protocol.bodies = setmetatable({}, { __mode = "k" })
+
 ---The backward of a class that defines none.
 ---@type function?
 protocol.no_backward = nil

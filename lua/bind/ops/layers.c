@@ -1,6 +1,8 @@
 // What lua/gk/nn needs from C, besides ops.
 #include "bind/runtime/layers.h"
 
+#include <string.h>
+
 #include "gk/layer_bindings.h"
 
 // The registry's key for the function that on_forward has set.
@@ -31,10 +33,41 @@ bool is_frozen_gradient(lua_State *L, int index) {
   return true;
 }
 
+// ---- Stand-ins ----
+//
+// A stand-in takes the place of a ctx or an activation that a plain call has dropped. It is a
+// handle of a kind that no binding accepts, so that any error names it. It owns nothing, and so has
+// no finalizer and belongs to no scope. lua/gk/nn/dropped.lua adds its metamethods.
+
+#define STAND_IN_METATABLE "gk.Dropped"
+
+static const handle_kind DROPPED_CTX = {STAND_IN_METATABLE, "dropped ctx"};
+static const handle_kind DROPPED_TENSOR = {STAND_IN_METATABLE, "dropped tensor", NULL, "tensor"};
+static const handle_kind DROPPED_SPARSE = {STAND_IN_METATABLE, "dropped tensor", NULL, "sparse"};
+
+// stand_in(type) takes what gk.type is to answer, which is nil for a ctx.
+static int stand_in(call *c) {
+  const char *type = lua_tostring(c->L, 1);
+  handle *h = lua_newuserdatauv(c->L, sizeof *h, 0);
+  *h = (handle){.kind = &DROPPED_CTX};
+  if (type) h->kind = strcmp(type, "tensor") == 0 ? &DROPPED_TENSOR : &DROPPED_SPARSE;
+  luaL_setmetatable(c->L, STAND_IN_METATABLE);
+  return 1;
+}
+
+static void add_stand_in_metatable(lua_State *L) {
+  push_handle_metatable(L, &DROPPED_CTX);
+  lua_pushnil(L);
+  lua_setfield(L, -2, "__gc");
+  lua_pop(L, 1);
+}
+
 static int is_op_ctx(call *c) {
   lua_pushboolean(c->L, to_handle(c->L, 1, &SAVED_HANDLE) != NULL);
   return 1;
 }
+
+// ---- Questions that only gk.nn asks ----
 
 // Whether a function is one of gk's own in C, all of which are closures of one dispatcher.
 static int is_binding(call *c) {
@@ -74,9 +107,25 @@ static int restore_rng_state(call *c) {
   return 0;
 }
 
+// swap_random_state(math.random, [state]) returns the generator's state as a string, and then sets
+// it to `state`. Lua has no call for that, but keeps the state in the function's only upvalue. For
+// a function that is not Lua's own it does nothing.
+static int swap_random_state(call *c) {
+  lua_State *L = c->L;
+  lua_settop(L, 2);
+  if (!lua_iscfunction(L, 1) || !lua_getupvalue(L, 1, 1)) return 0;
+  if (lua_type(L, 3) != LUA_TUSERDATA || lua_getmetatable(L, 3)) return 0;
+  size_t size = lua_rawlen(L, 3), given = 0;
+  const char *state = lua_tolstring(L, 2, &given);
+  lua_pushlstring(L, lua_touserdata(L, 3), size);
+  if (state && given == size) memcpy(lua_touserdata(L, 3), state, size);
+  return 1;
+}
+
 void open_layers(const tables *t) {
   static const binding functions[] = {
       {"on_forward", on_forward},
+      {"stand_in", stand_in},
       {"is_op_ctx", is_op_ctx},
       {"is_binding", is_binding},
       {"is_freed", is_freed},
@@ -84,7 +133,9 @@ void open_layers(const tables *t) {
       {"tensor_version", tensor_version},
       {"store_rng_state", store_rng_state},
       {"restore_rng_state", restore_rng_state},
+      {"swap_random_state", swap_random_state},
       {0},
   };
+  add_stand_in_metatable(t->L);
   add_functions(t->L, t->internal, functions);
 }

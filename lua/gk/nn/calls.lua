@@ -10,8 +10,9 @@ local calls = {}
 local MOST_LINES = 8 -- of the script's own, in one message
 
 ---What becomes of the ctxs that are made in a frame. With nil they are kept. With "drop" each is
----replaced by a stand-in as it is returned. With "unsaved" nobody will see even that.
----@alias gk.CallMode "drop"|"unsaved"|nil
+---replaced by a stand-in as it is returned. "inside" is within a built-in layer, whose whole ctx
+---is replaced at its end. With "unsaved" nobody will see even that.
+---@alias gk.CallMode "drop"|"inside"|"unsaved"|nil
 
 ---@class gk.CallStack
 ---@field depth integer

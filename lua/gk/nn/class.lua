@@ -118,9 +118,9 @@ local function forward_method(class, forward)
   end
   local function method(self, ...)
     guards.layer(module("forward", "self", self))
-    return internal.note_forward(owners.note(self, (...), plain.forward(checked, self, ...)))
+    return internal.note_forward(plain.forward(checked, self, ...))
   end
-  protocol.inputs[method] = inputs
+  protocol.inputs[method], protocol.bodies[method] = inputs, forward
   if protocol.built_in[class] == true then
     protocol.built_in[class] = method
   end

@@ -12,6 +12,9 @@ local HAS_IDENTITY = { table = true, userdata = true, ["function"] = true }
 -- By ctx: the set of layers that returned it, and at 1 the first. The others passed it on.
 local returned_by = setmetatable({}, { __mode = "k" })
 
+-- By layer, the set of that layer alone. Most ctxs have one owner, and share it.
+local alone = setmetatable({}, { __mode = "k" })
+
 ---Notes the results of a layer's forward, and returns them.
 ---@param layer gk.Module
 ---@param x any its input, which says nothing about the layer if it serves as the ctx
@@ -19,10 +22,16 @@ local returned_by = setmetatable({}, { __mode = "k" })
 ---@return any ...
 function owners.note(layer, x, ...)
   local _, ctx = ...
-  if returned_by[ctx] then
-    returned_by[ctx][layer] = true
-  elseif HAS_IDENTITY[type(ctx)] and not rawequal(ctx, x) then
-    returned_by[ctx] = setmetatable({ layer, [layer] = true }, WEAK)
+  local layers = returned_by[ctx]
+  if layers and not layers[layer] then
+    local more = setmetatable({ [layer] = true }, WEAK)
+    for key, value in next, layers do
+      more[key] = value
+    end
+    returned_by[ctx] = more
+  elseif not layers and HAS_IDENTITY[type(ctx)] and not rawequal(ctx, x) then
+    alone[layer] = alone[layer] or setmetatable({ layer, [layer] = true }, WEAK)
+    returned_by[ctx] = alone[layer]
   end
   return ...
 end

@@ -4,7 +4,9 @@ local gk, internal = ...
 local calls = internal.load("nn/calls")
 local check = internal.load("check")
 local common = internal.load("nn/common")
+local dropped = internal.load("nn/dropped")
 local plain = internal.load("nn/plain")
+local rewinding = internal.load("nn/rewinding")
 local tree = internal.load("nn/tree")
 
 ---@class gk.Recompute: gk.Module
@@ -24,7 +26,7 @@ end
 ---@field reads {name: string, value: gk.Tensor, version: integer, layer: gk.Module?, key: any}[]
 ---@field buffers gk.Buffer[] with copies as their values
 ---@field devices table<string, true>
----@field generators gk.Tensor[]
+---@field generators gk.Generators
 
 local function note_read(snapshot, read)
   read.version = internal.tensor_version(read.value)
@@ -49,22 +51,6 @@ local function own_copy(snapshot, value, name, copies)
   return copies[value] or value
 end
 
----The generators' states stay on their devices, so that nothing waits and a graph can hold them.
-local function store_generators(devices)
-  local generators = {}
-  for device in pairs(internal.is_recording() and { [gk.device()] = true } or devices) do
-    generators[#generators + 1] = gk.empty({ 2 }, { dtype = "i64", device = device })
-    internal.store_rng_state(generators[#generators])
-  end
-  return generators
-end
-
-local function restore_generators(generators)
-  for _, state in ipairs(generators) do
-    internal.restore_rng_state(state)
-  end
-end
-
 ---@return gk.Snapshot
 local function take_snapshot(layer, ...)
   local snapshot = { arguments = table.pack(...), reads = {}, buffers = {} }
@@ -84,7 +70,7 @@ local function take_snapshot(layer, ...)
       table.insert(snapshot.buffers, buffer)
     end
   end
-  snapshot.generators = store_generators(snapshot.devices)
+  snapshot.generators = rewinding.store_generators(snapshot.devices)
   return snapshot
 end
 
@@ -102,20 +88,20 @@ end
 ---Puts the generators and the buffers back as they were in the snapshot. Closing the result brings
 ---back the present ones, which the second run has then not changed.
 local function go_back(snapshot)
-  local generators, present = store_generators(snapshot.devices), {}
+  local generators, present = rewinding.store_generators(snapshot.devices), {}
   local to_present = {
     __close = function()
       for buffer, value in pairs(present) do
         tree.set_buffer(buffer.layer, buffer.key, value)
       end
-      restore_generators(generators)
+      rewinding.restore_generators(generators)
     end,
   }
   local copies = {}
   for i, buffer in ipairs(snapshot.buffers) do
     copies[i] = buffer.value:clone()
   end
-  restore_generators(snapshot.generators)
+  rewinding.restore_generators(snapshot.generators)
   for i, buffer in ipairs(snapshot.buffers) do
     present[buffer] = tree.field(buffer.layer, buffer.key)
     tree.set_buffer(buffer.layer, buffer.key, copies[i])
@@ -132,7 +118,7 @@ local Ctx = {}
 
 function Ctx:__index(key)
   local inner = rawget(self, INNER)
-  if type(inner) == "table" then
+  if type(inner) == "table" or dropped.is_stand_in(inner) then
     return inner[key]
   end
 end
@@ -151,7 +137,7 @@ function Recompute:forward(...)
   end
   local snapshot = take_snapshot(self.layer, ...)
   local function rewind()
-    restore_generators(snapshot.generators)
+    rewinding.restore_generators(snapshot.generators)
     for _, buffer in ipairs(snapshot.buffers) do
       tree.field(buffer.layer, buffer.key):copy_(buffer.value)
     end

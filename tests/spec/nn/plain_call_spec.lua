@@ -163,10 +163,156 @@ support.on_each_device("a plain call", function(device)
         local grad = model[1].inner:grad("bias"):clone()
         assert.same({ want, want }, { model(x):totable(), model(x):totable() })
         support.close(model[1].inner:grad("bias"), 3 * grad)
-        assert.equal(uses_ctx and 3 or 4, runs)
+        assert.equal(3, runs)
       end
     end)
   end
+
+  -- Each case runs three times by plain calls, and three times by forward, which drops nothing.
+  local function round_trip(self, x)
+    local y, ctx = self.inner:forward(x)
+    return self.inner:backward(ctx, y)
+  end
+  local function second_result(make)
+    return function(x, ...)
+      return select(2, class_with(make)():forward(x, ...))
+    end
+  end
+  local list_of = second_result(function(_, x)
+    return x, { x * 2, x * 3 }
+  end)
+  local count, kept
+  for title, forward in pairs({
+    ["draws random numbers"] = function(self, x)
+      return round_trip(self, x * gk.rand({ 2 }) * math.random())
+    end,
+    ["counts its calls"] = function(self, x)
+      count, self.count, self.log[#self.log + 1] = count + 1, self.count + 1, true
+      return round_trip(self, x * (count + self.count + #self.log))
+    end,
+    ["updates statistics"] = function(self, x)
+      self.mean:mul_(0.5):add_(x:mean(1))
+      self.peak = self.peak + x:max()
+      return round_trip(self, x - self.mean + self.peak)
+    end,
+    ["writes to its input"] = function(self, x)
+      return round_trip(self, x:mul_(2))
+    end,
+    ["swaps a weight"] = function(self, x)
+      local weight = self.inner.weight
+      self.inner.weight = weight * 2
+      x = round_trip(self, x)
+      self.inner.weight = weight
+      return x
+    end,
+    ["makes a layer on first use"] = function(self, x)
+      self.lazy = self.lazy or nn.Linear(2, 2)
+      return round_trip(self, self.lazy(x) * gk.rand({ 2 }))
+    end,
+    ["catches errors"] = function(self, x)
+      local succeeded, dx = pcall(round_trip, self, x)
+      return succeeded and dx or x
+    end,
+    ["uses a ctx in a coroutine"] = function(self, x)
+      local y, ctx = self.inner:forward(x)
+      local succeeded, dx =
+        coroutine.resume(coroutine.create(self.inner.backward), self.inner, ctx, y)
+      return succeeded and dx or x
+    end,
+    ["keeps a ctx in an upvalue for its next call"] = function(self, x)
+      x = kept and self.inner:backward(kept, x) or x
+      x, kept = self.inner:forward(x)
+      return x
+    end,
+    ["reads a dropout's mask"] = function(_, x)
+      local y, ctx = gk.dropout.forward(x)
+      return y + ctx.mask:to("f32")
+    end,
+    ["frees a by-product, and closes a ctx"] = function(_, x)
+      local y, ctx = gk.topk.forward(x, 1)
+      local _ <close> = ctx
+      ctx.indices:free()
+      return y + ctx.indices:to("f32")
+    end,
+    ["uses a second result that is the first"] = function(_, x)
+      local h = second_result(function(_, t)
+        t = t * 2
+        return t, t
+      end)(x)
+      return gk.type(h) == "tensor" and x + h or x
+    end,
+    ["walks a list of second results"] = function(_, x)
+      for _, t in next, list_of(x) do
+        x = x + t
+      end
+      return x
+    end,
+    ["joins a list of second results"] = function(_, x)
+      return gk.cat(list_of(x), 1)
+    end,
+    ["gets its own table back"] = function(_, x)
+      local state = { h = x, gain = 1 }
+      second_result(function(_, t, given)
+        return t, given
+      end)(x, state).gain = 5
+      return x * state.gain
+    end,
+    ["raises an error about a table"] = function(self)
+      self.log[#self.log + 1] = true
+      error("wanted a number, got a table", 0)
+    end,
+  }) do
+    it("gives the results of forward if that " .. title, function()
+      local function run(method)
+        gk.seed(1)
+        math.randomseed(1)
+        count, kept = 0, nil
+        local layer, log = class_with(forward)(), {}
+        layer.count, layer.log, layer.mean, layer.peak = 0, {}, gk.zeros({ 2 }), gk.zeros({})
+        for i = 1, 3 do
+          local succeeded, y = pcall(layer[method], layer, gk.randn({ 3, 2 }))
+          log[i] = succeeded and y:totable() or y
+        end
+        local grad = layer.inner:grad("weight"):totable()
+        return { log, #layer.log, grad, gk.rng_state():totable(), math.random() }
+      end
+      assert.same(run("forward"), run("__call"))
+    end)
+  end
+
+  it("draws the same numbers if it is a later call that starts again", function()
+    local layer = class_with(function(self, x, needs_ctx)
+      x = x * gk.rand({ 2 }) * math.random()
+      return needs_ctx and round_trip(self, x) or x
+    end)()
+    local x = layer(noise({ 3, 2 }))
+    local function run(method)
+      gk.seed(1)
+      math.randomseed(1)
+      return layer[method](layer, x, true):totable()
+    end
+    assert.same(run("forward"), run("__call"))
+  end)
+
+  it("fails rather than repeat a write that it cannot undo", function()
+    local layer = class_with(function(self, x)
+      self.large:add_(1)
+      return round_trip(self, x)
+    end)()
+    layer.large = gk.zeros({ 20000 })
+    support.refuses("having written to a tensor of 20000 elements", layer, noise({ 2 }))
+    assert.equal(1, layer.large:max():item())
+  end)
+
+  it("keeps a ctx that a forward leaves in an upvalue", function()
+    local last
+    local layer = class_with(function(self, x)
+      x, last = self.inner:forward(x)
+      return x
+    end)()
+    local y = layer(noise({ 3, 2 }))
+    assert.same({ 3, 2 }, layer:backward(last, y):shape())
+  end)
 
   it("tells a forward whether its ctx is wanted", function()
     local answers = {}
@@ -192,11 +338,12 @@ support.on_each_device("a plain call", function(device)
 
   it("says why a ctx that has escaped from it is of no use", function()
     local escaped
-    local layer = class_with(function(self, x)
-      x, escaped = self.inner:forward(x)
-      return x
+    local layer = class_with(function(self, x, leaks)
+      local y, ctx = self.inner:forward(x)
+      escaped = leaks and ctx
+      return y
     end)()
-    local y = layer(noise({ 2 }))
+    local y = layer(layer(noise({ 2 })), true)
     support.refuses("set uses_ctx = true", layer.backward, layer, escaped, y)
   end)
 

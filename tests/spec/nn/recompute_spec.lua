@@ -131,6 +131,25 @@ support.on_each_device("Recompute", function()
     assert.same(run(same), run(nn.Recompute))
   end)
 
+  it("repeats gk.dropout and math.random", function()
+    local Scaled = nn.Module:extend("Scaled")
+    function Scaled.forward(_, x)
+      local gain = math.random()
+      return x * gain, gain
+    end
+    function Scaled.backward(_, gain, dy)
+      return dy * gain
+    end
+    local function run(wrap)
+      gk.seed(2)
+      math.randomseed(2)
+      local layer = wrap(nn.Sequential(gk.dropout, Scaled()))
+      local y, ctx = layer:forward(gk.ones({ 32 }))
+      return { math.random(), layer:backward(ctx, y):totable(), math.random() }
+    end
+    assert.same(run(same), run(nn.Recompute))
+  end)
+
   it("refuses to go back through what has changed", function()
     local layer = nn.Recompute(nn.Linear(2, 2))
     for complaint, change in pairs({
