@@ -27,18 +27,16 @@ function Stack:__close()
   self.depth, self.layers[depth], self.modes[depth], self.stages[depth] = depth - 1, nil, nil, nil
 end
 
-local stacks = setmetatable({}, { __mode = "k" })
+local running = coroutine.running
 
----@return gk.CallStack
-local function current()
-  local thread = coroutine.running()
-  local stack = stacks[thread]
-  if not stack then
-    stack = setmetatable({ depth = 0, layers = {}, modes = {}, stages = {} }, Stack)
-    stacks[thread] = stack
-  end
-  return stack
-end
+---@type table<thread, gk.CallStack>
+local stacks = setmetatable({}, {
+  __mode = "k",
+  __index = function(self, thread)
+    self[thread] = setmetatable({ depth = 0, layers = {}, modes = {}, stages = {} }, Stack)
+    return self[thread]
+  end,
+})
 
 local function framed(stack, layer, mode, fn, ...)
   local depth = stack.depth + 1
@@ -97,7 +95,7 @@ end
 
 ---A message handler, which runs while the failed frames are still on the stack.
 local function explain(failure)
-  local stack = current()
+  local stack = stacks[running()]
   if type(failure) == "string" and failure ~= stack.explained then
     local succeeded, message = pcall(with_place, stack, failure)
     stack.explained = succeeded and message or failure
@@ -122,7 +120,7 @@ end
 ---@return boolean succeeded
 ---@return any ...
 function calls.try(layer, mode, fn, ...)
-  local stack = current()
+  local stack = stacks[running()]
   stack.explained = nil
   return xpcall(framed, explain, stack, layer, mode, fn, ...)
 end
@@ -133,7 +131,7 @@ end
 ---@param fn function
 ---@return any ...
 function calls.run(layer, mode, fn, ...)
-  local stack = current()
+  local stack = stacks[running()]
   if stack.depth == 0 then
     return rethrow(calls.try(layer, mode, fn, ...))
   end
@@ -143,14 +141,14 @@ end
 ---@return gk.CallMode mode of the innermost frame
 ---@return (gk.Module|false)? layer its layer
 function calls.mode()
-  local stack = current()
+  local stack = stacks[running()]
   return stack.modes[stack.depth], stack.layers[stack.depth]
 end
 
 ---Notes which stage of the innermost layer is running, since an op has no frame of its own.
 ---@param index integer?
 function calls.set_stage(index)
-  local stack = current()
+  local stack = stacks[running()]
   stack.stages[stack.depth] = index
 end
 

@@ -10,9 +10,16 @@ local protocol = internal.load("protocol")
 local tree = internal.load("nn/tree")
 local unset = internal.load("nn/unset")
 
-local stores, has_no_values = tree.stores, unset.tensors
+local classes, stores, has_no_values = tree.classes, tree.stores, unset.tensors
 
-local module = check.reader("a module (call its methods with a colon)", tree.is_layer)
+local a_module = check.reader("a module (call its methods with a colon)", tree.is_layer)
+
+---The same reader, with fewer calls on the way that every forward and backward takes.
+---@type gk.Reader
+local function module(who, name, value)
+  return classes[getmetatable(value)] and value or a_module(who, name, value)
+end
+
 internal.check_module = module
 
 -- ---- Fields ----
@@ -68,12 +75,12 @@ local function field_of_wrapped(self, key)
   end
 end
 
-local getters = setmetatable({}, { __mode = "k" })
+local getters = setmetatable({}, { __mode = "k" }) -- the class of each
 
----An `__index` that finds a layer's parameters and buffers, and else asks `rest`: by default, its
----class.
----@param rest (table|function)?
-local function getter(rest)
+---The `__index` of a class, which finds a layer's parameters and buffers, and else asks `rest`.
+---@param class table
+---@param rest table|function
+local function getter(class, rest)
   local ask = type(rest) == "function" and rest
   local function get(self, key)
     local store = stores[self]
@@ -83,23 +90,22 @@ local function getter(rest)
     elseif ask then
       return ask(self, key)
     end
-    value = (rest or getmetatable(self))[key]
-    if value == nil then
+    value = rest[key]
+    if value == nil and class.__is_wrapper then
       return field_of_wrapped(self, key)
     end
     return value
   end
-  getters[get] = true
+  getters[get] = class
   return get
 end
-
-local get_field = getter()
 
 -- ---- Classes ----
 
 local function instantiate(class, ...)
-  if not getters[class.__index] then -- the user has set it anew
-    class.__index = getter(class.__index)
+  local index = class.__index
+  if getters[index] ~= class then -- the user has set it anew, or copied another class's
+    class.__index = getter(class, getters[index] and class or index or class)
   end
   local self = tree.new_layer(class)
   self:init(...)
@@ -110,7 +116,7 @@ local function forward_method(class, forward)
   local inputs = protocol.inputs[class]
   protocol.inputs[class] = nil -- a forward that replaces this one is the user's own
   local function checked(self, ...)
-    if inputs then
+    if inputs and select("#", ...) > inputs then
       check.arity(class.name, select(inputs, ...))
     end
     unset.check(self)
@@ -154,7 +160,7 @@ end
 ---@param parent table?
 ---@return table class
 return function(class, parent)
-  class.__index, class.__newindex, class.__call = get_field, set_field, plain.call
+  class.__index, class.__newindex, class.__call = getter(class, class), set_field, plain.call
   class.__tostring, class.__pairs = (parent or class).__tostring, list_fields
   tree.classes[class] = true
   return setmetatable(class, { __index = parent, __newindex = define, __call = instantiate })

@@ -32,19 +32,6 @@ end
 ---@type gk.Reader
 common.a_layer = check.reader("a layer", tree.is_layer)
 
----The arguments of backward_into for these parameters: false for a frozen one, which is skipped.
----@param layer gk.Module
----@param name string
----@param ... string
----@return gk.Tensor|false|nil ...
-function common.grads(layer, name, ...)
-  local grad = not tree.is_frozen(layer[name]) and layer:grad(name)
-  if ... then
-    return grad, common.grads(layer, ...)
-  end
-  return grad
-end
-
 ---Reads a layer's options: those in `own`, and dtype and device.
 ---@param layer gk.Module
 ---@param given table?

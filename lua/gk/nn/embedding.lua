@@ -50,8 +50,8 @@ end
 ---@param ctx any
 ---@param dy gk.Tensor
 function Embedding:backward(ctx, dy)
-  local grad, ids = common.grads(self, "weight"), type(ctx) == "table" and ctx.ids
-  local rows = grad and ids and touched.of(self.weight, grad)
+  local grad, ids = self:grad("weight"), type(ctx) == "table" and ctx.ids
+  local rows = ids and touched.of(self.weight, grad)
   gk.embedding.backward_into(ids and ctx.lookup or ctx, dy, grad)
   if rows then
     internal.mark_rows(rows.flags, ids)

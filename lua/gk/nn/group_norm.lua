@@ -67,7 +67,7 @@ end
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function GroupNorm:backward(ctx, dy)
-  return (gk.group_norm.backward_into(ctx, dy, nil, common.grads(self, "weight", "bias")))
+  return (gk.group_norm.backward_into(ctx, dy, nil, self:grad("weight"), self:grad("bias")))
 end
 
 function GroupNorm:settings(...)

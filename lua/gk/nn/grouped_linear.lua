@@ -43,7 +43,7 @@ end
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function GroupedLinear:backward(ctx, dy)
-  return (gk.gmm.backward_into(ctx, dy, nil, common.grads(self, "weight", "bias")))
+  return (gk.gmm.backward_into(ctx, dy, nil, self:grad("weight"), self:grad("bias")))
 end
 
 function GroupedLinear:settings(...)

@@ -37,7 +37,7 @@ end
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function LayerNorm:backward(ctx, dy)
-  return (gk.layer_norm.backward_into(ctx, dy, nil, common.grads(self, "weight", "bias")))
+  return (gk.layer_norm.backward_into(ctx, dy, nil, self:grad("weight"), self:grad("bias")))
 end
 
 function LayerNorm:settings(...)

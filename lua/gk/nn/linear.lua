@@ -38,7 +38,7 @@ end
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function Linear:backward(ctx, dy)
-  return (gk.matmul.backward_into(ctx, dy, nil, common.grads(self, "weight", "bias")))
+  return (gk.matmul.backward_into(ctx, dy, nil, self:grad("weight"), self:grad("bias")))
 end
 
 function Linear:settings(...)

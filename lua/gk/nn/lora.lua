@@ -201,14 +201,14 @@ function LoRA:backward(ctx, dy, ...)
   local dx
   if ctx.act then
     dy = gk[ctx.act].backward(ctx.activation, dy)
-    dx = gk.gmm.backward_into(ctx.base, dy, nil, common.grads(base, "weight", "bias"))
+    dx = gk.gmm.backward_into(ctx.base, dy, nil, base:grad("weight"), base:grad("bias"))
   else
     dx = base:backward(ctx.base, dy)
   end
   return gk.scope(function()
-    local dlow = product.backward_into(ctx.b, dy, nil, common.grads(self, "lora_b"))
+    local dlow = product.backward_into(ctx.b, dy, nil, self:grad("lora_b"))
     dlow = ctx.scale == 1 and dlow or dlow:mul_(ctx.scale)
-    return product.backward_into(ctx.a, dlow, nil, common.grads(self, "lora_a")):add_(dx)
+    return product.backward_into(ctx.a, dlow, nil, self:grad("lora_a")):add_(dx)
   end)
 end
 

@@ -125,7 +125,9 @@ end
 function Module:grad(name, ...)
   check.arity("grad", name, ...)
   local value = module("grad", "self", self)[name]
-  if tree.is_frozen(value) then
+  if gradients.by_value[value] then
+    return gradients.by_value[value]
+  elseif tree.is_frozen(value) then
     return freezing.NO_GRADIENT
   elseif tree.is_buffer(self, name) then
     check.fail(self.name, "%s is a buffer, which has no gradient", name)

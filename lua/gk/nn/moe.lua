@@ -122,7 +122,9 @@ end
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function MoE:backward(ctx, dy)
-  return (gk.moe.backward_into(ctx, dy, nil, common.grads(self, "router", "up", "down")))
+  return (
+    gk.moe.backward_into(ctx, dy, nil, self:grad("router"), self:grad("up"), self:grad("down"))
+  )
 end
 
 function MoE:settings(...)

@@ -15,7 +15,6 @@ local dropped = internal.load("nn/dropped")
 local owners = internal.load("nn/owners")
 local protocol = internal.load("protocol")
 local rewinding = internal.load("nn/rewinding")
-local tree = internal.load("nn/tree")
 
 local plain = {}
 
@@ -43,23 +42,24 @@ local function collect_if_due(y)
   end
 end
 
+local MOST_NESTED = 8 -- built-in layers, past which their fields are taken to form a cycle
+
 ---Whether the forward of a layer runs none of a script's code, and so stores no tensor.
 ---@param layer gk.Module
+---@param depth integer?
 ---@return boolean
-function plain.is_built_in(layer)
-  local class = getmetatable(layer)
-  local forward = protocol.built_in[class]
-  if not forward or forward ~= (rawget(layer, "forward") or class.forward) then
+function plain.is_built_in(layer, depth)
+  local forward = protocol.built_in[getmetatable(layer)]
+  if not forward or forward ~= layer.forward or depth == MOST_NESTED then
     return false
   end
-  for _, value in next, layer do
-    local kind = type(value)
-    if kind == "function" then
+  local order, is_parameter = layer._order, layer._is_parameter
+  for i = 1, #order do
+    local value = not is_parameter[order[i]] and layer[order[i]]
+    local kind = value and type(value)
+    local is_stage = kind == "table" and value.forward
+    if kind == "function" or is_stage and not plain.is_built_in(value, (depth or 0) + 1) then
       return false
-    elseif kind == "table" and (tree.is_layer(value) or value.forward ~= nil) then
-      if not plain.is_built_in(value) then
-        return false
-      end
     end
   end
   return true

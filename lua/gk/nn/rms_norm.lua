@@ -30,7 +30,7 @@ end
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function RMSNorm:backward(ctx, dy)
-  return (gk.rms_norm.backward_into(ctx, dy, nil, common.grads(self, "weight")))
+  return (gk.rms_norm.backward_into(ctx, dy, nil, self:grad("weight")))
 end
 
 function RMSNorm:settings(...)

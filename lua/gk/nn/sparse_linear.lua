@@ -98,7 +98,7 @@ function SparseLinear:backward(ctx, dy)
     check.fail(self.name, "dy must have shape %s, got %s", wanted, got)
   end
   return gk.scope(function()
-    local dweight, dbias = common.grads(self, "weight", "bias")
+    local dweight, dbias = self:grad("weight"), self:grad("bias")
     local dx = matmul.backward_into(ctx.gemm, as_rows(dy), nil, dweight, dbias)
     return dx:reshape(ctx.x_shape)
   end)

@@ -314,6 +314,12 @@ support.on_each_device("a plain call", function(device)
     assert.same({ 3, 2 }, layer:backward(last, y):shape())
   end)
 
+  it("takes built-in layers that refer to each other", function()
+    local a, b, x = nn.Linear(2, 2), nn.Linear(2, 2), noise({ 2 })
+    a._twin, b._twin = b, a
+    assert.same(a:forward(x):totable(), a(x):totable())
+  end)
+
   it("tells a forward whether its ctx is wanted", function()
     local answers = {}
     local Asking = class_with(function(self, x)
