@@ -52,7 +52,8 @@ function dist.average_gradients(parameters, ...)
 end
 
 ---Gives every rank the values that rank 0 has, except for those that are sharded across the ranks.
----That includes the frozen parameters of the layer whose list this is, which the list leaves out.
+---That includes what the list leaves out of its layer's state: frozen parameters, and persistent
+---buffers.
 ---@param parameters gk.Parameter[]
 function dist.broadcast_parameters(parameters, ...)
   check.arity("dist.broadcast_parameters", parameters, ...)
@@ -64,9 +65,15 @@ function dist.broadcast_parameters(parameters, ...)
     end
   end
   for _, origin in ipairs(each_distinct("dist.broadcast_parameters", parameters, "value", send)) do
-    for _, place in ipairs((tree.survey(origin.root))) do
+    local places, survey = tree.survey(origin.root)
+    for _, place in ipairs(places) do
       if origin.frozen[place.value] then
         send(place.value)
+      end
+    end
+    for _, buffer in ipairs(tree.buffers(survey)) do
+      if buffer.is_persistent then
+        send(check.tensor(buffer.layer.name, tostring(buffer.key), buffer.value))
       end
     end
   end

@@ -218,7 +218,7 @@ end
 ---@class gk.Buffer: gk.Place
 ---@field is_persistent boolean
 
----The buffers of a tree that has just been surveyed, in no fixed order.
+---The buffers of a tree that has just been surveyed, in the order of their names.
 ---@param survey gk.Survey
 ---@return gk.Buffer[]
 function tree.buffers(survey)
@@ -230,6 +230,9 @@ function tree.buffers(survey)
       buffers[#buffers + 1] = buffer.value and buffer or nil
     end
   end
+  table.sort(buffers, function(a, b)
+    return a.name < b.name
+  end)
   return buffers
 end
 

@@ -267,3 +267,21 @@ support.on_each_device("load_state with assign", function()
     assert.same({ 0, 0 }, layer.bias:totable())
   end)
 end)
+
+describe("gk.dist.broadcast_parameters", function()
+  it("sends all of a layer's state, in one order on every rank", function()
+    local layer, name_of, sent = Centre(2):freeze("linear.weight"), {}, {}
+    for name, t in pairs(layer:state()) do
+      name_of[t] = name
+    end
+    local broadcast = gk.dist.broadcast_
+    finally(function()
+      gk.dist.broadcast_ = broadcast
+    end)
+    function gk.dist.broadcast_(t)
+      sent[#sent + 1] = name_of[t] or "another tensor"
+    end
+    gk.dist.broadcast_parameters(layer:parameters())
+    assert.same({ "linear.bias", "linear.weight", "calls", "mean" }, sent)
+  end)
+end)
