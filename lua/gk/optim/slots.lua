@@ -17,6 +17,11 @@ local GROUP_FIELDS = {
   weight_decay = { check.non_negative },
 }
 
+-- A layer or a state has no entry 1, and would pass for an empty group that trains nothing.
+local a_list = check.reader("a list such as module:parameters() gives", function(value)
+  return not tree.is_layer(value) and (#value > 0 or next(value) == nil)
+end)
+
 ---A plain list is one group.
 local function read_groups(who, list)
   local first = check.table(who, "parameters", list)[1]
@@ -26,7 +31,8 @@ local function read_groups(who, list)
   local groups = {}
   for i, given in ipairs(check.array(who, "parameters", list)) do
     local place = ("parameters[%d]"):format(i)
-    check.table(who, place .. ".params", check.table(who, place, given).params)
+    local params = check.table(who, place, given).params
+    a_list(who, place .. ".params", check.table(who, place .. ".params", params))
     groups[i] = check.options(who .. ": " .. place, given, GROUP_FIELDS)
     groups[i].place = place .. ".params"
   end

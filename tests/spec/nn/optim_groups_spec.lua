@@ -96,6 +96,9 @@ support.on_each_device("groups of parameters", function()
     local first = { params = { a }, lr = 0 }
     refuses("parameters[2].params[1] is in two groups", optim.SGD, { first, { params = { a } } })
     refuses("parameters[2].params must be a table, got nil", optim.SGD, { first, b })
+    for _, wrong in ipairs({ nn.Linear(2, 2), nn.Linear(2, 2):state(), b }) do
+      refuses("parameters[2].params must be a list", optim.SGD, { first, { params = wrong } })
+    end
     refuses("parameters[1]: lr must be a finite", optim.SGD, { { params = { a }, lr = -1 } })
     refuses('unknown option "decay"', optim.SGD, { { params = { a }, decay = 1 } })
     local optimizer = optim.SGD({ first, { params = { b } } })
