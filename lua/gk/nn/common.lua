@@ -26,6 +26,9 @@ end
 function common.wrapper(name)
   local class = internal.load("nn/module"):extend(name)
   class.__is_wrapper = true
+  function class:__len()
+    return #self.layer
+  end
   return class
 end
 

@@ -112,6 +112,7 @@ support.on_each_device("Recompute", function()
     local moe = nn.Recompute(nn.MoE(8, 4, 4))
     assert.equal(10, select(2, moe:forward(y)).counts:sum():item())
     local mixed = nn.Sequential(nn.Recompute(nn.Linear(8, 4)), nn.GroupedLinear(4, 2, 2))
+    assert.equal(2, #nn.Recompute(mixed))
     assert.is_true(gk.gradcheck(mixed, y[1], { 2, 3 }))
   end)
 
