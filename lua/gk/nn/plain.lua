@@ -55,7 +55,7 @@ function plain.is_built_in(layer, depth)
   end
   local order, is_parameter = layer._order, layer._is_parameter
   for i = 1, #order do
-    local value = not is_parameter[order[i]] and layer[order[i]]
+    local value = not is_parameter[order[i]] and layer[order[i]] ---@type any
     local kind = value and type(value)
     local is_stage = kind == "table" and value.forward
     if kind == "function" or is_stage and not plain.is_built_in(value, (depth or 0) + 1) then

@@ -83,7 +83,9 @@ end
 ---@return gk.Reach
 function rewinding.reach(...)
   local reach = { tables = {}, upvalues = {}, tensors = {}, stand_ins = {} }
-  local searched = { [gk] = math.huge, [package or gk] = math.huge } -- with the steps that were left
+  -- By table or function, the steps that were left when it was searched.
+  local searched = { [gk] = math.huge, [package or gk] = math.huge }
+  searched[internal.load("nn/module")] = math.huge
   local function visit(value, steps)
     local kind = type(value)
     if dropped.is_stand_in(value) then
@@ -93,7 +95,7 @@ function rewinding.reach(...)
     elseif kind == "table" or kind == "function" then
       value = protocol.bodies[value] or value
       steps = (tree.is_layer(value) or tree.classes[value]) and MOST_STEPS or steps
-      if steps <= (searched[value] or 0) then
+      if steps <= (searched[value] or 0) or protocol.built_in[value] then
         return
       end
       searched[value] = steps
