@@ -26,24 +26,14 @@ end
 function common.wrapper(name)
   local class = internal.load("nn/module"):extend(name)
   class.__is_wrapper = true
+  function class:__len()
+    return #self.layer
+  end
   return class
 end
 
 ---@type gk.Reader
 common.a_layer = check.reader("a layer", tree.is_layer)
-
----The arguments of backward_into for these parameters: false for a frozen one, which is skipped.
----@param layer gk.Module
----@param name string
----@param ... string
----@return gk.Tensor|false|nil ...
-function common.grads(layer, name, ...)
-  local grad = not tree.is_frozen(layer[name]) and layer:grad(name)
-  if ... then
-    return grad, common.grads(layer, ...)
-  end
-  return grad
-end
 
 ---Reads a layer's options: those in `own`, and dtype and device.
 ---@param layer gk.Module

@@ -112,6 +112,7 @@ support.on_each_device("Recompute", function()
     local moe = nn.Recompute(nn.MoE(8, 4, 4))
     assert.equal(10, select(2, moe:forward(y)).counts:sum():item())
     local mixed = nn.Sequential(nn.Recompute(nn.Linear(8, 4)), nn.GroupedLinear(4, 2, 2))
+    assert.equal(2, #nn.Recompute(mixed))
     assert.is_true(gk.gradcheck(mixed, y[1], { 2, 3 }))
   end)
 
@@ -127,6 +128,25 @@ support.on_each_device("Recompute", function()
       local layer = wrap(Inspecting(4, 8))
       local y, ctx = layer:forward(gk.ones({ 3, 4 }))
       return { y:totable(), layer:backward(ctx, y):totable(), layer.shift:totable() }
+    end
+    assert.same(run(same), run(nn.Recompute))
+  end)
+
+  it("repeats gk.dropout and math.random", function()
+    local Scaled = nn.Module:extend("Scaled")
+    function Scaled.forward(_, x)
+      local gain = math.random()
+      return x * gain, gain
+    end
+    function Scaled.backward(_, gain, dy)
+      return dy * gain
+    end
+    local function run(wrap)
+      gk.seed(2)
+      math.randomseed(2)
+      local layer = wrap(nn.Sequential(gk.dropout, Scaled()))
+      local y, ctx = layer:forward(gk.ones({ 32 }))
+      return { math.random(), layer:backward(ctx, y):totable(), math.random() }
     end
     assert.same(run(same), run(nn.Recompute))
   end)
