@@ -2,8 +2,8 @@
 
     python3 tests/pytorch/record.py calls.lua && build/gk tests/pytorch/replay.lua calls.lua
 
-Every op gets ordinary, empty and non-finite inputs in each of its dtypes. PyTorch computes floats in
-float64. Where gk departs from it on purpose, as docs/pytorch.md lists, the reference here says so.
+Every op gets ordinary, empty and non-finite inputs in each of its dtypes. PyTorch computes floats
+in float64. Where gk departs from it on purpose, as docs/pytorch.md lists, a comment says so.
 """
 
 import itertools

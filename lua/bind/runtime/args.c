@@ -40,6 +40,8 @@ void raise_error(call *c, const char *format, ...) {
 const char *describe(lua_State *L, int index) {
   luaL_checkstack(L, 4, NULL);
   const handle *h = to_handle(L, index, NULL);
+  // A plain call's stand-in reports its use here, since the script may catch the error.
+  if (h && !h->kind->release && luaL_callmeta(L, index, "__tostring")) lua_pop(L, 1);
   if (h) return lua_pushfstring(L, "a %s%s", h->freed ? "freed " : "", h->kind->noun);
   switch (lua_type(L, index)) {
     case LUA_TNONE:

@@ -3,6 +3,7 @@ local _, internal = ...
 
 return internal.lazy({}, {
   Attention = "nn/attention",
+  Dropout = "nn/dropout",
   Embedding = "nn/embedding",
   GroupNorm = "nn/group_norm",
   GroupedLinear = "nn/grouped_linear",

@@ -21,6 +21,7 @@ local unset = internal.load("nn/unset")
 ---@class gk.Module
 ---@field name string of the class
 ---@field uses_ctx boolean? set it on a class whose forward needs its layers' ctxs in a plain call
+---@field training boolean? `train` and `eval` set it in the layers that have it
 ---@field _order any[] the fields, in the order in which they were first set
 ---@field _is_parameter table<any, boolean|"assigned"> by field; see `__optional`
 ---@field __optional table<string, true> fields that become parameters when assigned
@@ -231,6 +232,33 @@ function Module:is_frozen(which, ...)
     end
   end
   return true
+end
+
+local function set_training(self, is_training)
+  local mounts = tree.mounts(self)
+  table.insert(mounts, { layer = self })
+  for _, mount in ipairs(mounts) do
+    if rawget(mount.layer, "training") ~= nil then
+      mount.layer.training = is_training
+    end
+  end
+  return self
+end
+
+---Switches dropout on or, with false, off: it sets `training` in every layer that has that field.
+---@param mode boolean?
+---@return self
+function Module:train(mode, ...)
+  check.arity("train", mode, ...)
+  module("train", "self", self)
+  return set_training(self, mode == nil or check.boolean("train", "mode", mode))
+end
+
+---The same as train(false).
+---@return self
+function Module:eval(...)
+  check.arity("eval", self, ...)
+  return set_training(module("eval", "self", self), false)
 end
 
 ---Moves the parameters, their gradients and the buffers to a device, or casts the parameters and

@@ -425,3 +425,15 @@ support.on_each_device("an error in a container", function()
     assert.matches("^later %(in layer 1;", message_of(model, 1))
   end)
 end)
+
+support.on_each_device("a plain call whose forward catches errors", function()
+  it("starts again if that forward has used a stand-in", function()
+    local Slope = nn.Module:extend("Slope")
+    function Slope.forward(_, x)
+      local y, ctx = gk.exp.forward(x)
+      local ok, slope = pcall(gk.exp.backward, ctx, y)
+      return ok and slope or x
+    end
+    assert.same({ 1, 1 }, Slope()(gk.zeros({ 2 })):totable())
+  end)
+end)

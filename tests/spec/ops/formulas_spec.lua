@@ -94,7 +94,8 @@ support.on_each_device("formulas at their limits", function()
 
   it("give a binary cross-entropy of 0 for a certain and right logit", function()
     local loss = gk.binary_cross_entropy_with_logits
-    local x, target = gk.tensor({ -INF, INF, -INF, NAN }), gk.tensor({ 0, 1, 1, 1 }, { dtype = "bool" })
+    local x = gk.tensor({ -INF, INF, -INF, NAN })
+    local target = gk.tensor({ 0, 1, 1, 1 }, { dtype = "bool" })
     same({ 0, 0, INF, NAN }, loss(x, target, { reduction = "none" }))
     same({ 0, 0, -1, NAN }, gradient(loss, x, target, { reduction = "sum" }))
     refuses("target must have shape [4, 1], got [4]", gk.mse_loss, x:unsqueeze(2), x)

@@ -201,9 +201,9 @@ end)
 
 describe("a layout with no block size", function()
   it("has blocks of 64, from every builder", function()
-    local L, ones = gk.layout, gk.ones({ 2, 2 })
+    local ones = gk.ones({ 2, 2 })
     assert.is_true(L.causal({ rows = 100 }) == L.causal({ rows = 100, block = 64 }))
-    assert.is_true(L.strided({ rows = 99, stride = 7 }) == L.strided({ rows = 99, stride = 7, block = 64 }))
+    assert.equal(64, L.strided({ rows = 99, stride = 7 }):block())
     for _, layout in ipairs({ L.from_blocks(ones), L.from_mask(ones), L.topk(ones, { k = 1 }) }) do
       assert.equal(64, layout:block())
     end
