@@ -5,7 +5,7 @@
 ---@class gk.nn
 ---@field Module gk.Module
 ---@field Attention gk.Attention|fun(width: integer, heads: integer, options?: gk.AttentionLayerOptions): gk.Attention
----@field Dropout gk.Dropout|fun(p?: number): gk.Dropout
+---@field Dropout gk.Dropout|fun(p: number?): gk.Dropout
 ---@field Embedding gk.Embedding|fun(count: integer, width: integer, options?: gk.EmbeddingOptions): gk.Embedding
 ---@field GroupNorm gk.GroupNorm|fun(n_groups: integer, channels: integer, options?: gk.GroupNormLayerOptions): gk.GroupNorm
 ---@field GroupedLinear gk.GroupedLinear|fun(in_features: integer, out_features: integer, n_groups: integer, options?: {bias: boolean?, act: string?, dtype: string?, device: string?}): gk.GroupedLinear

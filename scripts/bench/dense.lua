@@ -8,7 +8,7 @@ local WIDTH, VOCABULARY = 2048, 151936
 ---Times an op's forward pass as in training, and its backward pass.
 ---@param bench bench.Bench
 ---@param name string
----@param op table
+---@param op any one with forward and backward
 ---@param x gk.Tensor
 ---@param other gk.Tensor the second argument
 local function both_passes(bench, name, op, x, other)

@@ -17,8 +17,8 @@ constexpr int64_t MAX_SELECT_K = 8;
 constexpr int PER_THREAD = 8, LARGEST_TILE = PER_THREAD * LARGEST_TEAM;
 constexpr int LARGEST_FILTERED_K = LARGEST_TEAM / 2;
 
-// For a few entries, counting the betters of each is faster than a sort. Some lanes share a count.
-constexpr unsigned MOST_COUNTED = 256, COUNTERS = 4;
+// For a few entries, counting the betters of each is faster than a sort.
+constexpr unsigned MOST_COUNTED = 256;
 
 // Padding, which every element outranks.
 __device__ candidate sentinel() {
@@ -150,15 +150,12 @@ TEAM_KERNEL void topk_sort_tile(const __grid_constant__ topk_args given, sorted_
 
   int kept = int(out.length(args, run));
   if (size <= min(MOST_COUNTED, blockDim.x)) {
-    for (unsigned turn = 0; turn < size; turn += blockDim.x / COUNTERS) {
-      unsigned at = turn + threadIdx.x / COUNTERS, part = threadIdx.x % COUNTERS;
-      candidate c = tile[min(at, size - 1)];
-      int place = 0;
-#pragma unroll 4
-      for (unsigned i = part; i < size; i += COUNTERS) place += outranks(tile[i], c);
-      place = warp_reduce(place, sum_op(), COUNTERS);
-      if (part == 0 && at < size && place < kept) out.store(args, row, run, place, c.index);
-    }
+    if (threadIdx.x >= size) return;
+    candidate c = tile[threadIdx.x];
+    int place = 0;
+#pragma unroll 8
+    for (unsigned i = 0; i < size; i++) place += outranks(tile[i], c);
+    if (place < kept) out.store(args, row, run, place, c.index);
     return;
   }
   unsigned padded = 2U << (31 - __clz(size - 1));

@@ -144,7 +144,7 @@ support.on_each_device("Recompute", function()
     local function run(wrap)
       gk.seed(2)
       math.randomseed(2)
-      local layer = wrap(nn.Sequential(gk.dropout, Scaled()))
+      local layer = wrap(nn.Sequential(nn.Dropout(), Scaled()))
       local y, ctx = layer:forward(gk.ones({ 32 }))
       return { math.random(), layer:backward(ctx, y):totable(), math.random() }
     end

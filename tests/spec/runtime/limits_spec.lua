@@ -70,6 +70,10 @@ LIMITS["nesting of the arrays that make a tensor"] = function()
   end)
 end
 
+LIMITS["parts of one `split`"] = function()
+  refuses("that is 1048577 parts; the most is 1048576", gk.split, vast({ 2 ^ 20 + 1 }), 1)
+end
+
 LIMITS["elements in Lua arrays"] = function()
   local t = vast({ 2 ^ 28 + 1 })
   refuses("the most is 268435456 elements", t.totable, t)
