@@ -26,15 +26,22 @@ local function by_text(a, b)
   return tostring(a) < tostring(b)
 end
 
+-- Neither freed, nor a stand-in for an activation that was dropped.
+local function is_usable(handle)
+  return (pcall(function()
+    return handle:shape()
+  end))
+end
+
 -- Lists the numbers in a value, and in the tensors, layers and tables in it.
 local function list_numbers(value, into, seen)
   local kind = gk.type(value) or type(value)
-  if kind == "tensor" and pcall(value.numel, value) then
+  if kind == "tensor" and is_usable(value) then
     local flat = value:to("f64"):reshape({ value:numel() }):totable()
     into[#into + 1] = string.pack(("d"):rep(#flat), table.unpack(flat))
-  elseif (kind == "sparse" or kind == "layout") and pcall(value.shape, value) then
+  elseif (kind == "sparse" or kind == "layout") and is_usable(value) then
     list_numbers((value.blocks or value.export)(value), into, seen)
-  elseif kind == "table" and getmetatable(value) and value.set_lr then -- an optimiser
+  elseif kind == "table" and (getmetatable(value) or {}).set_lr then -- an optimiser
     list_numbers(value:state(), into, seen)
   elseif kind == "table" and not seen[value] then
     seen[value] = true

@@ -45,10 +45,11 @@ static void put(csv_writer *w, const char *text, size_t bytes) {
 static void put_quoted(csv_writer *w, const char *text) {
   size_t bytes = csv_write(NULL, 0, text, strlen(text));
   char *quoted = malloc(bytes);
-  if (!have_memory(w->op, quoted)) return;
-  csv_write(quoted, bytes, text, strlen(text));
-  put(w, "\"'", csv_is_formula(text) ? 2 : 1);
-  put(w, quoted + 1, bytes - 1);
+  if (have_memory(w->op, quoted)) {
+    csv_write(quoted, bytes, text, strlen(text));
+    put(w, "\"'", csv_is_formula(text) ? 2 : 1);
+    put(w, quoted + 1, bytes - 1);
+  }
   free(quoted);
 }
 

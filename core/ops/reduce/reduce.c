@@ -121,6 +121,7 @@ static void reduce_backward(op_frame *op, void *state) {
   reduce_sizes size = {0};
   gk_tensor *view = gathered(op, dx, slots->plan.axes, &size), *packed = view;
   if (view && !gk_tensor_is_contiguous(view)) packed = op_temporary(op, dx->dtype, view->shape);
+  if (!packed) return;
   op_fill(op, packed, gk_integer(0));
   OP_RUN(op, place_extremes, size, packed->data, dy->data, dx->dtype, slots->position->data);
   if (packed != view) op_copy(op, view, packed);

@@ -66,11 +66,11 @@ gk_sparse *op_spread(op_frame *op, const gk_tensor *dense, gk_shape folded,
 void op_unspread(op_frame *op, gk_tensor *grad, gk_shape folded, const gk_layout *layout,
                  const gk_tensor *blocks);
 
-// `sums` becomes `factor` times the sums along each row, or down each column, of packed blocks. It
+// `grad` becomes `factor` times the sums along each row, or down each column, of packed blocks. It
 // is [..., rows] or [..., cols], with the layout's batch or one entry for all (sparse_rows/rows.c).
-void op_sum_rows(op_frame *op, gk_tensor *sums, const layout_view *view, const gk_tensor *blocks,
+void op_sum_rows(op_frame *op, gk_tensor *grad, const layout_view *view, const gk_tensor *dy,
                  float factor);
-void op_sum_columns(op_frame *op, gk_tensor *sums, const layout_view *view, const gk_tensor *blocks,
+void op_sum_columns(op_frame *op, gk_tensor *grad, const layout_view *view, const gk_tensor *dy,
                     float factor);
 
 // ---- Moving elements, of any one dtype, between contiguous tensors ----

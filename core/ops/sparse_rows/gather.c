@@ -1,5 +1,6 @@
 // Gather and scatter between sparse tensors. Both turn the indices into offsets in the other
 // side's packed blocks. Fetching by those offsets and summing by them are each other's gradient.
+#include "ops/elementwise/elementwise.h"
 #include "ops/indexing/scatter.h"
 #include "ops/sparse/sparse.h"
 
@@ -165,7 +166,7 @@ gk_status gk_sparse_scatter(gk_context *cx, const gk_sparse *s, const gk_sparse 
   bool sums = reduce == GK_SCATTER_SUM;
   SCOPED_INDICES set = {0};
   if (!OP_REQUIRE(&op, sums || reduce == GK_SCATTER_NONE, "unknown reduction %d", reduce) ||
-      !op_sparse_input(&op, "s", s, sums ? FLOAT_TYPES | INTEGER_TYPES : ALL_TYPES) ||
+      !op_sparse_input(&op, "s", s, sums ? ARITHMETIC_TYPES : ALL_TYPES) ||
       !declare_indices(&op, index, &set) || !op_layout_input(&op, "layout", layout) ||
       !op_same_layout(&op, "s", s->layout, set.first_name, set.layout) ||
       !fit_indices(&op, index, &set, "the layout", layout)) {

@@ -79,7 +79,7 @@
   X(BCE,           3, binary_cross_entropy(a, b, c))                         \
   X(BCE_SLOPE_A,   3, (1 - b) * sigmoid(a) - c * b * sigmoid(-a))            \
   X(BCE_SLOPE_B,   3, c * softplus(-a) - softplus(a))                        \
-  X(IS_WEIGHT,     1, (a >= 0) & (a < INFINITY) ? (float)(a > 0) : NAN)      \
+  X(IS_WEIGHT,     1, ((a >= 0) & (a < INFINITY)) ? (float)(a > 0) : NAN)    \
   X(RACE,          3, a > 0 ? a / b / c : -1)                                \
   X(EXCESS,        3, a == 0 ? 0 : a - c * fabsf(b))                         \
   X(WHERE,         3, a != 0 ? b : c)                                        \

@@ -57,8 +57,8 @@ HOST_DEVICE float sign_of(float x) {
 
 // Any NaN wins, and `high` does where the bounds cross.
 HOST_DEVICE float clamp(float x, float low, float high) {
-  float raised = (x < low) | (low != low) ? low : x;
-  return (raised > high) | (high != high) ? high : raised;
+  float raised = ((x < low) | (low != low)) ? low : x;
+  return ((raised > high) | (high != high)) ? high : raised;
 }
 
 LONG_FUNCTION float log_one_plus(float x) {
@@ -93,7 +93,7 @@ LONG_FUNCTION float binary_cross_entropy(float x, float target, float positive_w
 // The derivative of a p-norm by its element x.
 LONG_FUNCTION float norm_slope(float x, float norm, float p) {
   float slope = copysignf(power(fabsf(x) / norm, p - 1), x);
-  return (x == 0) | (norm == 0) ? 0 : slope;
+  return ((x == 0) | (norm == 0)) ? 0 : slope;
 }
 
 HOST_DEVICE float with_sign_of_divisor(float rest, float b) {

@@ -9,6 +9,7 @@
 // then joins many runs at a time. Longer runs are merged in pairs by topk_merge.
 #include "cuda/pdl.cuh"
 #include "ops/indexing/common.h"
+#include "ops/reduce/common.h"
 #include "ops/rowwise/cuda_rows.cuh"
 
 namespace {
@@ -16,9 +17,6 @@ namespace {
 constexpr int64_t MAX_SELECT_K = 8;
 constexpr int PER_THREAD = 8, LARGEST_TILE = PER_THREAD * LARGEST_TEAM;
 constexpr int LARGEST_FILTERED_K = LARGEST_TEAM / 2;
-
-// For a few entries, counting the betters of each is faster than a sort.
-constexpr unsigned MOST_COUNTED = 256;
 
 // Padding, which every element outranks.
 __device__ candidate sentinel() {
@@ -91,24 +89,24 @@ __device__ void bitonic_sort(candidate *tile, unsigned size) {
 // one that its share of k reach, and the lowest of those serves. k is at most the block's threads.
 __device__ int64_t threshold_key(int64_t best, int k) {
   int share = (k * WARP + blockDim.x - 1) / blockDim.x, reaching = 0;
-#pragma unroll
+#pragma unroll 8
   for (int lane = 0; lane < WARP; lane++) reaching += __shfl_sync(ALL_LANES, best, lane) >= best;
   int64_t of_warp = warp_reduce(reaching >= share ? best : INT64_MIN, max_op());
   return ~block_reduce(~of_warp, max_op());
 }
 
-// Appends to a list in shared memory. The whole warp must call it.
-__device__ void append_if(bool wanted, candidate c, candidate *list, unsigned *size) {
-  unsigned lane = threadIdx.x % WARP, lanes = __ballot_sync(ALL_LANES, wanted), first = 0;
-  if (lanes == 0) return;
-  if (lane == 0) first = atomicAdd(size, __popc(lanes));
-  first = __shfl_sync(ALL_LANES, first, 0);
-  if (wanted) list[first + __popc(lanes & ((1U << lane) - 1))] = c;
+// A float's key has room for its entry's number, which breaks ties as the index would, so keys
+// alone rank such entries. Here and below, a DTYPE of f64 stands for every dtype but the float
+// ones.
+template <gk_dtype DTYPE>
+__device__ candidate keyed(const topk_args &args, int64_t row, int64_t index, int entry) {
+  if (DTYPE == GK_F64) return candidate_at(&args, row, index);
+  int32_t key = real_key(load_float(args.x, DTYPE, row * args.rows.length + index), 0);
+  return {int64_t(args.smallest ? ~key : key) * (1LL << 32) + (LARGEST_TILE - entry), index};
 }
 
 // A block makes one run of `out` from `span` entries of `in`. The order in which they reach the
-// tile varies, but no two rank alike, so the sorted order does not. A DTYPE of f64 stands for every
-// dtype but the float ones.
+// tile varies, but no two rank alike, so the sorted order does not.
 template <gk_dtype DTYPE>
 TEAM_KERNEL void topk_sort_tile(const __grid_constant__ topk_args given, sorted_runs in,
                                 sorted_runs out, int span) {
@@ -137,24 +135,30 @@ TEAM_KERNEL void topk_sort_tile(const __grid_constant__ topk_args given, sorted_
   int64_t best = INT64_MIN;
 #pragma unroll
   for (int i = 0; i < PER_THREAD; i++) {
-    own[i] = candidate_at(&args, row, own[i].index);
+    own[i] = keyed<DTYPE>(args, row, own[i].index, entry(i));
     if (entry(i) < count) best = max64(best, own[i].key);
   }
   __syncthreads();
   int64_t least = args.k <= blockDim.x / 2 ? threshold_key(best, int(args.k)) : INT64_MIN;
+  unsigned stays = 0;
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; i++) stays |= (entry(i) < count && own[i].key >= least) << i;
+  unsigned next = stays ? atomicAdd(&size, __popc(stays)) : 0;
 #pragma unroll
   for (int i = 0; i < PER_THREAD; i++) {
-    append_if(entry(i) < count && own[i].key >= least, own[i], tile, &size);
+    if (stays >> i & 1) tile[next++] = own[i];
   }
   __syncthreads();
 
   int kept = int(out.length(args, run));
-  if (size <= min(MOST_COUNTED, blockDim.x)) {
+  if (size <= blockDim.x) {  // counting the betters of each entry is then faster than a sort
     if (threadIdx.x >= size) return;
     candidate c = tile[threadIdx.x];
     int place = 0;
 #pragma unroll 8
-    for (unsigned i = 0; i < size; i++) place += outranks(tile[i], c);
+    for (unsigned i = 0; i < size; i++) {
+      place += DTYPE == GK_F64 ? outranks(tile[i], c) : tile[i].key > c.key;
+    }
     if (place < kept) out.store(args, row, run, place, c.index);
     return;
   }

@@ -21,6 +21,7 @@ VECTORISED FLATTENED static void draw_floats(const draw_args *args, rng_state st
   }
   if (args->distribution == DRAW_BERNOULLI) {
     uint8_t *restrict y = (uint8_t *)args->y + first;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the blocks cover `count`
     for (int64_t i = 0; i < count; i++) y[i] = values[i] >= args->threshold;
   } else {
     store_span(element_at(args->y, args->dtype, first), args->dtype, 1, values, count);
