@@ -22,6 +22,8 @@ target_sources(pool_test PRIVATE ../kernels/cpu/pool.c ../kernels/cpu/capacity.c
 set_tests_properties(pool_test PROPERTIES TIMEOUT 120)  # its failures are hangs
 target_sources(bsr_plan_test PRIVATE ../core/ops/sparse_matmul/bsr_plan.c)
 target_include_directories(bsr_plan_test PRIVATE ../core)
+target_sources(attention_schedule_test PRIVATE ../core/ops/attention/schedule.c)
+target_include_directories(attention_schedule_test PRIVATE ../core)
 
 # It is linked from gk's objects, not its libraries, so that the linker can redirect their calls.
 # absent.c keeps out the CUDA runtime, whose calls would be redirected too.

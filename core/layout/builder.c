@@ -232,6 +232,16 @@ bool builder_add(op_frame *op, layout_builder *b, int64_t batch, int64_t row, in
   return append(op, b, (block_place){(int32_t)batch, (int32_t)row, (int32_t)col}, mask, present);
 }
 
+bool builder_repeat(op_frame *op, layout_builder *b, int32_t times, int present) {
+  if (!op_ok(op)) return false;
+  added_block last = ((const added_block *)b->blocks.items)[b->blocks.count - 1];
+  block_place p = {last.line / b->view.block_rows, last.line % b->view.block_rows, last.col + 1};
+  for (; p.col <= last.col + times && advance(op, b, p.batch, p.row, p.col); p.col++) {
+    append(op, b, p, last.mask, present);
+  }
+  return op_ok(op);
+}
+
 // A block at a ragged edge loses elements, so it is never known.
 bool builder_add_known(op_frame *op, layout_builder *b, block_place p, block_name name) {
   const layout_view *v = &b->view;

@@ -91,6 +91,10 @@ layout_builder builder_begin(op_frame *op, gk_layout_shape shape);
 bool builder_add(op_frame *op, layout_builder *b, int64_t batch, int64_t row, int64_t col,
                  const bit_row *bits);
 
+// Adds the block that was added last again, in each of the next `times` block columns. None of them
+// may be cut by the layout's right edge. `present` is its number of elements, which is not 0.
+bool builder_repeat(op_frame *op, layout_builder *b, int32_t times, int present);
+
 // Saves working out the same mask again and again, which costs far more than adding a block:
 //
 //   if (!builder_add_known(op, b, place, name)) builder_add(op, b, ..., its elements);

@@ -128,6 +128,9 @@ gk_layout *op_layout_interleave(op_frame *op, const gk_layout *layout, int64_t t
 // one block size, and one batch unless either has 1.
 gk_layout *op_layout_matmul(op_frame *op, const gk_layout *a, const gk_layout *b);
 
+// One entry with every element (full.c). The context caches the latest few sizes.
+gk_layout *op_layout_full(op_frame *op, int32_t rows, int32_t cols, int32_t block_size);
+
 // ---- For the files of this folder ----
 
 // Weak references. layout_revive turns one into a strong reference, or gives NULL if the layout is

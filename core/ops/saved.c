@@ -14,7 +14,7 @@ typedef struct {
   entry_kind kind;
   size_t offset;  // of the slot
   const char *name;
-  bool present, adds, adds_to_any;
+  bool present, is_optional, adds, adds_to_any;
   gk_dtype dtype;
   gk_shape shape;
   gk_tensor *tensor;  // of an ENTRY_TENSOR
@@ -33,7 +33,7 @@ struct gk_saved {
   gk_saved *inner;
   gk_saved **destination;  // the caller's, until the forward call ends
   entry *entries;          // sorted by offset
-  int count, capacity, of_kind[ENTRY_KINDS];
+  int count, capacity, of_kind[ENTRY_KINDS], optional_results;
   bool has_sparse_gradient;
   size_t size;
   alignas(max_align_t) char slots[];  // the op's struct
@@ -110,6 +110,14 @@ static void attach_layout(entry *e, const gk_layout **slot, const gk_layout *lay
 
 void save_result(op_frame *op, const gk_tensor **dy, const gk_tensor *result) {
   add_entry(op, ENTRY_RESULT, dy, "dy", result);
+}
+
+void save_optional_result(op_frame *op, const gk_tensor **dy, const char *name,
+                          const gk_tensor *result) {
+  entry *e = add_entry(op, ENTRY_RESULT, dy, name, result);
+  if (!e) return;
+  e->is_optional = true;
+  saved_of(op)->optional_results++;
 }
 
 // The slot keeps the result's layout. That of the caller's dy is equal, but may have an empty
@@ -210,6 +218,10 @@ gk_device gk_saved_device(const gk_saved *saved) {
   return saved->device->id;
 }
 
+int gk_saved_result_count(const gk_saved *saved) {
+  return saved->of_kind[ENTRY_RESULT];
+}
+
 int gk_saved_grad_count(const gk_saved *saved) {
   return saved->of_kind[ENTRY_GRADIENT];
 }
@@ -256,7 +268,8 @@ static const gk_tensor *incoming_gradient(op_frame *op, const entry *e, const gk
   if (!OP_REQUIRE(op, !e->layout == !layout, "dy must be %s, as the result is",
                   e->layout ? "sparse" : "dense") ||
       (layout && !op_same_layout(op, "dy", layout, "the result", e->layout)) ||
-      !op_input(op, "dy", dy, FLOAT_TYPES | TYPE(GK_F64)) || !op_shape(op, "dy", dy, e->shape)) {
+      !op_input(op, e->name, dy, FLOAT_TYPES | TYPE(GK_F64)) ||
+      !op_shape(op, e->name, dy, e->shape)) {
     return NULL;
   }
   bool is_wide = p == ALL_F32 || (p == DY_MAY_BE_F32 && dy->dtype != e->dtype);
@@ -332,8 +345,8 @@ static void prepare_inputs(op_frame *op, const gk_saved *saved, const request *r
         *(const gk_tensor **)slot_of(slots, e) = op_as(op, e->tensor, GK_F32);
       }
     } else if (e->kind == ENTRY_RESULT) {
-      const gk_tensor **dy = slot_of(slots, e);
-      *dy = incoming_gradient(op, e, r->dy[n++], r->dy_layout, p);
+      const gk_tensor **dy = slot_of(slots, e), *given = n < r->dy_count ? r->dy[n++] : NULL;
+      if (given || !e->is_optional) *dy = incoming_gradient(op, e, given, r->dy_layout, p);
     }
   }
 }
@@ -404,6 +417,16 @@ static void run_backward(op_frame *op, const gk_saved *saved, const request *r) 
   add_to_buffers(op, saved, r, slots, has_finished);
 }
 
+static bool check_dy_count(op_frame *op, const gk_saved *saved, int count) {
+  int most = saved->of_kind[ENTRY_RESULT], least = most - saved->optional_results;
+  if (least == most) {
+    return OP_REQUIRE(op, count == most, "backward needs a dy for each of %d results, got %d", most,
+                      count);
+  }
+  return OP_REQUIRE(op, count >= least && count <= most,
+                    "backward takes the gradients of %d to %d results, got %d", least, most, count);
+}
+
 static gk_status backward(gk_context *cx, const gk_saved *saved, request r) {
   op_frame op = op_begin(cx, saved ? saved->op : "backward");
   op.is_backward = true;
@@ -411,10 +434,7 @@ static gk_status backward(gk_context *cx, const gk_saved *saved, request r) {
   for (int i = 0; i < r.grad_count; i++) r.grads[i].sparse = NULL;
   if (OP_REQUIRE(&op, saved, "the saved state is missing") &&
       OP_REQUIRE(&op, saved->device->cx == cx, "the saved state belongs to another context") &&
-      OP_REQUIRE(&op, r.dy && r.dy_count == saved->of_kind[ENTRY_RESULT],
-                 "backward needs a dy for each of %d results, got %d", saved->of_kind[ENTRY_RESULT],
-                 r.dy ? r.dy_count : 0) &&
-      op_device(&op, saved->device->id)) {
+      check_dy_count(&op, saved, r.dy ? r.dy_count : 0) && op_device(&op, saved->device->id)) {
     run_backward(&op, saved, &r);
   }
   gk_status status = op_end(&op);

@@ -71,6 +71,11 @@ void *op_save(op_frame *op, gk_saved **destination, backward_function *backward,
 // Declares a result. Its dy will have the result's shape, and its dtype or f32, but any strides.
 void save_result(op_frame *op, const gk_tensor **dy, const gk_tensor *result);
 
+// A result whose gradient callers may leave out, which makes the slot NULL. Such slots follow those
+// of the other results.
+void save_optional_result(op_frame *op, const gk_tensor **dy, const char *name,
+                          const gk_tensor *result);
+
 // Declares a gradient. It is never wanted if `argument` is NULL or not of a real type. An op
 // declares the gradients of absent arguments too, so that the later ones keep their positions.
 void save_gradient(op_frame *op, grad_slot *grad, const char *name, const gk_tensor *argument);

@@ -15,18 +15,18 @@ gk_status gk_context_create(gk_context **out) {
   *out = cx;
   if (!cx) return GK_ERROR_MEMORY;
   cx->references = 1;
+  cx->owners = 1;
   cx->path = "";
   pthread_mutex_init(&cx->caching_lock, NULL);
   return GK_OK;
 }
 
-gk_context *gk_context_retain(gk_context *cx) {
-  if (cx) atomic_fetch_add_explicit(&cx->references, 1, memory_order_relaxed);
-  return cx;
+void context_retain(gk_context *cx) {
+  atomic_fetch_add_explicit(&cx->references, 1, memory_order_relaxed);
 }
 
-void gk_context_release(gk_context *cx) {
-  if (!cx || atomic_fetch_sub(&cx->references, 1) > 1) return;
+void context_release(gk_context *cx) {
+  if (atomic_fetch_sub(&cx->references, 1) > 1) return;
   if (cx->profiler) gk_profile_end(cx, NULL);
   if (cx->dist) cx->close_dist(cx->dist);
   for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
@@ -34,6 +34,19 @@ void gk_context_release(gk_context *cx) {
   }
   pthread_mutex_destroy(&cx->caching_lock);
   free(cx);
+}
+
+gk_context *gk_context_retain(gk_context *cx) {
+  if (!cx) return NULL;
+  atomic_fetch_add(&cx->owners, 1);
+  context_retain(cx);
+  return cx;
+}
+
+void gk_context_release(gk_context *cx) {
+  if (!cx) return;
+  if (atomic_fetch_sub(&cx->owners, 1) == 1 && cx->drop_full_layouts) cx->drop_full_layouts(cx);
+  context_release(cx);
 }
 
 gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...) {

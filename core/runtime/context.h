@@ -8,6 +8,7 @@
 
 #define MAX_GPUS 16
 #define DEVICE_SLOTS (1 + MAX_GPUS)
+#define FULL_LAYOUTS 16
 
 typedef struct {
   gk_context *cx;
@@ -25,6 +26,7 @@ typedef struct profiler profiler;
 
 struct gk_context {
   atomic_int references;
+  atomic_int owners;              // those references that are not a storage's
   device *devices[DEVICE_SLOTS];  // the CPU, then the GPUs; each is opened on first use
   gk_device default_device;
   bool has_default;
@@ -46,10 +48,20 @@ struct gk_context {
   pthread_mutex_t caching_lock;
   void (*drop_cached)(const device *dev);
 
+  // The full layouts that ops have asked for lately, under the same lock, and core/layout's
+  // function that releases them. Their tensors keep the context alive, so they go with its last
+  // owner.
+  gk_layout *full_layouts[FULL_LAYOUTS];
+  void (*drop_full_layouts)(gk_context *cx);
+
   // The state of core/dist, from its first use. It is closed just before the devices are.
   void *dist;
   void (*close_dist)(void *dist);
 };
+
+// A storage's reference.
+void context_retain(gk_context *cx);
+void context_release(gk_context *cx);
 
 // Keeps a message and returns `status`. The values may include the previous message.
 gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...) PRINTF_LIKE(3);

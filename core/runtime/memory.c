@@ -41,10 +41,16 @@ void gk_set_memory_ceiling(gk_context *cx, size_t bytes) {
   }
 }
 
+static void drop_cached(const device *dev) {
+  gk_context *cx = dev->cx;
+  if (cx->drop_full_layouts && dev->backend->is_host) cx->drop_full_layouts(cx);
+  if (cx->drop_cached) cx->drop_cached(dev);
+}
+
 block *device_take(device *dev, size_t bytes) {
   block *b = allocator_take(&dev->allocator, bytes);
-  if (b || !dev->cx->drop_cached) return b;
-  dev->cx->drop_cached(dev);
+  if (b) return b;
+  drop_cached(dev);
   return allocator_take(&dev->allocator, bytes);
 }
 
@@ -53,7 +59,7 @@ gk_status gk_trim_memory(gk_context *cx, gk_device id) {
   device *dev;
   gk_status status = context_device(cx, id, &dev);
   if (status != GK_OK) return status;
-  if (cx->drop_cached && !cx->recording) cx->drop_cached(dev);
+  if (!cx->recording) drop_cached(dev);
   allocator_trim(&dev->allocator);
   return GK_OK;
 }

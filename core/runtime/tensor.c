@@ -45,7 +45,7 @@ void storage_release(storage *s) {
   if (s->lent_bytes > 0) dev->cx->lent_bytes -= s->lent_bytes;
   if (s->release) s->release(s->owner);
   free(s);
-  gk_context_release(dev->cx);
+  context_release(dev->cx);
 }
 
 void tensor_set_contiguous_strides(gk_tensor *t) {
@@ -65,7 +65,7 @@ gk_tensor *tensor_over(device *dev, const char *what, gk_dtype dtype, gk_shape s
     context_fail(dev->cx, GK_ERROR_MEMORY, "%s: out of host memory", what);
     return NULL;
   }
-  gk_context_retain(dev->cx);
+  context_retain(dev->cx);
   *s = (storage){.references = 1, .device = dev};
   *t = (gk_tensor){.references = 1, .storage = s, .data = data, .dtype = dtype, .shape = shape};
   tensor_set_contiguous_strides(t);

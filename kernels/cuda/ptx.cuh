@@ -1,5 +1,5 @@
-// PTX that every GPU from sm_80 on has, named after the instructions: ex2, cp.async, prefetch,
-// ldmatrix and mma.sync. Shared memory is addressed by its 32-bit offset.
+// PTX that every GPU from sm_80 on has, named after the instructions: ex2, tanh, cp.async,
+// prefetch, ldmatrix and mma.sync. Shared memory is addressed by its 32-bit offset.
 #pragma once
 
 #include "cuda/cuda.cuh"
@@ -16,6 +16,13 @@ __device__ inline uint32_t shared_address(const void *pointer) {
 __device__ inline float ex2_approx(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// To a relative error of 2^-11 at worst.
+__device__ inline float tanh_approx(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -6,18 +6,23 @@ local gk = {}
 
 ---@class gk.AttentionOptions
 ---@field scale? number of the scores; 1 / sqrt(D) by default
----@field bias? gk.Sparse on the layout, added after scaling
----@field per? "head"|"batch" what the layout's entries stand for, if it has neither 1 nor B H
+---@field softcap? number c turns a scaled score s into c tanh(s / c)
+---@field bias? gk.Sparse on the layout, added after the scale and the cap
+---@field relative_bias? gk.Tensor [H, n] or [1, n]: a bias for each distance from query to key
+---@field relative_first? integer the distance of its first column; -((n - 1) // 2) by default
+---@field sinks? gk.Tensor [H]: one more score for each head, which has no value
+---@field per? "head"|"batch"|"kv_head" what the layout's entries stand for
 
 ---softmax(scale q k^T + bias) v over the layout's present elements, with no scores stored.
----q is [B, H, Sq, D], k and v are [B, Hkv, Sk, D], and the layout is Sq by Sk.
----Backward gives dq, dk, dv and dbias.
+---q is [B, H, Sq, D], k is [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv]. The layout is Sq by Sk, or nil
+---for every key. `ctx.lse` is each query's log-sum-exp. Backward takes dy or {dy, dlse}, and gives
+---dq, dk, dv, dbias, dsinks and drelative_bias.
 ---```lua
 ---local q, kv = gk.randn({ 1, 4, 32, 8 }), gk.randn({ 1, 2, 32, 8 })
 ---local layout = gk.layout.causal({ rows = 32, block = 16 })
 ---gk.attention(q, kv, kv, layout):shape() --> { 1, 4, 32, 8 }
 ---```
 ---@class gk.attention: gk.BuiltinOp
----@overload fun(q: gk.Tensor, k: gk.Tensor, v: gk.Tensor, layout: gk.Layout, options?: gk.AttentionOptions): gk.Tensor
----@field forward fun(q: gk.Tensor, k: gk.Tensor, v: gk.Tensor, layout: gk.Layout, options?: gk.AttentionOptions): gk.Tensor, gk.Ctx
+---@overload fun(q: gk.Tensor, k: gk.Tensor, v: gk.Tensor, layout?: gk.Layout, options?: gk.AttentionOptions): gk.Tensor
+---@field forward fun(q: gk.Tensor, k: gk.Tensor, v: gk.Tensor, layout?: gk.Layout, options?: gk.AttentionOptions): gk.Tensor, gk.Ctx
 gk.attention = {}

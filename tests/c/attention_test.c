@@ -33,7 +33,6 @@ static void a_destination_keeps_its_own_order(void **state) {
 
   options.per = (gk_attention_per)7;
   FAILS(gk_attention(cx, x, x, x, layout, &options, &y, NULL), GK_ERROR_ARGUMENT, "got 7");
-  FAILS(gk_attention(cx, x, x, x, NULL, NULL, &y, NULL), GK_ERROR_ARGUMENT, "layout is missing");
   FAILS(gk_attention(cx, x, x, NULL, layout, NULL, &y, NULL), GK_ERROR_ARGUMENT, "v is missing");
   gk_saved_release(saved);
   gk_layout_release(layout);

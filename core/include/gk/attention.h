@@ -5,23 +5,39 @@
 #include "gk/options.h"
 #include "gk/sparse.h"
 
-// What the entries of a layout stand for, if it has neither 1 nor B H of them.
-typedef enum { GK_PER_HEAD, GK_PER_BATCH } gk_attention_per;
+// What the entries of a layout stand for. It may always have 1. Otherwise it has H or B H of them
+// per head, B or B H per batch entry, and Hkv or B Hkv per key head.
+typedef enum { GK_PER_HEAD, GK_PER_BATCH, GK_PER_KV_HEAD } gk_attention_per;
 
 typedef struct {
   bool has_scale;  // otherwise the scale is 1 / sqrt(D)
   double scale;
 
-  // Added after scaling; may be NULL. It has q's dtype or f32, and lies on the layout, or on that
-  // layout's one entry repeated.
+  // Added after the scale and the cap; may be NULL. It has q's dtype or f32, and lies on the
+  // layout, or on that layout's one entry repeated. With no layout, it must have every element.
   const gk_sparse *bias;
   gk_attention_per per;
+
+  double softcap;  // c turns a scaled score s into c tanh(s / c); 0 for none
+
+  // [H] in any float dtype, or NULL: one more score for each head, which has no value.
+  const gk_tensor *sinks;
+
+  // [H, n] or [1, n] in any float dtype, or NULL: a bias for each distance from relative_first on.
+  // Key j lies j - (i + Sk - Sq) from query i. A distance outside the table takes the nearest end.
+  const gk_tensor *relative_bias;
+  int64_t has_relative_first;  // otherwise it is -((n - 1) / 2)
+  int64_t relative_first;
 } gk_attention_options;
 
 // y = softmax(scale q k^T + bias) v over the layout's present elements; a query with none gives 0.
-// q and y are [B, H, Sq, D] with D up to 256. k and v are [B, Hkv, Sk, D], and H / Hkv heads in a
-// row share one of theirs. The layout is Sq by Sk. A new y lies in memory in q's order of axes, and
-// a new gradient in its argument's. Gradients: q, k, v, bias.
+// q is [B, H, Sq, D], k [B, Hkv, Sk, D], v [B, Hkv, Sk, Dv] and y [B, H, Sq, Dv], with D and Dv up
+// to 256. H / Hkv heads in a row share one of k and v. The layout is Sq by Sk, or NULL for every
+// key. A new y lies in memory in q's order of axes, and a new gradient in its argument's.
+//
+// By-product: "lse", f32 [B, H, Sq], the natural log-sum-exp of a query's scores and its sink, or
+// -inf. gk_backward takes its gradient as an optional second dy.
+// Gradients: q, k, v, bias, sinks, relative_bias.
 GK_WITH_OPTIONS(gk_attention, (cx, q, k, v, layout, options, y, saved), gk_context *cx,
                 const gk_tensor *q, const gk_tensor *k, const gk_tensor *v, const gk_layout *layout,
                 const gk_attention_options *options, gk_tensor **y, gk_saved **saved);

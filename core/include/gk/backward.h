@@ -25,8 +25,9 @@ typedef struct {
 } gk_grad;
 
 // Computes the gradients that the op's comment lists, in that order. `dy` holds the gradient of
-// each result. Entries past `grad_count`, and those of absent arguments, are skipped. It fails if
-// a tensor that it needs has been written to since the forward call.
+// each result; an optional one may be NULL, or lie past `dy_count`. Entries past `grad_count`, and
+// those of absent arguments, are skipped. It fails if a tensor that it needs has been written to
+// since the forward call.
 //
 // A gradient that is added to an f32 tensor is not rounded to its argument's 16 bits on the way.
 //
@@ -43,6 +44,9 @@ GK_API gk_status gk_sparse_backward(gk_context *cx, const gk_saved *saved, const
 GK_API const char *gk_saved_op(const gk_saved *saved);
 GK_API gk_device gk_saved_device(const gk_saved *saved);
 GK_API int gk_saved_grad_count(const gk_saved *saved);
+
+// How many entries `dy` can have, with those of optional results.
+GK_API int gk_saved_result_count(const gk_saved *saved);
 
 // Whether the gradient at this position is a sparse tensor.
 GK_API bool gk_saved_grad_is_sparse(const gk_saved *saved, int position);

@@ -47,16 +47,27 @@ __device__ __forceinline__ void trade(uint32_t &low, uint32_t &high, unsigned bi
   high = is_higher ? high : got;
 }
 
-// Stores one of the thread's rows times `factor`, if it is `present`. The four lanes of a row first
-// trade words, so that each writes 16 bytes at a time.
+// Stores 16 bytes if `present`, with no branch.
+__device__ inline void store_if(bool present, void *to, uint4 v) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n"
+      "@p st.global.v4.u32 [%1], {%2, %3, %4, %5};\n}" ::"r"(int(present)),
+      "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+// Stores the first `length` elements, a multiple of 8, of one of the thread's rows times `factor`.
+// The four lanes of a row first trade words, so that each writes 16 bytes at a time.
 template <gk_dtype DTYPE, int COLS>
-__device__ __forceinline__ void store_row(uint16_t *row, bool present, const accumulator<COLS> &x,
+__device__ __forceinline__ void store_row(uint16_t *row, int length, const accumulator<COLS> &x,
                                           int half, float factor) {
+  const int own = lane() % 4 * 8;
+  row += own;
+  length = min(length, COLS) - own;
 #pragma unroll
   for (int col = 0; col < COLS; col += 32) {
-    uint32_t w[4];
+    uint32_t w[4] = {};
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < 4 && col + 8 * i < COLS; i++) {
       const float *pair = x.at + col / 2 + 4 * i + 2 * half;
       w[i] = pack_pair(DTYPE, pair[0] * factor, pair[1] * factor);
     }
@@ -64,7 +75,6 @@ __device__ __forceinline__ void store_row(uint16_t *row, bool present, const acc
     trade(w[2], w[3], 1);
     trade(w[0], w[2], 2);
     trade(w[1], w[3], 2);
-    if (present)
-      __stwb(reinterpret_cast<uint4 *>(row + col) + lane() % 4, {w[0], w[1], w[2], w[3]});
+    store_if(col < length, row + col, {w[0], w[1], w[2], w[3]});
   }
 }

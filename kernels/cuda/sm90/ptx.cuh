@@ -1,4 +1,4 @@
-// Hopper's PTX for thread block clusters and warpgroups, named after the instructions.
+// Hopper's PTX for flags, thread block clusters and warpgroups, named after the instructions.
 #pragma once
 
 #include "cuda/pdl.cuh"
@@ -10,6 +10,17 @@ __device__ inline bool elect_one() {
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, p;\n}"
                : "=r"(elected));
   return elected;
+}
+
+// A flag in global memory, by which blocks order their other accesses.
+__device__ inline int32_t ld_acquire(const int32_t *flag) {
+  int32_t value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+__device__ inline void st_release(int32_t *flag, int32_t value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
 // ---- Clusters ----

@@ -46,6 +46,18 @@ struct mbarrier {
                  : "memory");
   }
 
+  // Whether `wait` would return at once. If so, it counts as that wait.
+  __device__ bool test(int parity) {
+    uint32_t done;
+    asm volatile(
+        "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, p;\n}"
+        : "=r"(done)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return done;
+  }
+
   __device__ void wait(int parity) { spin<false>(parity); }
   __device__ void wait_acquire(int parity) { spin<true>(parity); }
 
@@ -93,7 +105,8 @@ struct ring_position {
   __device__ int index() const { return count % SIZE; }
   __device__ int parity() const { return count / SIZE % 2; }
   __device__ ring_position previous() const { return {count + (WRAPS ? 0 : 2 * SIZE) - 1}; }
-  __device__ void advance() { count = WRAPS ? count + 1 : (count + 1) % (2 * SIZE); }
+  __device__ ring_position next() const { return {WRAPS ? count + 1 : (count + 1) % (2 * SIZE)}; }
+  __device__ void advance() { *this = next(); }
 };
 
 // The barriers of a ring. Producers wait for a buffer to be empty, fill it, and arrive at `full`;
@@ -110,6 +123,7 @@ struct ring {
     }
   }
 
+  __device__ bool is_full(ring_position<SIZE> at) { return full[at.index()].test(at.parity()); }
   __device__ void wait_full(ring_position<SIZE> at) { full[at.index()].wait(at.parity()); }
   __device__ void wait_empty(ring_position<SIZE> at) { empty[at.index()].wait(at.parity() ^ 1); }
 

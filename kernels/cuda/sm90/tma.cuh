@@ -1,5 +1,5 @@
-// The Tensor Memory Accelerator (TMA): tensor maps of 16-bit elements, and the asynchronous loads
-// that bring boxes of them into swizzled shared memory.
+// The Tensor Memory Accelerator (TMA): tensor maps of 16-bit elements, the asynchronous loads that
+// bring boxes of them into swizzled shared memory, and reductions into global memory.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -82,6 +82,35 @@ __device__ inline void tma_load_bulk(uint32_t to, mbarrier &full, const void *fr
           "r"(to),
       "l"(from), "r"(bytes), "r"(shared_address(&full))
       : "memory");
+}
+
+__device__ inline void tma_prefetch_bulk(const void *from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Starts to add floats in shared memory to those in global memory.
+__device__ inline void tma_reduce_add(float *to, uint32_t from, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
+// Waits until all but the thread's latest PENDING reductions have read their sources.
+template <int PENDING>
+__device__ void tma_reduce_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Waits until they are all complete.
+__device__ inline void tma_reduce_wait() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// Orders ordinary accesses to global memory and TMA's.
+__device__ inline void fence_proxy_async_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // For a map in global memory, whose address may have held another map before.

@@ -60,14 +60,22 @@ struct slice_descriptors {
   }
 };
 
-// ROWS rows in shared memory, as one swizzled box of ROWS lines for every PANEL columns.
+// ROWS rows in shared memory, as one swizzled box of ROWS lines for every PANEL columns. The block
+// must be alone in its cluster, so that its addresses have 18 bits.
 template <int ROWS>
 struct smem_tile {
   static constexpr int BOX_BYTES = ROWS * LINE_BYTES;
   uint32_t start;  // the low word of a descriptor
 
   __device__ explicit smem_tile(const void *first)
-      : start(shared_address(first) % (1 << 18) / 16 + (BOX_BYTES / 16 << 16)) {}
+      : start(shared_address(first) / 16 + (BOX_BYTES / 16 << 16)) {}
+
+  // The tile that lies `bytes` further on.
+  __device__ smem_tile operator+(uint32_t bytes) const {
+    smem_tile other = *this;
+    other.start += bytes / 16;
+    return other;
+  }
 
   __device__ uint64_t descriptor(int row, int col) const {
     constexpr uint64_t HIGH = operand_layout{false, PANEL, PANEL}.fields() >> 32 << 32;

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int WARP_ROWS = 16;
 
-// One compiled configuration of the kernels. It serves head sizes up to DIM.
+// One compiled configuration of the kernels. It serves head sizes, of k and of v, up to DIM.
 template <gk_dtype DTYPE_, int DIM_>
 struct config {
   static constexpr gk_dtype DTYPE = DTYPE_;
@@ -34,7 +34,8 @@ auto with_width(int dim, Use use) {
 // Calls `use` with the configuration that fits.
 template <typename Use>
 auto with_config(const attention_args &a, Use use) {
-  return with_float(a.dtype, [&](auto type) { return with_width<type.value>(a.dim, use); });
+  return with_float(
+      a.dtype, [&](auto type) { return with_width<type.value>(max(a.dim, a.value_dim), use); });
 }
 
 inline int32_t tile_for(const attention_args &a) {
@@ -72,21 +73,22 @@ __device__ int acc_column(int j) {
 struct head_rows {
   char *data;
   int64_t pitch;  // in bytes
-  int32_t count;
+  int32_t count, dim;
 };
 
 template <typename F>
-__device__ head_rows rows_of(const head_stack &x, int32_t batch, int32_t head, int32_t count) {
+__device__ head_rows rows_of(const head_stack &x, int32_t batch, int32_t head, int32_t count,
+                             int32_t dim) {
   return {static_cast<char *>(x.data) + head_offset(&x, batch, head, 0) * F::SIZE,
-          x.row_stride * F::SIZE, count};
+          x.row_stride * F::SIZE, count, dim};
 }
 
-// Starts to copy ROWS rows from `first` on, with zeros past the last row and past `dim`.
+// Starts to copy ROWS rows from `first` on, with zeros past the last row and column.
 template <typename F, int ROWS>
-__device__ void fetch_rows(char *to, const head_rows &x, int32_t first, int dim) {
+__device__ void fetch_rows(char *to, const head_rows &x, int32_t first) {
   constexpr int CHUNKS = F::ROW_BYTES / 16, PASS = F::THREADS / CHUNKS;
   const int row = threadIdx.x / CHUNKS, byte = threadIdx.x % CHUNKS * 16;
-  const int rows_left = byte < dim * F::SIZE ? x.count - first - row : 0;
+  const int rows_left = byte < x.dim * F::SIZE ? x.count - first - row : 0;
   const char *from = x.data + (first + row) * x.pitch + byte;
   const uint32_t place = shared_address(to) + row * F::PITCH + byte;
 #pragma unroll
@@ -120,7 +122,6 @@ __device__ void mainloop(char *stages, uint32_t count, Fetch fetch, Begin begin,
 // time.
 template <typename F, int COLS>
 __device__ void store_accumulator(char *memory, const warp_accumulator<COLS> &acc,
-                                  const attention_args &a, const head_stack &stack,
                                   const head_rows &x, int32_t first_row, int first_col) {
   EACH_FRAGMENT(j, COLS) EACH_OF(h, 2) {
     char *to = memory + own_row(h) * F::PITCH + acc_column<F>(j) * F::SIZE;
@@ -133,8 +134,8 @@ __device__ void store_accumulator(char *memory, const warp_accumulator<COLS> &ac
   }
   __syncwarp();
   constexpr int CHUNKS = COLS * F::SIZE / 16;
-  const int bytes = (a.dim - first_col) * F::SIZE;
-  const bool aligned = has_aligned_rows(a, stack);
+  const int bytes = (x.dim - first_col) * F::SIZE;
+  const bool aligned = is_aligned(x.data, 16) && (x.pitch | bytes) % 16 == 0;
 #pragma unroll 2
   for (int i = lane(); i < WARP_ROWS * CHUNKS; i += WARP) {
     const int row = warp_row() + i / CHUNKS, byte = i % CHUNKS * 16;
@@ -288,35 +289,53 @@ __device__ void mma_ab(warp_accumulator<COLS> &acc, const warp_accumulator<STEP>
   }
 }
 
-// ---- Scale, bias and mask ----
+// ---- Scale, cap, bias and mask. BY_KEYS, the warp's rows are keys. ----
 
-// Where a step's scores lie: in which tile, and from which of its streamed rows on.
+// Where a step's scores lie: in which tile, from which of its streamed rows on, and of which head.
 struct step_place {
   int32_t number, mask;
   int first;
+  int32_t head;
 };
 
-// Times this, what `adjust_scores` leaves are the scores.
-__device__ inline float score_rate(const attention_args &a) {
-  return score_is_linear(a.score) ? linear_rate(a.score) : 1;
-}
-
 template <typename F, bool BY_KEYS, gk_dtype BIAS, int STEP>
-__device__ void biased_scores(warp_accumulator<STEP> &s, const attention_args &a, step_place at) {
+__device__ void add_sparse_bias(warp_accumulator<STEP> &s, const void *bias, step_place at) {
   constexpr int OWN = BY_KEYS ? 1 : F::TILE, STREAMED = BY_KEYS ? F::TILE : 1;
-  const void *corner = element_at(a.bias, BIAS,
+  const void *corner = element_at(bias, BIAS,
                                   int64_t(at.number) * F::TILE * F::TILE + own_row(0) * OWN +
                                       (at.first + lane() % 4 * 2) * STREAMED);
-  const float *maxima = a.bias_max + int64_t(a.layout.line[at.number]) * F::TILE +
-                        (BY_KEYS ? at.first + lane() % 4 * 2 : own_row(0));
-  EACH_FRAGMENT(j, STEP) EACH_OF(i, 4) {
-    const float bias = load_float(corner, BIAS, i / 2 * 8 * OWN + (8 * j + i % 2) * STREAMED);
-    s.at[j][i] = score_of(a.score, s.at[j][i], bias, maxima[BY_KEYS ? 8 * j + i % 2 : i / 2 * 8]);
+  EACH_FRAGMENT(j, STEP) EACH_OF(h, 2) {
+    const void *first = element_at(corner, BIAS, 8 * h * OWN + 8 * j * STREAMED);
+    float2 pair;
+    if constexpr (BY_KEYS) {
+      pair = {load_float(first, BIAS, 0), load_float(first, BIAS, STREAMED)};
+    } else if constexpr (BIAS == GK_F32) {
+      pair = *static_cast<const float2 *>(first);
+    } else {
+      pair = unpack_pair(BIAS, *static_cast<const uint32_t *>(first));
+    }
+    s.at[j][2 * h] += pair.x;
+    s.at[j][2 * h + 1] += pair.y;
   }
 }
 
 template <typename F, bool BY_KEYS, int STEP>
+__device__ void add_relative_bias(warp_accumulator<STEP> &s, const relative_bias &r,
+                                  const layout_view &layout, step_place at) {
+  constexpr int SIGN = BY_KEYS ? -1 : 1;  // of a streamed row in the distance
+  const float *table = r.table + int64_t(at.head) * r.head_stride;
+  const block_place tile = layout_place(&layout, at.number);
+  const int32_t corner =
+      (tile.col - tile.row) * F::TILE + SIGN * (at.first + int(lane()) % 4 * 2 - own_row(0));
+  EACH_FRAGMENT(j, STEP) EACH_OF(i, 4) {
+    s.at[j][i] += __ldg(table + relative_column(&r, corner + SIGN * (8 * (j - i / 2) + i % 2)));
+  }
+}
+
+// Absent scores become -inf.
+template <typename F, bool BY_KEYS, int STEP>
 __device__ void apply_mask(warp_accumulator<STEP> &s, const uint8_t *masks, step_place at) {
+  if (at.mask == FULL_BLOCK) return;
   const uint8_t *bits = masks + int64_t(at.mask) * (F::TILE * F::TILE / 8);
   const int first = at.first + lane() % 4 * 2;
   if constexpr (BY_KEYS) {
@@ -336,19 +355,26 @@ __device__ void apply_mask(warp_accumulator<STEP> &s, const uint8_t *masks, step
   }
 }
 
-// Turns dot products into scores, which are -inf where absent. BY_KEYS, the warp's rows are keys.
-template <typename F, bool BY_KEYS, int STEP>
-__device__ void adjust_scores(warp_accumulator<STEP> &s, const attention_args &a, step_place at) {
-  if (!score_is_linear(a.score)) {
-    if (!a.bias) {
-      EACH_FRAGMENT(j, STEP) EACH_OF(i, 4) s.at[j][i] = score_of(a.score, s.at[j][i], 0, 0);
-    } else if (F::IS_F32 || a.bias_dtype == GK_F32) {
-      biased_scores<F, BY_KEYS, GK_F32>(s, a, at);
-    } else {
-      biased_scores<F, BY_KEYS, F::DTYPE>(s, a, at);
+// Turns dot products into the scores of the general mode. With a cap, it calls `capped(j, i,
+// ratio)` for each.
+template <typename F, bool BY_KEYS, int STEP, typename Capped>
+__device__ void general_scores(warp_accumulator<STEP> &s, const attention_args &a,
+                               const layout_view &layout, step_place at, Capped capped) {
+  if (a.score.softcap > 0) {
+    EACH_FRAGMENT(j, STEP) EACH_OF(i, 4) {
+      const float ratio = cap_ratio(a.score, s.at[j][i], !F::IS_F32);
+      s.at[j][i] = a.score.softcap * ratio;
+      capped(j, i, ratio);
     }
+  } else {
+    EACH_FRAGMENT(j, STEP) EACH_OF(i, 4) s.at[j][i] *= a.score.scale;
   }
-  if (at.mask != FULL_BLOCK) apply_mask<F, BY_KEYS>(s, a.layout.bits, at);
+  if (a.bias && (F::IS_F32 || a.bias_dtype == GK_F32)) {
+    add_sparse_bias<F, BY_KEYS, GK_F32>(s, a.bias, at);
+  } else if (a.bias) {
+    add_sparse_bias<F, BY_KEYS, F::DTYPE>(s, a.bias, at);
+  }
+  if (a.relative.table) add_relative_bias<F, BY_KEYS>(s, a.relative, layout, at);
 }
 
 }  // namespace

@@ -1,7 +1,11 @@
 // Attention's arithmetic on one score and on one row, for the CPU, portable and sm90 kernels alike:
 // how a dot product becomes a score, the online softmax, the end of a row, and dS. The kernels add
-// only the loops over their own registers. Scores and the LSE are in base 2, so that an exponential
-// is one instruction.
+// only the loops over their own registers.
+//
+// A kernel works in one of two modes. In the general one it computes each score, and subtracts its
+// row's maximum before it goes to base 2, so that a mask may be as large as any float. If
+// score_is_linear, a GPU's kernels keep the dot products as they are and a row's base in base 2,
+// so that an element of P takes one FMA and one ex2.
 #ifndef GK_KERNELS_OPS_ATTENTION_SOFTMAX_H
 #define GK_KERNELS_OPS_ATTENTION_SOFTMAX_H
 
@@ -36,35 +40,48 @@ HOST_DEVICE float softmax_exp2(float x) {
 
 // ---- Scores ----
 
-// The score of the dot product q . k. `bias` and the largest bias of its row, `bias_max`, are 0 if
-// there is none. A softmax ignores the shift by bias_max, but without it a row that is masked by
-// -1e9 throughout would lose its sum in the rounding of its LSE, and -3e38 would overflow in
-// base 2.
-HOST_DEVICE float score_of(score_options options, float dot, float bias, float bias_max) {
-  const float shift = bias_max > -FLT_MAX ? bias_max : -FLT_MAX;
-  return (multiply_add(dot, options.scale, bias) - shift) * LOG2_EF;
+// With `approximate`, here and below, a GPU uses its special function unit, which is ample for
+// results of 16 bits.
+
+// The capped score over the cap, from -1 to 1.
+HOST_DEVICE float cap_ratio(score_options options, float dot, bool approximate) {
+#ifdef __CUDA_ARCH__
+  if (approximate) return tanh_approx(dot * options.cap_rate);
+#endif
+  return tanhf(dot * options.cap_rate);
 }
 
-// The derivative of that score by the scaled dot product, in natural units. The kernels multiply dS
-// by it for dq and dk, and then by the scale.
-HOST_DEVICE float score_derivative(score_options options, float dot) {
-  return 1;
+// The derivative of a capped score by the scaled dot product. The kernels multiply dS by it for dq
+// and dk, and then by the scale.
+HOST_DEVICE float cap_derivative(float ratio) {
+  return multiply_add(-ratio, ratio, 1);
 }
 
-// Whether score_of only multiplies by a positive number, linear_rate. A kernel may then skip it,
-// mask the dot products and take their maximum, and leave the rate to `probability`, where it is
-// free.
+// The score of the dot product q . k, before any bias is added.
+HOST_DEVICE float score_of(score_options options, float dot, bool approximate) {
+  return options.softcap > 0 ? options.softcap * cap_ratio(options, dot, approximate)
+                             : options.scale * dot;
+}
+
+// Where a head's row of the table has the bias for a key that is `distance` after its query.
+HOST_DEVICE int32_t relative_column(const relative_bias *r, int32_t distance) {
+  const int32_t column = distance + r->origin;
+  const int32_t last = r->length - 1, capped = column < last ? column : last;
+  return capped > 0 ? capped : 0;
+}
+
+// Whether a score in base 2 is the dot product times a positive number, linear_rate.
 HOST_DEVICE bool score_is_linear(score_options options) {
-  return options.scale > 0 && !options.has_bias;
+  return options.scale > 0 && options.softcap == 0 && !options.has_bias;
 }
 
 HOST_DEVICE float linear_rate(score_options options) {
   return options.scale * LOG2_EF;
 }
 
-// The base for a row whose largest score is x times `rate`. `probability` does not round that
-// product, and from 2^31 on the difference passes the range of exp2. Rounding down then makes the
-// row NaN, where rounding up would make it look empty.
+// The base for a row whose largest score is x times `rate`. linear_probability does not round
+// that product, and from 2^31 on the difference passes the range of exp2. Rounding down then makes
+// the row NaN, where rounding up would make it look empty.
 HOST_DEVICE float base_for(float x, float rate) {
 #ifdef __CUDA_ARCH__
   return __fmul_rd(x, rate);
@@ -73,10 +90,15 @@ HOST_DEVICE float base_for(float x, float rate) {
 #endif
 }
 
-// An element of P, where the score is x times `rate`. `base` is the row's base in the forward pass,
-// and its LSE in the backward pass.
-HOST_DEVICE float probability(float x, float rate, float base) {
-  return softmax_exp2(multiply_add(x, rate, -base));
+// An element of P in the linear mode. `base` is the row's base in the forward pass. In the backward
+// pass it is the log_sum of its total, whose shift is 0.
+HOST_DEVICE float linear_probability(float dot, float rate, float base) {
+  return softmax_exp2(multiply_add(dot, rate, -base));
+}
+
+// The same in the general mode. In the forward pass the total is {the row's base, 0}.
+HOST_DEVICE float probability(float score, row_total total) {
+  return softmax_exp2(multiply_add(score - total.shift, LOG2_EF, -total.log_sum));
 }
 
 // An element of dS, which is also the bias's gradient.
@@ -86,8 +108,9 @@ HOST_DEVICE float score_gradient(float p, float dp, float delta) {
 
 // ---- Rows ----
 
-// The online softmax of the keys so far: `sum` adds up 2^(score - base). The base is always finite,
-// so that absent scores, which are -inf, give 0 and not NaN.
+// The online softmax of the keys so far: `sum` adds up e^(score - base), and the base is in base 2
+// if the mode is `linear`. It is always finite, so that absent scores, which are -inf, give 0 and
+// not NaN.
 typedef struct {
   float base, sum;
 } softmax_row;
@@ -97,34 +120,59 @@ HOST_DEVICE softmax_row empty_softmax_row(void) {
   return row;
 }
 
-// Moves the base up to the largest of the next scores, if that is more than `slack` above it.
-// Returns the factor by which the caller must rescale the row's sum and its output.
-HOST_DEVICE float raise_base(softmax_row *row, float largest, float slack) {
-  const float old = row->base;
-  if (largest > old + slack) row->base = largest;
-  return softmax_exp2(old - row->base);
+// e^difference, for two bases.
+HOST_DEVICE float base_ratio(float difference, bool linear) {
+  return softmax_exp2(linear ? difference : difference * LOG2_EF);
 }
 
-// What a row comes to once all its keys are in. One with no key has an output of 0 and an LSE of
-// +inf, which makes its P zero in the backward pass.
+// Moves the base up to `largest`, if that is above it. Rescales the row's sum, and returns the
+// factor by which the caller must rescale its output.
+HOST_DEVICE float raise_base(softmax_row *row, float largest, bool linear) {
+  const float old = row->base;
+  if (largest > old) row->base = largest;
+  const float factor = base_ratio(old - row->base, linear);
+  row->sum *= factor;
+  return factor;
+}
+
+// What a row comes to once all its keys and its sink are in.
 typedef struct {
-  bool is_empty;
+  bool is_empty;  // it has no key, and its output is 0
   float lse;
-  float divisor, inverse;  // of the output
+  row_total total;
+  float factor, divisor;  // of the output
+  float inverse;          // factor / divisor, or 0 if the row is empty
 } softmax_end;
 
-// With `approximate`, a GPU uses its special function unit, which errs by about 2 ulp.
-HOST_DEVICE softmax_end end_softmax_row(softmax_row row, bool approximate) {
+// `sink` is -inf if there is none.
+HOST_DEVICE softmax_end end_softmax_row(softmax_row row, float sink, bool linear,
+                                        bool approximate) {
+  softmax_end end;
+  end.is_empty = row.sum == 0;
+  if (linear) sink = base_for(sink, LOG2_EF);
+  const float sum = row.sum;  // an explicit FMA gives the same bits wherever this is inlined
+  end.factor = raise_base(&row, sink, linear);
+  end.divisor = multiply_add(sum, end.factor, base_ratio(sink - row.base, linear));
 #ifdef __CUDA_ARCH__
-  const float log = approximate ? __log2f(row.sum) : log2f(row.sum);
-  const float inverse = approximate ? __fdividef(1, row.sum) : 1 / row.sum;
+  const float log = approximate ? __log2f(end.divisor) : log2f(end.divisor);
+  const float inverse =
+      approximate ? __fdividef(end.factor, end.divisor) : end.factor / end.divisor;
 #else
-  const float log = log2f(row.sum), inverse = 1 / row.sum;
+  const float log = log2f(end.divisor), inverse = end.factor / end.divisor;
 #endif
-  const bool is_empty = row.sum == 0;
-  softmax_end end = {is_empty, is_empty ? INFINITY : row.base + log, row.sum,
-                     is_empty ? 0 : inverse};
+  end.inverse = end.is_empty ? 0 : inverse;
+  end.total.shift = linear || end.divisor == 0 ? 0 : row.base;
+  end.total.log_sum = linear ? row.base + log : log;
+  end.lse = multiply_add(end.total.log_sum, 1 / LOG2_EF, end.total.shift);
+  if (end.divisor == 0) end.total.log_sum = INFINITY;
   return end;
+}
+
+// A row's term of its sink's gradient: dS for a score whose dP is 0.
+HOST_DEVICE float sink_gradient(float sink, row_total total, float delta, bool linear) {
+  const float p =
+      linear ? softmax_exp2(base_for(sink, LOG2_EF) - total.log_sum) : probability(sink, total);
+  return sink == -INFINITY ? 0 : score_gradient(p, 0, delta);
 }
 
 #ifdef __CUDACC__
@@ -136,10 +184,10 @@ __device__ inline float quad_max(float x) {
 }
 
 // Each of the four has summed its own columns.
-__device__ inline softmax_end end_quad_row(softmax_row row) {
+__device__ inline softmax_row join_quad(softmax_row row) {
   row.sum += __shfl_xor_sync(ALL_LANES, row.sum, 1);
   row.sum += __shfl_xor_sync(ALL_LANES, row.sum, 2);
-  return end_softmax_row(row, true);
+  return row;
 }
 
 #endif

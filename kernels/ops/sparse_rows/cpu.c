@@ -96,7 +96,7 @@ gk_status cpu_sparse_softmax_backward(queue *q, const sparse_softmax_backward_ar
   return for_each_packed_row(q, &args->layout, 2, softmax_backward_row, args);
 }
 
-VECTORISED static float row_total(const float *x, int64_t length) {
+VECTORISED static float sum_of_row(const float *x, int64_t length) {
   double sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (int64_t i = 0; i < length; i++) sum += x[i];
@@ -120,7 +120,7 @@ static void reduce_row(const row_worker *worker, int64_t row) {
   packed_row r = row_at(&args->layout, row);
   float *x = load_segments(&r, worker->workspace, args->x, args->x_dtype);
   finish_row(args, r.line, r.i,
-             args->maximum ? row_maximum(&r, x) : (row_argmax){row_total(x, r.length), NOWHERE});
+             args->maximum ? row_maximum(&r, x) : (row_argmax){sum_of_row(x, r.length), NOWHERE});
 }
 
 gk_status cpu_sparse_row_reduce(queue *q, const sparse_row_reduce_args *args) {

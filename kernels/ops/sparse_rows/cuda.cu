@@ -144,7 +144,7 @@ TEAM_KERNEL void bsr_softmax_backward(const __grid_constant__ sparse_softmax_bac
 }
 
 template <typename Cache>
-__device__ __forceinline__ row_argmax row_total(Cache &cache) {
+__device__ __forceinline__ row_argmax sum_of_row(Cache &cache) {
   float sum = 0;
   cache.read([&](row_step<1> &p) { EACH_ELEMENT(i) sum += p.of[0].at[i]; });
   return {cache.team.reduce(sum, sum_op()), NOWHERE};
@@ -172,7 +172,7 @@ __global__ __launch_bounds__(LARGEST_TEAM) void bsr_row_reduce(
     const __grid_constant__ row_tile_plan plan) {
   row_tile_team t(args.layout, plan);
   row_cache<Io, row_tile_team> cache(t, args.x_dtype, args.x);
-  row_argmax result = args.maximum ? row_maximum(cache) : row_total(cache);
+  row_argmax result = args.maximum ? row_maximum(cache) : sum_of_row(cache);
   if (t.leads()) finish_row(&args, t.line, t.place >> args.layout.shift, result);
 }
 

@@ -160,18 +160,22 @@ void push_gradients(call *c, const gk_saved *saved, const gk_tensor *const *dy, 
   fill_gradient_handles(c->L, first, grads);
 }
 
-// backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), with a request per gradient.
+// backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), with a request per gradient. If
+// the op has optional results, dy may be an array that has their gradients too.
 static int backward(call *c) {
   const gk_saved *saved = arg_saved(c, 1);
   const gk_sparse *sparse_dy = is_sparse(c, 2) ? arg_sparse(c, 2, "dy") : NULL;
-  const gk_tensor *dy = sparse_dy ? NULL : arg_gradient(c, 2, saved);
+  bool is_list = lua_istable(c->L, 2) && gk_saved_result_count(saved) > 1;
+  const gk_tensor *dy = sparse_dy || is_list ? NULL : arg_gradient(c, 2, saved);
   int count = gk_saved_grad_count(saved), buffers = c->variant ? lua_gettop(c->L) - 2 : 0;
   if (c->variant) arg_end(c, 2 + count);
+  int dy_count = 1;
+  const gk_tensor **all_dy = is_list ? arg_tensor_list(c, 2, "dy", &dy_count) : &dy;
   gk_grad *grads = push_gradient_list(c, count);
   for (int i = 0; i < count && i < buffers; i++) grads[i] = arg_gradient_request(c, 3 + i);
   int first = push_gradient_handles(c, saved);
   CORE(c, sparse_dy ? gk_sparse_backward(c->cx, saved, sparse_dy, grads, count)
-                    : gk_backward(c->cx, saved, &dy, 1, grads, count));
+                    : gk_backward(c->cx, saved, all_dy, dy_count, grads, count));
   fill_gradient_handles(c->L, first, grads);
   return count;
 }

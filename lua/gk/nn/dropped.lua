@@ -6,7 +6,7 @@ local gk, internal = ...
 local dropped = {}
 
 -- The fields of an op's ctx that outlast it. Reading any other counts as a use of what was dropped.
-local BY_PRODUCTS = { balance_loss = true, counts = true, ids = true, indices = true }
+local BY_PRODUCTS = { balance_loss = true, counts = true, ids = true, indices = true, lse = true }
 local MOST_DEPTH = 8 -- of the plain tables in a ctx
 
 -- How far `is_stored_in` looks. It runs in every plain call, and a layer may own large tables.

@@ -1,0 +1,55 @@
+// What attention's forward and backward pass share. Each describes its tensors, asks the back end
+// for a plan, and hands it the layout in the plan's tiles. A NULL layout stands for every key.
+#ifndef GK_OPS_ATTENTION_PASS_H
+#define GK_OPS_ATTENTION_PASS_H
+
+#include "ops/sparse/sparse.h"
+
+enum { BATCH, HEADS, ROWS, DIM };
+
+// The tensors of the forward pass. The three after v may be NULL.
+typedef struct {
+  const gk_tensor *q, *k, *v, *bias, *sinks, *relative, *out, *totals;
+} attention_tensors;
+
+typedef struct {
+  const gk_tensor *dy, *dlse;
+  grad_slot dq, dk, dv, dbias, dsinks, drelative;
+  attention_tensors saved;
+  const gk_tensor *lse;
+  const gk_layout *layout;
+  attention_args args;  // before any pass has completed them
+} attention_slots;
+
+void attention_backward(op_frame *op, void *state);
+
+static inline gk_shape with_dim(gk_shape shape, int64_t dim) {
+  shape.size[DIM] = dim;
+  return shape;
+}
+
+static inline bool has_no_scores(const attention_args *a, const gk_layout *layout) {
+  return query_index(a, a->batch, 0, 0) == 0 || a->cols == 0 || (layout && layout->host.count == 0);
+}
+
+// NULL gives no data.
+head_stack stack_of(const gk_tensor *t);
+
+// The same for an input of any strides. A head size of 0 is read as one column of zeros.
+head_stack read_stack(op_frame *op, const gk_tensor *t);
+
+// Sets the dtypes, the totals and the inputs of both passes, but for the sparse bias.
+void describe_inputs(op_frame *op, attention_args *a, const attention_tensors *t);
+
+// Completes the arguments, once they have all their dense tensors. `bias` is blocks of `layout`, or
+// NULL. Returns the layout in the plan's bias tiles if the kernels read that, and otherwise NULL.
+gk_layout *plan_pass(op_frame *op, attention_args *a, const gk_layout *layout,
+                     const gk_tensor *bias, bool backward);
+
+// Whether the kernels can use a caller's blocks of `layout` as the tiles of `tiled`.
+static inline bool serves_as_tiles(const gk_tensor *blocks, const gk_layout *layout,
+                                   const gk_layout *tiled) {
+  return tiled == layout && (uintptr_t)blocks->data % 16 == 0;
+}
+
+#endif
