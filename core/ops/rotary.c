@@ -1,6 +1,8 @@
 // Rotary positions. The gradient is the same op turning the other way, so x is not kept.
 #include "ops/rotary/common.h"
 
+#include <float.h>
+
 #include "ops/saved.h"
 
 #define DEFAULT_BASE 10000
@@ -44,12 +46,15 @@ static void run_rotary(op_frame *op, const rotary_params *p, gk_tensor *y, const
   const gk_rotary_options *o = &p->options;
   const gk_tensor *y_tokens = row_starts(op, p, y, true), *y_heads = row_starts(op, p, y, false);
   const gk_tensor *x_tokens = row_starts(op, p, x, true), *x_heads = row_starts(op, p, x, false);
+  const gk_tensor *table = op_as(op, o->frequencies, GK_F64);
   int last = x->shape.rank - 1;
   OP_RUN(op, rotary, .tokens = WALK(y_tokens->shape, y_tokens, x_tokens, o->positions),
          .heads = WALK(y_heads->shape, y_heads, x_heads), .offset = o->offset,
          .pairs = o->features / 2, .y_stride = y->stride[last], .x_stride = x->stride[last],
-         .interleaved = o->interleaved, .first_rate = (o->inverse ? -1 : 1) / TURN,
-         .log2_ratio = -2 * log2(o->base) / (double)o->features);
+         .interleaved = o->interleaved, .turns_per_radian = (o->inverse ? -1 : 1) / TURN,
+         .frequencies = table ? table->data : NULL,
+         .log2_ratio = -2 * log2(o->base) / (double)o->features,
+         .scale = (float)(o->inverse ? 1 / o->scale : o->scale));
   copy_unturned(op, y, x, o->features);
 }
 
@@ -62,7 +67,9 @@ typedef struct {
 static void rotary_backward(op_frame *op, void *state) {
   const rotary_slots *slots = state;
   rotary_params p = slots->params;
+  // The transpose rotates back as the inverse does, but has the forward pass's own factor.
   p.options.inverse = !p.options.inverse;
+  p.options.scale = 1 / p.options.scale;
   if (slots->dx.tensor) run_rotary(op, &p, slots->dx.tensor, slots->dy);
 }
 
@@ -81,6 +88,41 @@ static bool check_positions(op_frame *op, const rotary_params *p, const gk_tenso
                     SHAPE_TEXT(each), SHAPE_TEXT(positions->shape)));
 }
 
+// A table takes the place of the base, and sets the number of features.
+static bool check_frequencies(op_frame *op, gk_rotary_options *o, const gk_tensor *x) {
+  const gk_tensor *table = o->frequencies;
+  if (!table) return true;
+  if (!op_input(op, "frequencies", table, TYPE(GK_F32) | TYPE(GK_F64)) ||
+      !op_rank(op, "frequencies", table, 1) ||
+      !OP_REQUIRE(op, o->base == 0, "base must be left out if there are frequencies, got %g",
+                  o->base)) {
+    return false;
+  }
+  int64_t pairs = table->shape.size[0], most = shape_last(x->shape) / 2;
+  if (!OP_REQUIRE(op, pairs >= 1 && pairs <= most,
+                  "frequencies must have 1 to %" PRId64 " elements for x %s, got %" PRId64, most,
+                  SHAPE_TEXT(x->shape), pairs)) {
+    return false;
+  }
+  if (o->features == 0) o->features = 2 * pairs;
+  return OP_REQUIRE(op, o->features == 2 * pairs,
+                    "features must be twice the %" PRId64 " frequencies, got %" PRId64, pairs,
+                    o->features);
+}
+
+static bool check_base(op_frame *op, gk_rotary_options *o) {
+  if (o->base == 0) o->base = DEFAULT_BASE;
+  return OP_REQUIRE(op, o->base >= 1 && isfinite(o->base),
+                    "base must be a finite number of at least 1, got %g", o->base);
+}
+
+// Kernels multiply by the scale or by its reciprocal, in f32.
+static bool check_scale(op_frame *op, gk_rotary_options *o) {
+  if (o->scale == 0) o->scale = 1;
+  return OP_REQUIRE(op, o->scale >= FLT_MIN && o->scale <= FLT_MAX,
+                    "scale must be above 0 and in the range of f32, got %g", o->scale);
+}
+
 static bool check_features(op_frame *op, gk_rotary_options *o, const gk_tensor *x) {
   int64_t width = shape_last(x->shape);
   if (o->features != 0) {
@@ -95,7 +137,6 @@ static bool check_features(op_frame *op, gk_rotary_options *o, const gk_tensor *
 
 static bool check_arguments(op_frame *op, rotary_params *p, const gk_tensor *x) {
   gk_rotary_options *o = &p->options;
-  if (o->base == 0) o->base = DEFAULT_BASE;
   return op_input(op, "x", x, FLOAT_TYPES) &&
          OP_REQUIRE(op, x->shape.rank >= 2, "x must have at least 2 axes, got shape %s",
                     SHAPE_TEXT(x->shape)) &&
@@ -103,9 +144,8 @@ static bool check_arguments(op_frame *op, rotary_params *p, const gk_tensor *x) 
          OP_REQUIRE(op, p->axis < x->shape.rank - 1,
                     "axis must not be the last of x %s, which holds the features",
                     SHAPE_TEXT(x->shape)) &&
-         check_features(op, o, x) &&
-         OP_REQUIRE(op, o->base >= 1 && isfinite(o->base),
-                    "base must be a finite number of at least 1, got %g", o->base) &&
+         check_frequencies(op, o, x) && check_features(op, o, x) && check_base(op, o) &&
+         check_scale(op, o) &&
          OP_REQUIRE(op, o->offset >= -GK_ROTARY_MAX_OFFSET && o->offset <= GK_ROTARY_MAX_OFFSET,
                     "offset must be from -2^32 to 2^32, got %" PRId64, o->offset) &&
          check_positions(op, p, x);
@@ -131,6 +171,7 @@ gk_status gk_rotary_sized(gk_context *cx, const gk_tensor *x, int axis,
     save_result(&op, &slots->dy, out);
     save_gradient(&op, &slots->dx, "x", x);
     save_tensor(&op, &slots->params.options.positions, "positions", p.options.positions);
+    save_tensor(&op, &slots->params.options.frequencies, "frequencies", p.options.frequencies);
   }
   return op_end(&op);
 }

@@ -144,6 +144,9 @@ check.float_type = check.choice("f32", "f16", "bf16")
 check.positive = check.number_reader("a number above 0", function(value)
   return value > 0
 end)
+check.finite_positive = check.number_reader("a finite number above 0", function(value)
+  return value > 0 and value < math.huge
+end)
 check.non_negative = check.number_reader("a finite number of at least 0", function(value)
   return value >= 0 and value < math.huge
 end)

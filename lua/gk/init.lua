@@ -34,5 +34,6 @@ internal.lazy(gk, {
   plot = "plot/init",
   profile = "profile",
   progress = "progress",
+  rotary_frequencies = "rotary/frequencies",
   time = "time",
 })

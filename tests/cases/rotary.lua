@@ -4,18 +4,41 @@ local inputs = require("support.inputs")
 local randn = inputs.randn
 
 local function reference(x, options)
+  options = options or {}
   local half = x:size(-1) / 2
-  local positions = options and options.positions or gk.arange(x:size(-2)):reshape({ 1, -1 })
-  local frequencies = 10000 ^ (gk.arange(half) / -half)
+  local positions = options.positions or gk.arange(x:size(-2)):reshape({ 1, -1 })
+  local frequencies = options.frequencies and options.frequencies:to("f32")
+    or 10000 ^ (gk.arange(half) / -half)
   local angles = positions:reshape({ #positions, -1, 1 }) * frequencies
   local a, b = x:narrow(-1, 1, half), x:narrow(-1, half + 1, half)
-  return gk.cat({ a * angles:cos() - b * angles:sin(), a * angles:sin() + b * angles:cos() }, -1)
+  local cosine, sine = angles:cos() * (options.scale or 1), angles:sin() * (options.scale or 1)
+  return gk.cat({ a * cosine - b * sine, a * sine + b * cosine }, -1)
+end
+
+local function scaled(pairs, dtype)
+  local frequencies = inputs.positive({ pairs }, { dtype = "f32", scale = 0.25 })
+  return { frequencies = inputs.view(frequencies, "to", dtype), scale = 1.25 }
 end
 
 return function(case)
   local small = { small = true, reference = reference, family = "dense" }
   case("rotary", { randn({ 2, 3, 4 }) }, small)
   case("rotary", { randn({ 2, 3, 4 }), { positions = inputs.below(9, { 2, 3 }) } }, small)
+  case(
+    "rotary",
+    { randn({ 2, 3, 4 }), scaled(2, "f32") },
+    { small = true, gradcheck = false, reference = reference, family = "dense" }
+  )
+  case(
+    "rotary",
+    { randn({ 2, 9, 32 }), scaled(16, "f64") },
+    { reference = reference, family = "dense" }
+  )
+  case(
+    "rotary",
+    { randn({ 2, 9, 6 }), scaled(3, "f64") },
+    { reference = reference, family = "dense" }
+  )
   case("rotary", { randn({ 2, 9, 32 }) }, { reference = reference, family = "dense" })
   case("rotary", { randn({ 2, 9, 6 }) }, { reference = reference, family = "dense" })
 end

@@ -14,7 +14,10 @@ typedef struct {
   int64_t offset;
   int64_t pairs, y_stride, x_stride;  // the strides are between features
   bool interleaved;                   // pair i is features (2i, 2i + 1), and not (i, i + pairs)
-  double first_rate, log2_ratio;      // pair i makes first_rate * 2^(i log2_ratio) turns a position
+  const double *frequencies;          // of each pair, in radians per position; or NULL, and then
+  double log2_ratio;                  // pair i has the frequency 2^(i log2_ratio)
+  double turns_per_radian;            // negative to rotate the other way
+  float scale;                        // of the result
 } rotary_args;
 
 #define ROTARY_KERNELS(X) X(rotary)

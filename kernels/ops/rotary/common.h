@@ -38,19 +38,20 @@ HOST_DEVICE void rotary_row(const rotary_args *args, const rotary_token *token, 
 
 // A pair's frequency, in turns per position.
 HOST_DEVICE double rotary_frequency(const rotary_args *args, int64_t pair) {
-  return args->first_rate * exp2((double)pair * args->log2_ratio);
+  return args->turns_per_radian *
+         (args->frequencies ? args->frequencies[pair] : exp2((double)pair * args->log2_ratio));
 }
 
-// The sine and cosine, by Taylor series around the nearest quarter turn. It has no branch or call,
-// so a loop over it vectorises.
-HOST_DEVICE rotation rotation_by(double turns) {
+// The sine and cosine times `scale`, by Taylor series around the nearest quarter turn. It has no
+// branch or call, so a loop over it vectorises.
+HOST_DEVICE rotation rotation_by(double turns, float scale) {
   double quarters = 4 * (turns - rint(turns)), nearest = rint(quarters);
   float a = (float)((quarters - nearest) * (TURN / 4)), aa = a * a, quarter = (float)nearest;
   float sine =
       a + a * aa * (-1.F / 6 + aa * (1.F / 120 + aa * (-1.F / 5040 + aa * (1.F / 362880))));
   float cosine = 1 + aa * (-1.F / 2 + aa * (1.F / 24 + aa * (-1.F / 720 + aa * (1.F / 40320))));
   float along = 1 - fabsf(quarter), across = quarter * (1 + along);  // of that quarter, -2 .. 2
-  rotation r = {cosine * along - sine * across, sine * along + cosine * across};
+  rotation r = {scale * (cosine * along - sine * across), scale * (sine * along + cosine * across)};
   return r;
 }
 

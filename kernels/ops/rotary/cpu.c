@@ -14,7 +14,8 @@ typedef struct {
 } pair_chunk;
 
 VECTORISED static void find_rotations(rotation *restrict r, const pair_chunk *p, double position) {
-  for (int64_t i = 0; i < p->count; i++) r[i] = rotation_by(position * p->frequency[i]);
+  float scale = p->args->scale;
+  for (int64_t i = 0; i < p->count; i++) r[i] = rotation_by(position * p->frequency[i], scale);
 }
 
 VECTORISED static void rotate_all(const rotation *r, int64_t count, float *restrict first,

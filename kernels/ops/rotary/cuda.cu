@@ -24,7 +24,23 @@ __device__ void for_heads(const rotary_args &args, const rotary_token &token, in
   }
 }
 
-// `ratio` is the ratio of consecutive pairs' frequencies.
+// The rotations of VECTOR pairs, from `pair` on. Without a table the frequencies are a geometric
+// series with this `ratio`, so one exp2 serves them all.
+__device__ void find_rotations(rotation (&r)[VECTOR], const rotary_args &args, double position,
+                               int64_t pair, double ratio) {
+  double turns[VECTOR];
+  if (args.frequencies) {
+#pragma unroll
+    for (int p = 0; p < VECTOR; p++) turns[p] = position * rotary_frequency(&args, pair + p);
+  } else {
+    turns[0] = position * rotary_frequency(&args, pair);
+#pragma unroll
+    for (int p = 1; p < VECTOR; p++) turns[p] = turns[p - 1] * ratio;
+  }
+#pragma unroll
+  for (int p = 0; p < VECTOR; p++) r[p] = rotation_by(turns[p], args.scale);
+}
+
 template <gk_dtype DTYPE>
 __global__ void rope_vectorised(const __grid_constant__ rotary_args args, int64_t groups,
                                 double ratio) {
@@ -35,10 +51,8 @@ __global__ void rope_vectorised(const __grid_constant__ rotary_args args, int64_
     int64_t row = i / chunks, pair = (i - row * chunks) * VECTOR, number = row / groups;
     int64_t start = args.interleaved ? 2 * pair : pair;
     rotary_token token = rotary_token_at(&args, number);
-    double turns = token.position * rotary_frequency(&args, pair);
     rotation r[VECTOR];
-#pragma unroll
-    for (int p = 0; p < VECTOR; p++, turns *= ratio) r[p] = rotation_by(turns);
+    find_rotations(r, args, token.position, pair, ratio);
     for_heads(args, token, row - number * groups, [&](int64_t to, int64_t from) {
       float8 a = load_vector(x, DTYPE, from + start);
       float8 b = load_vector(x, DTYPE, from + start + apart);
@@ -65,7 +79,7 @@ __global__ void rope_scalar(const __grid_constant__ rotary_args args, int64_t gr
     int64_t first = args.interleaved ? 2 * pair : pair;
     int64_t second = first + (args.interleaved ? 1 : args.pairs);
     rotary_token token = rotary_token_at(&args, number);
-    rotation r = rotation_by(token.position * rotary_frequency(&args, pair));
+    rotation r = rotation_by(token.position * rotary_frequency(&args, pair), args.scale);
     for_heads(args, token, row - number * groups, [&](int64_t to, int64_t from) {
       float a = load_float(x.data, x.dtype, from + first * args.x_stride);
       float b = load_float(x.data, x.dtype, from + second * args.x_stride);

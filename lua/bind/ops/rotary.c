@@ -14,10 +14,17 @@ static int64_t arg_features(call *c, int index, const char *name) {
   return features;
 }
 
+static double arg_scale(call *c, int index, const char *name) {
+  double scale = arg_number(c, index, name);
+  if (scale == 0) raise_argument(c, index, name, "above 0 and in the range of f32");
+  return scale;
+}
+
 static gk_rotary_options arg_rotary_options(call *c, int index, const gk_tensor *x, int *axis) {
-  enum { AXIS, BASE, FEATURES, INTERLEAVED, INVERSE, OFFSET, POSITIONS };
-  int at = arg_options(
-      c, index, NAMES("axis", "base", "features", "interleaved", "inverse", "offset", "positions"));
+  enum { AXIS, BASE, FEATURES, FREQUENCIES, INTERLEAVED, INVERSE, OFFSET, POSITIONS, SCALE };
+  int at = arg_options(c, index,
+                       NAMES("axis", "base", "features", "frequencies", "interleaved", "inverse",
+                             "offset", "positions", "scale"));
   *axis = lua_isnil(c->L, at + AXIS) ? -2 : arg_axis(c, at + AXIS, x);
   return (gk_rotary_options){
       .base = OR_DEFAULT(arg_base, c, at + BASE, "base", 0),
@@ -28,6 +35,8 @@ static gk_rotary_options arg_rotary_options(call *c, int index, const gk_tensor 
       .positions = lua_isnil(c->L, at + POSITIONS)
                        ? NULL
                        : arg_integers(c, at + POSITIONS, "positions", gk_tensor_device(x)),
+      .frequencies = arg_optional_tensor(c, at + FREQUENCIES, "frequencies"),
+      .scale = OR_DEFAULT(arg_scale, c, at + SCALE, "scale", 0),
   };
 }
 

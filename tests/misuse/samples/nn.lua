@@ -42,6 +42,14 @@ layer("Dropout", { 0.25 }, x)
 add("gk.nn.Module.train", given(sequential, false))
 add("gk.nn.Module.eval", given(sequential))
 add("gk.nn.SparseLinear.sparse_weight", given(sparse_linear))
+add(
+  "gk.rotary_frequencies",
+  given(
+    8,
+    { rope_type = "yarn", factor = 4, original_max_position_embeddings = 64, beta_fast = 4 },
+    { base = 100, features = 4 }
+  )
+)
 add("gk.nn.Attention.cache", given(attention, 3, 10))
 add("gk.nn.Attention.decode", function()
   local self = attention()

@@ -178,6 +178,10 @@ LIMITS["`offset` of rotary positions"] = function()
   end
 end
 
+LIMITS["head size of `rotary_frequencies`"] = function()
+  edge(65536, "head_size must be at most 65536, got 65537", gk.rotary_frequencies)
+end
+
 LIMITS["bits of a code"] = function()
   edge(64, "1 to 64, got 65", function(bits)
     return gk.unpack_codes({ 1 }, bits)
