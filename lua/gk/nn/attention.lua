@@ -1,31 +1,63 @@
--- Self-attention on a layout, with rotary positions. One GEMM makes the queries, keys and
--- values. They are rotated where they lie, and gk.attention reads them through views.
+-- Self-attention on a layout: the layer's options and parameters, its two passes, and decoding.
+-- attention_qkv.lua makes the queries, keys and values, and attention_cache.lua keeps them.
 local gk, internal = ...
 local check = internal.load("check")
 local common = internal.load("nn/common")
+local kv_cache = internal.load("nn/attention_cache")
 local Linear = internal.load("nn/linear")
+local qkv = internal.load("nn/attention_qkv")
+local RMSNorm = internal.load("nn/rms_norm")
+local scaling = internal.load("rotary/scaling")
 
 ---@class gk.Attention: gk.Module
 ---@field qkv gk.Linear its rows are the query heads, then the key heads, then the value heads
 ---@field out gk.Linear
+---@field q_norm gk.RMSNorm?
+---@field k_norm gk.RMSNorm?
+---@field sinks gk.Tensor? [heads]
+---@field relative_bias gk.Tensor? [heads, distances]
+---@field frequencies gk.Tensor? f64, a buffer; only under a rotary scaling rule
 ---@field heads integer
 ---@field kv_heads integer
 ---@field head_size integer
----@field rotary gk.RotarySettings|false
+---@field value_size integer
+---@field rotary gk.RotaryState|false
+---@field qk_norm ("head"|"all")?
+---@field clamp number?
 ---@field scale number?
+---@field softcap number?
+---@field relative_first integer?
 local Attention = common.layer("Attention", { inputs = 3 })
 
 ---@class gk.RotarySettings
 ---@field base number?
 ---@field features integer?
 ---@field interleaved boolean?
+---@field scaling gk.RotaryScaling? as for gk.rotary_frequencies
+
+---@class gk.RotaryState
+---@field base number?
+---@field features integer?
+---@field interleaved boolean?
+---@field rule string? if it is not the default one
+---@field scale number? that the rule gives
 
 ---@class gk.AttentionLayerOptions
 ---@field kv_heads integer? divides heads; as many by default
 ---@field head_size integer? width / heads by default
+---@field value_size integer? of a value head; head_size by default
 ---@field rotary (boolean|gk.RotarySettings)? true by default
 ---@field bias boolean? of both linear layers; false by default
+---@field qkv_bias boolean? `bias` by default
+---@field out_bias boolean? `bias` by default
+---@field qk_norm ("head"|"all")? RMSNorm on q and k, for each head or over all heads
+---@field eps number? of those norms; 1e-5 by default
+---@field clamp number? keeps q, k and v within ±clamp, after the norms
 ---@field scale number? as for gk.attention
+---@field softcap number? as for gk.attention
+---@field sinks boolean? learns a sink for each head
+---@field relative_bias integer? learns a bias for each head and each of so many distances
+---@field relative_first integer? as for gk.attention
 ---@field dtype string?
 ---@field device string?
 
@@ -33,45 +65,25 @@ local Attention = common.layer("Attention", { inputs = 3 })
 ---@field offset integer? as for gk.rotary
 ---@field positions gk.Integers? as for gk.rotary
 ---@field bias any? a sparse tensor, as for gk.attention
----@field per ("head"|"batch")? as for gk.attention
+---@field per ("head"|"batch"|"kv_head")? as for gk.attention
 
----@class gk.AttentionCache
----@field keys gk.Tensor [batch, kv_heads, capacity, head_size], rotated
----@field values gk.Tensor the same shape
----@field length integer the positions that are filled; lower it to go back
-
-local HEAD_AXIS = 3 -- of [batch, length, heads, head_size]
 local MOST_HEAD_SIZE = 256 -- as gk.attention has it
 
 local finite = check.number_reader("a finite number", function(value)
   return math.abs(value) < math.huge
 end)
 
-local a_layout = check.reader("a layout", function(value)
-  return gk.type(value) == "layout"
+local an_integer = check.number_reader("an integer", math.tointeger)
+
+local a_layout = check.reader("a layout or nil", function(value)
+  return value == nil or gk.type(value) == "layout"
 end)
 
 local switch_or_table = check.reader("true, false or a table", function(value)
   return type(value) == "boolean" or type(value) == "table"
 end)
 
-local a_cache = check.reader("what layer:cache gives", function(value)
-  return type(value) == "table"
-    and gk.type(value.keys) == "tensor"
-    and gk.type(value.values) == "tensor"
-end)
-
-local ROTARY_OPTIONS = {
-  base = {
-    check.number_reader("a finite number of at least 1", function(value)
-      return value >= 1 and value < math.huge
-    end),
-  },
-  features = { check.count },
-  interleaved = { check.boolean },
-}
-
--- The ops check these.
+-- What receives these checks them.
 local function passed_on(_, _, value)
   return value
 end
@@ -79,15 +91,72 @@ local DECODE_OPTIONS = { per = { passed_on } }
 local FORWARD_OPTIONS =
   { bias = { passed_on }, offset = { passed_on }, per = { passed_on }, positions = { passed_on } }
 
----@return gk.RotarySettings|false
-local function rotary_settings(who, given, head_size)
-  local rotary = given and check.options(who, given ~= true and given or nil, ROTARY_OPTIONS)
-  local features = rotary and (rotary.features or head_size)
-  if features and (features % 2 == 1 or features > head_size) then
-    local format = "rotary positions turn an even number of a head's %d features, got %d"
-    check.fail(who, format, head_size, features)
+local ROTARY_OPTIONS = {
+  base = { scaling.a_base },
+  features = { check.count },
+  interleaved = { check.boolean },
+  scaling = { passed_on },
+}
+
+-- ---- Making ----
+
+local function read_options(self, width, heads, options)
+  local chosen, placement = common.options(self, options, {
+    kv_heads = { check.count, heads },
+    head_size = { check.count, math.tointeger(width / heads) },
+    value_size = { check.count },
+    rotary = { switch_or_table, true },
+    bias = { check.boolean, false },
+    qkv_bias = { check.boolean },
+    out_bias = { check.boolean },
+    qk_norm = { check.choice("head", "all") },
+    eps = { check.non_negative },
+    clamp = { check.finite_positive },
+    scale = { finite },
+    softcap = { check.finite_positive },
+    sinks = { check.boolean, false },
+    relative_bias = { check.count },
+    relative_first = { an_integer },
+  })
+  if not chosen.head_size then
+    local format = "heads must divide width, %d, or head_size be given; got %d"
+    check.fail(self.name, format, width, heads)
+  elseif heads % chosen.kv_heads ~= 0 then
+    check.fail(self.name, "kv_heads must divide heads, %d, got %d", heads, chosen.kv_heads)
+  elseif chosen.relative_first and not chosen.relative_bias then
+    check.fail(self.name, "relative_first needs relative_bias, got %d alone", chosen.relative_first)
   end
-  return rotary
+  chosen.value_size = chosen.value_size or chosen.head_size
+  for _, name in ipairs({ "head_size", "value_size" }) do
+    if chosen[name] > MOST_HEAD_SIZE then
+      check.fail(self.name, "%s must be at most %d, got %d", name, MOST_HEAD_SIZE, chosen[name])
+    end
+  end
+  return chosen, placement
+end
+
+---The default rule needs no table, since gk.rotary computes its frequencies from the base.
+local function add_rotary(self, given, device)
+  local own = check.options(self.name, given ~= true and given or nil, ROTARY_OPTIONS)
+  local scaled = scaling.apply(self.name, self.head_size, own.scaling, own)
+  self.rotary = { base = scaled.base, features = scaled.features, interleaved = own.interleaved }
+  if scaled.rule ~= "default" then
+    self.rotary.rule, self.rotary.scale = scaled.rule, scaled.scale
+    local frequencies = gk.tensor(scaled.frequencies, { dtype = "f64", device = device })
+    self:add_buffer("frequencies", frequencies, { persistent = false })
+  end
+end
+
+local function new_linear(inputs, outputs, chosen, bias)
+  if bias == nil then
+    bias = chosen.bias
+  end
+  return Linear(inputs, outputs, { bias = bias, dtype = chosen.dtype, device = chosen.device })
+end
+
+local function new_norm(heads, chosen)
+  local width = (chosen.qk_norm == "all" and heads or 1) * chosen.head_size
+  return RMSNorm(width, { eps = chosen.eps, dtype = chosen.dtype, device = chosen.device })
 end
 
 ---@param width integer
@@ -96,118 +165,65 @@ end
 function Attention:init(width, heads, options, ...)
   check.arity("Attention", options, ...)
   width, heads = check.count(self.name, "width", width), check.count(self.name, "heads", heads)
-  local chosen = common.options(self, options, {
-    kv_heads = { check.count, heads },
-    head_size = { check.count, math.tointeger(width / heads) },
-    rotary = { switch_or_table, true },
-    bias = { check.boolean, false },
-    scale = { finite },
-  })
-  if not chosen.head_size then
-    check.fail(
-      self.name,
-      "heads must divide width, %d, or head_size be given; got %d",
-      width,
-      heads
-    )
-  elseif chosen.head_size > MOST_HEAD_SIZE then
-    check.fail(self.name, "head_size must be at most %d, got %d", MOST_HEAD_SIZE, chosen.head_size)
-  elseif heads % chosen.kv_heads ~= 0 then
-    check.fail(self.name, "kv_heads must divide heads, %d, got %d", heads, chosen.kv_heads)
+  local chosen, placement = read_options(self, width, heads, options)
+  local kv_heads, head_size, value_size = chosen.kv_heads, chosen.head_size, chosen.value_size
+  self.heads, self.kv_heads, self.head_size, self.value_size =
+    heads, kv_heads, head_size, value_size
+  self.qk_norm, self.clamp = chosen.qk_norm, chosen.clamp
+  self.scale, self.softcap = chosen.scale, chosen.softcap
+  self.rotary = false
+  if chosen.rotary then
+    add_rotary(self, chosen.rotary, chosen.device)
   end
-  self.heads, self.kv_heads, self.head_size = heads, chosen.kv_heads, chosen.head_size
-  self.rotary = rotary_settings(self.name, chosen.rotary, self.head_size)
-  self.scale = chosen.scale
-  local linear = { bias = chosen.bias, dtype = chosen.dtype, device = chosen.device }
-  self.qkv = Linear(width, (heads + 2 * self.kv_heads) * self.head_size, linear)
-  self.out = Linear(heads * self.head_size, width, linear)
+  local rows = (heads + kv_heads) * head_size + kv_heads * value_size
+  self.qkv = new_linear(width, rows, chosen, chosen.qkv_bias)
+  self.out = new_linear(heads * value_size, width, chosen, chosen.out_bias)
+  if chosen.qk_norm then
+    self.q_norm, self.k_norm = new_norm(heads, chosen), new_norm(kv_heads, chosen)
+  end
+  if chosen.sinks then
+    self:add_parameter("sinks", gk.zeros({ heads }, placement))
+  end
+  if chosen.relative_bias then
+    self:add_parameter("relative_bias", gk.zeros({ heads, chosen.relative_bias }, placement))
+    self.relative_first = math.tointeger(chosen.relative_first)
+  end
 end
 
----The shape of x's queries, keys and values: [batch, length, all their heads, head_size].
-local function fused_shape(self, x)
-  local shape, width = check.tensor(self.name, "x", x):shape(), self.qkv.weight:size(2)
-  if #shape ~= 3 or shape[3] ~= width then
-    local format = "x must have shape [batch, length, %d], got %s"
-    check.fail(self.name, format, width, check.shape_text(shape))
-  end
-  return { shape[1], shape[2], self.heads + 2 * self.kv_heads, self.head_size }
-end
-
----Views of the queries, the keys and the values, each [batch, its heads, length, head_size].
-local function split(self, fused)
-  local by_head, heads, kv_heads = fused:transpose(2, HEAD_AXIS), self.heads, self.kv_heads
-  return by_head:narrow(2, 1, heads),
-    by_head:narrow(2, heads + 1, kv_heads),
-    by_head:narrow(2, heads + kv_heads + 1, kv_heads)
-end
-
----The options of gk.rotary for one call, or false.
-local function rotary_options(self, call, inverse)
-  local rotary = self.rotary
-  return rotary
-    and {
-      base = rotary.base,
-      features = rotary.features,
-      interleaved = rotary.interleaved,
-      offset = call.offset,
-      positions = call.positions,
-      inverse = inverse,
-    }
-end
-
----@return gk.Tensor fused with the queries and keys rotated, in one launch
----@return any ctx of the GEMM, unless `is_plain`
-local function project(self, x, call, is_plain)
-  local shape = fused_shape(self, x)
-  local flat, ctx
-  if is_plain then
-    flat = self.qkv(x)
-  else
-    flat, ctx = self.qkv:forward(x)
-  end
-  local fused = flat:reshape(shape)
-  if self.rotary then
-    local rotated = fused:transpose(2, HEAD_AXIS):narrow(2, 1, self.heads + self.kv_heads)
-    internal.rotary_into(rotated, rotated, rotary_options(self, call, false))
-  end
-  return fused, ctx
-end
+-- ---- The two passes ----
 
 local function attention_options(self, call)
   return {
     scale = self.scale,
+    softcap = self.softcap,
+    sinks = self.sinks,
+    relative_bias = self.relative_bias,
+    relative_first = self.relative_first,
     bias = call.bias,
     per = call.per,
   }
 end
 
----[batch, heads, length, head_size] as [batch, length, heads head_size]
-local function join_heads(y)
-  local batch, heads, length, size = table.unpack(y:shape())
-  return y:transpose(2, HEAD_AXIS):reshape({ batch, length, heads * size })
-end
-
 ---@param x gk.Tensor [batch, length, width]
----@param layout gk.Layout length by length
+---@param layout gk.Layout? length by length; nil means every key
 ---@param options? gk.AttentionCall
 ---@return gk.Tensor y like x
 ---@return table ctx
 function Attention:forward(x, layout, options)
   a_layout(self.name, "layout", layout)
   local call = check.options(self.name, options, FORWARD_OPTIONS)
+  qkv.check_input(self, x)
   local ctx = { layer = self, call = call }
-  local fused, mixed, y
-  fused, ctx.qkv = project(self, x, call)
+  local q, k, v, mixed, y
+  q, k, v, ctx.qkv = qkv.forward(self, x, call, true)
   -- The positions are kept apart from the caller's, which may change before backward.
   if gk.type(call.positions) == "tensor" then
     call.positions = call.positions:clone()
   elseif call.positions and self.rotary then
     call.positions = gk.tensor(call.positions, { dtype = "i64", device = x:device() })
   end
-  local q, k, v = split(self, fused)
   mixed, ctx.attention = gk.attention.forward(q, k, v, layout, attention_options(self, call))
-  y, ctx.out = self.out:forward(join_heads(mixed))
-  ctx.shape = fused:shape()
+  y, ctx.out = self.out:forward(qkv.join_heads(mixed))
   return y, ctx
 end
 
@@ -219,26 +235,18 @@ function Attention:backward(ctx, dy)
   if type(ctx) ~= "table" or ctx.layer ~= self then
     check.fail(self.name, "ctx must come from this layer's forward, got %s", check.describe(ctx))
   end
-  local batch, length, all_heads, size = table.unpack(ctx.shape)
-  local dmixed = self.out:backward(ctx.out, dy):reshape({ batch, length, self.heads, size })
-  local dq, dk, dv, dbias = gk.attention.backward(ctx.attention, dmixed:transpose(2, HEAD_AXIS))
-  local dfused = gk.empty(ctx.shape, { dtype = dq:dtype(), device = dq:device() })
-  local q_part, k_part, v_part = split(self, dfused)
-  local back = rotary_options(self, ctx.call, true)
-  if back then
-    internal.rotary_into(q_part, dq, back)
-    internal.rotary_into(k_part, dk, back)
-  else
-    q_part:copy_(dq)
-    k_part:copy_(dk)
-  end
-  v_part:copy_(dv)
-  local dx = self.qkv:backward(ctx.qkv, dfused:reshape({ batch, length, all_heads * size }))
+  local dmixed = qkv.split_heads(self.out:backward(ctx.out, dy), self.heads, self.value_size)
+  local dsinks, drelative = self:grad("sinks"), self:grad("relative_bias")
+  local dq, dk, dv, dbias =
+    gk.attention.backward_into(ctx.attention, dmixed, nil, nil, nil, nil, dsinks, drelative)
+  local dx = qkv.backward(self, ctx.qkv, ctx.call, { dq, dk, dv })
   if dbias then
     return dx, dbias
   end
   return dx
 end
+
+-- ---- Decoding ----
 
 ---An empty store for the keys and values of `capacity` positions, which `decode` fills.
 ---@param batch integer
@@ -252,73 +260,45 @@ function Attention:cache(batch, capacity, options, ...)
   batch, capacity = check.size(who, "batch", batch), check.size(who, "capacity", capacity)
   local placement = check.options(who, options, { dtype = { check.float_type, weight:dtype() } })
   placement.device = weight:device()
-  local shape = { batch, self.kv_heads, capacity, self.head_size }
-  return { keys = gk.zeros(shape, placement), values = gk.zeros(shape, placement), length = 0 }
-end
-
----@return integer before the positions in the cache
----@return integer count those of x
-local function check_room(self, who, x, layout, cache)
-  local shape = fused_shape(self, x)
-  local before, count = check.size(who, "cache.length", cache.length), shape[2]
-  local keys, _, rows, cols = cache.keys, table.unpack(layout:shape())
-  if keys:size(2) ~= self.kv_heads or keys:size(4) ~= self.head_size then
-    local format = "the cache has %d heads of %d, but the layer has %d of %d"
-    check.fail(who, format, keys:size(2), keys:size(4), self.kv_heads, self.head_size)
-  elseif keys:size(1) ~= shape[1] or keys:dtype() ~= x:dtype() then
-    local format = "the cache is for a batch of %d in %s, but x has one of %d in %s"
-    check.fail(who, format, keys:size(1), keys:dtype(), shape[1], x:dtype())
-  elseif count > keys:size(3) - before then
-    local format = "the cache holds %d of %d positions, so %d more do not fit"
-    check.fail(who, format, before, keys:size(3), count)
-  elseif before + count > math.min(rows, cols) then
-    check.fail(who, "the layout is %d by %d, but x ends at position %d", rows, cols, before + count)
-  end
-  return before, count
-end
-
-local writers = setmetatable({}, { __mode = "kv" }) -- by a cache's keys, the last layer to add some
-
----Another layer may be a copy of this one, so its keys are not refused.
----@param self gk.Attention
----@param who string
----@param cache gk.AttentionCache
-local function claim(self, who, cache)
-  local writer = cache.length > 0 and writers[cache.keys]
-  if writer and writer.qkv.weight ~= self.qkv.weight then
-    check.warn(who, "the cache holds the keys of another layer; give each layer a cache of its own")
-  end
-  writers[cache.keys] = self
+  return kv_cache.new(self, batch, capacity, placement)
 end
 
 ---The result for the next positions of sequences whose earlier ones are in the cache, which grows.
 ---@param x gk.Tensor [batch, count, width]
----@param layout gk.Layout of the whole sequence; a query sees no key past x's last
+---@param layout gk.Layout? of the whole sequence; a query sees no key past x's last
 ---@param cache gk.AttentionCache
----@param options? {per: ("head"|"batch")?}
+---@param options? {per: ("head"|"batch"|"kv_head")?}
 ---@return gk.Tensor y like x
 function Attention:decode(x, layout, cache, options, ...)
   check.arity("decode", options, ...)
   local who = internal.check_module("decode", "self", self).name .. ":decode"
   local call = check.options(who, options, DECODE_OPTIONS)
-  layout, cache = a_layout(who, "layout", layout), a_cache(who, "cache", cache)
-  local before, count = check_room(self, who, x, layout, cache)
-  claim(self, who, cache)
-  local q, k, v = split(self, (project(self, x, { offset = before }, true)))
-  cache.keys:narrow(3, before + 1, count):copy_(k)
-  cache.values:narrow(3, before + 1, count):copy_(v)
-  local length = before + count
-  local keys, values = cache.keys:narrow(3, 1, length), cache.values:narrow(3, 1, length)
-  local seen = layout:narrow(2, before + 1, count):narrow(3, 1, length)
-  local y = self.out(join_heads(gk.attention(q, keys, values, seen, attention_options(self, call))))
-  cache.length = length
+  local before, count = kv_cache.check_room(who, self, cache, x, a_layout(who, "layout", layout))
+  kv_cache.claim(who, self, cache)
+  local q, k, v = qkv.forward(self, x, { offset = before }, false)
+  local keys, values = kv_cache.append(cache, before, k, v)
+  local seen = layout and layout:narrow(2, before + 1, count):narrow(3, 1, before + count)
+  local mixed = gk.attention(q, keys, values, seen, attention_options(self, call))
+  local y = self.out(qkv.join_heads(mixed))
+  cache.length = before + count
   return y
 end
 
 function Attention:settings(...)
   check.arity("settings", self, ...)
-  local options = { kv_heads = self.kv_heads, head_size = self.head_size, scale = self.scale }
-  options.rotary = self.rotary ~= false
+  local options = {
+    kv_heads = self.kv_heads,
+    head_size = self.head_size,
+    value_size = self.value_size ~= self.head_size and self.value_size or nil,
+    rotary = self.rotary ~= false,
+    qk_norm = self.qk_norm,
+    clamp = self.clamp,
+    scale = self.scale,
+    softcap = self.softcap,
+    sinks = self.sinks and true,
+    relative_bias = self.relative_bias and self.relative_bias:size(2),
+    relative_first = self.relative_first,
+  }
   for key, value in pairs(self.rotary or {}) do
     options["rotary." .. key] = value
   end

@@ -25,7 +25,20 @@ local function layer(name, settings, ...)
 end
 
 local linear = layer("Linear", { 4, 5 }, x)
-local attention = layer("Attention", { 8, 2, { kv_heads = 1 } }, floats(3, 10, 8), window)
+local attention_options = {
+  kv_heads = 1,
+  value_size = 2,
+  qkv_bias = true,
+  qk_norm = "head",
+  eps = 0.1,
+  clamp = 2,
+  softcap = 5,
+  sinks = true,
+  relative_bias = 3,
+  relative_first = -2,
+  rotary = { scaling = { rope_type = "linear", factor = 2 } },
+}
+local attention = layer("Attention", { 8, 2, attention_options }, floats(3, 10, 8), window)
 local sparse_linear = layer("SparseLinear", { window }, floats(3, 10))
 local sequential = layer("Sequential", { linear, gk.gelu }, x)
 local lora = layer("LoRA", { linear, { rank = 2 } }, x)

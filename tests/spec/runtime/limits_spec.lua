@@ -162,6 +162,9 @@ LIMITS["head size of attention"] = function()
   edge(256, "head_size must be at most 256, got 257", function(size)
     return gk.nn.Attention(size, 1, { rotary = false })
   end)
+  edge(256, "value_size must be at most 256, got 257", function(size)
+    return gk.nn.Attention(2, 1, { value_size = size })
+  end)
 end
 
 LIMITS["batch times heads of attention"] = function()

@@ -1,0 +1,193 @@
+-- The queries, keys and values of nn.Attention, and their backward pass. One GEMM makes all three.
+-- Then come the norms on q and k, the clamp and rotary positions, each if the layer has it.
+--
+-- Without norms the three stay in the GEMM's result, so the clamp and the rotation are one launch
+-- each. With norms, q and k become tensors of their own and go through those steps apart.
+local gk, internal = ...
+local check = internal.load("check")
+
+local qkv = {}
+
+local LENGTH_AXIS, HEAD_AXIS = 2, 3 -- of [batch, length, heads, head_size]
+local Q, K, V = 1, 2, 3
+
+---@class gk.QkvCtx
+---@field shape integer[] of the GEMM's result
+---@field linear any
+---@field clamp gk.Ctx? of all three at once
+---@field norms table<integer, any> by part
+---@field clamps table<integer, gk.Ctx> by part
+
+---[batch, length, heads size] as [batch, heads, length, size]
+---@param rows gk.Tensor
+---@param heads integer
+---@param size integer
+---@return gk.Tensor
+function qkv.split_heads(rows, heads, size)
+  return rows:reshape({ rows:size(1), rows:size(2), heads, size }):transpose(LENGTH_AXIS, HEAD_AXIS)
+end
+
+---[batch, heads, length, size] as [batch, length, heads size]
+---@param t gk.Tensor
+---@return gk.Tensor
+function qkv.join_heads(t)
+  local batch, heads, length, size = table.unpack(t:shape())
+  return t:transpose(LENGTH_AXIS, HEAD_AXIS):reshape({ batch, length, heads * size })
+end
+
+---@param layer gk.Attention
+---@param x any
+---@return integer batch
+---@return integer length
+function qkv.check_input(layer, x)
+  local shape, width = check.tensor(layer.name, "x", x):shape(), layer.qkv.weight:size(2)
+  if #shape ~= 3 or shape[3] ~= width then
+    local format = "x must have shape [batch, length, %d], got %s"
+    check.fail(layer.name, format, width, check.shape_text(shape))
+  end
+  return shape[1], shape[2]
+end
+
+---Views of the GEMM's result, or of its gradient.
+---@return gk.Tensor[] parts q, k and v, each [batch, its heads, length, its size]
+---@return gk.Tensor both the heads of q, then those of k
+local function split(layer, fused)
+  local heads, kv_heads, size = layer.heads, layer.kv_heads, layer.head_size
+  local width = (heads + kv_heads) * size
+  local both = qkv.split_heads(fused:narrow(3, 1, width), heads + kv_heads, size)
+  local values = fused:narrow(3, width + 1, kv_heads * layer.value_size)
+  local v = qkv.split_heads(values, kv_heads, layer.value_size)
+  return { both:narrow(2, 1, heads), both:narrow(2, heads + 1, kv_heads), v }, both
+end
+
+-- ---- The steps. Each keeps a ctx only if it `saves`. ----
+
+local function run(sublayer, x, saves)
+  if saves then
+    return sublayer:forward(x)
+  end
+  return sublayer(x)
+end
+
+local function clamp(layer, x, saves)
+  return (saves and gk.clamp.forward or gk.clamp)(x, -layer.clamp, layer.clamp)
+end
+
+---A part with its tokens first, and a row for each norm: a head, or all of a token's heads.
+local function as_rows(layer, part)
+  return layer.qk_norm == "all" and qkv.join_heads(part) or part:transpose(LENGTH_AXIS, HEAD_AXIS)
+end
+
+local function as_part(rows, like)
+  return qkv.split_heads(rows, like:size(2), like:size(4))
+end
+
+---The table is a buffer that no state holds, so adopting a state's tensors leaves it behind.
+local function frequencies_for(layer, x)
+  local frequencies = layer.frequencies
+  if frequencies and frequencies:device() ~= x:device() then
+    frequencies = gk.keep(frequencies:to(x:device()))
+    layer.frequencies = frequencies
+  end
+  return frequencies
+end
+
+---Writes the rotation of x to `target`, which may be x. Its transpose is the inverse rotation at
+---the same scale, and gk.rotary's inverse divides by the scale.
+local function rotate(layer, target, x, call, is_transposed)
+  local rotary, frequencies = layer.rotary, frequencies_for(layer, x)
+  internal.rotary_into(target, x, {
+    base = not frequencies and rotary.base or nil,
+    frequencies = frequencies,
+    scale = rotary.scale and (is_transposed and 1 / rotary.scale or rotary.scale),
+    features = rotary.features,
+    interleaved = rotary.interleaved,
+    offset = call.offset,
+    positions = call.positions,
+    inverse = is_transposed,
+  })
+end
+
+-- ---- The two passes ----
+
+local function normalised_parts(layer, fused, call, ctx, saves)
+  local parts, norms = split(layer, fused), { layer.q_norm, layer.k_norm }
+  for i = Q, layer.clamp and V or K do
+    local rows = as_rows(layer, parts[i])
+    if norms[i] then
+      rows, ctx.norms[i] = run(norms[i], rows, saves)
+    end
+    if layer.clamp then
+      rows, ctx.clamps[i] = clamp(layer, rows, saves)
+    end
+    parts[i] = as_part(rows, parts[i])
+    if layer.rotary and i ~= V then
+      rotate(layer, parts[i], parts[i], call, false)
+    end
+  end
+  return parts
+end
+
+local function fused_parts(layer, fused, call, ctx, saves)
+  if layer.clamp then
+    fused, ctx.clamp = clamp(layer, fused, saves)
+  end
+  local parts, both = split(layer, fused)
+  if layer.rotary then
+    rotate(layer, both, both, call, false)
+  end
+  return parts
+end
+
+---@param layer gk.Attention
+---@param x gk.Tensor [batch, length, width], already checked
+---@param call gk.AttentionCall
+---@param saves boolean whether a backward pass may follow
+---@return gk.Tensor q [batch, heads, length, head_size]
+---@return gk.Tensor k [batch, kv_heads, length, head_size]
+---@return gk.Tensor v [batch, kv_heads, length, value_size]
+---@return gk.QkvCtx
+function qkv.forward(layer, x, call, saves)
+  local fused, linear = run(layer.qkv, x, saves)
+  local ctx = { shape = fused:shape(), linear = linear, norms = {}, clamps = {} }
+  local parts = (layer.qk_norm and normalised_parts or fused_parts)(layer, fused, call, ctx, saves)
+  return parts[Q], parts[K], parts[V], ctx
+end
+
+---Takes the gradient of one part back through that part's own steps, and into `target`.
+local function part_backward(layer, ctx, call, i, target, grad)
+  local has_steps = ctx.norms[i] or ctx.clamps[i]
+  if layer.rotary and i ~= V then
+    rotate(layer, has_steps and grad or target, grad, call, true)
+  elseif not has_steps then
+    target:copy_(grad)
+  end
+  if has_steps then
+    local rows = as_rows(layer, grad)
+    if ctx.clamps[i] then
+      rows = gk.clamp.backward(ctx.clamps[i], rows)
+    end
+    if ctx.norms[i] then
+      rows = (i == Q and layer.q_norm or layer.k_norm):backward(ctx.norms[i], rows)
+    end
+    target:copy_(as_part(rows, target))
+  end
+end
+
+---@param layer gk.Attention
+---@param ctx gk.QkvCtx
+---@param call gk.AttentionCall
+---@param grads gk.Tensor[] dq, dk and dv, which it may overwrite
+---@return gk.Tensor dx
+function qkv.backward(layer, ctx, call, grads)
+  local dfused = gk.empty(ctx.shape, { dtype = grads[Q]:dtype(), device = grads[Q]:device() })
+  for i, target in ipairs((split(layer, dfused))) do
+    part_backward(layer, ctx, call, i, target, grads[i])
+  end
+  if ctx.clamp then
+    dfused = gk.clamp.backward(ctx.clamp, dfused)
+  end
+  return (layer.qkv:backward(ctx.linear, dfused))
+end
+
+return qkv
