@@ -26,3 +26,15 @@ local gk = {}
 ---@overload fun(q: gk.Tensor, k: gk.Tensor, v: gk.Tensor, layout?: gk.Layout, options?: gk.AttentionOptions): gk.Tensor
 ---@field forward fun(q: gk.Tensor, k: gk.Tensor, v: gk.Tensor, layout?: gk.Layout, options?: gk.AttentionOptions): gk.Tensor, gk.Ctx
 gk.attention = {}
+
+---Attention over all keys, from the results and the LSEs of disjoint sets of them.
+---Each of ys is [..., Dv] and each of lses f32 [...]. `ctx.lse` is the merged one. Backward takes dy
+---or {dy, dlse}, and gives two lists.
+---```lua
+---local ys = { gk.tensor({ { 1 } }), gk.tensor({ { 3 } }) }
+---gk.merge_attention(ys, { gk.zeros({ 1 }), gk.zeros({ 1 }) }):totable() --> { { 2 } }
+---```
+---@class gk.merge_attention: gk.BuiltinOp
+---@overload fun(ys: gk.Tensor[], lses: gk.Tensor[]): gk.Tensor
+---@field forward fun(ys: gk.Tensor[], lses: gk.Tensor[]): gk.Tensor, gk.Ctx
+gk.merge_attention = {}

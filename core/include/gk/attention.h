@@ -42,4 +42,14 @@ GK_WITH_OPTIONS(gk_attention, (cx, q, k, v, layout, options, y, saved), gk_conte
                 const gk_tensor *q, const gk_tensor *k, const gk_tensor *v, const gk_layout *layout,
                 const gk_attention_options *options, gk_tensor **y, gk_saved **saved);
 
+// Attention over the union of `count` disjoint sets of keys, from each set's result [..., Dv] and
+// its f32 lse [...]. A part whose lse is -inf counts for nothing, whatever its result holds. A new
+// y lies in memory like the first part if it has up to four axes, and a new gradient like its
+// argument.
+//
+// By-product: "lse", whose gradient is an optional second dy. Gradients: each y, then each lse.
+GK_API gk_status gk_merge_attention(gk_context *cx, const gk_tensor *const *ys,
+                                    const gk_tensor *const *lses, int count, gk_tensor **y,
+                                    gk_saved **saved);
+
 #endif

@@ -1,4 +1,5 @@
-// gk.attention.
+// gk.attention and gk.merge_attention.
+#include "bind/runtime/protocol.h"
 #include "bind/runtime/sparse.h"
 
 static gk_attention_per arg_per(call *c, int index, const char *name) {
@@ -41,7 +42,57 @@ static int attention(call *c) {
   return c->results;
 }
 
+static int merge_attention(call *c) {
+  int count, lse_count;
+  pad_arguments(c, 2);
+  arg_end(c, 2);
+  const gk_tensor **ys = arg_tensor_list(c, 1, "ys", &count);
+  const gk_tensor **lses = arg_tensor_list(c, 2, "lses", &lse_count);
+  if (lse_count != count) raise_error(c, "ys holds %d tensors, but lses %d", count, lse_count);
+  gk_tensor **y = push_tensor(c);
+  gk_saved **saved = push_saved(c);
+  CORE(c, gk_merge_attention(c->cx, ys, lses, count, y, saved));
+  return c->results;
+}
+
+// A list with a request for each gradient; or nil or false for them all.
+static void arg_requests(call *c, int index, const char *name, gk_grad *grads, int count) {
+  bool is_list = lua_toboolean(c->L, index);
+  if (is_list && !lua_istable(c->L, index)) raise_argument(c, index, name, "a list");
+  for (int i = 0; i < count; i++) {
+    if (is_list) lua_rawgeti(c->L, index, i + 1);
+    grads[i] = arg_gradient_request(c, is_list ? -1 : index);
+    if (is_list) lua_pop(c->L, 1);
+  }
+}
+
+// Gives two lists, and as backward_into takes two.
+static int merge_backward(call *c) {
+  lua_State *L = c->L;
+  const gk_saved *saved = arg_saved(c, 1);
+  if (c->variant) arg_end(c, 4);
+  lua_settop(L, 4);
+  int dy_count = 1, count = gk_saved_grad_count(saved) / 2;
+  const gk_tensor *dy = lua_istable(L, 2) ? NULL : arg_tensor(c, 2, "dy");
+  const gk_tensor **all_dy = dy ? &dy : arg_tensor_list(c, 2, "dy", &dy_count);
+  gk_grad *grads = push_gradient_list(c, 2 * count);
+  if (c->variant) {
+    arg_requests(c, 3, "the buffers for ys", grads, count);
+    arg_requests(c, 4, "the buffers for lses", grads + count, count);
+  }
+  lua_createtable(L, count, 0);
+  lua_createtable(L, count, 0);
+  int lists = lua_gettop(L) - 1;
+  push_gradients(c, saved, all_dy, dy_count, grads);
+  for (int i = 2 * count - 1; i >= 0; i--) lua_rawseti(L, lists + i / count, i % count + 1);
+  return 2;
+}
+
 void open_attention(const tables *t) {
-  static const binding ops[] = {{"attention", attention}, {0}};
+  static const binding ops[] = {
+      {"attention", attention}, {"merge_attention", merge_attention}, {0}};
+  static const binding listed[2] = {{"merge_attention", merge_backward, 0},
+                                    {"merge_attention", merge_backward, 1}};
   add_ops(t->L, t->module, ops);
+  replace_backward(t->L, t->module, listed);
 }
