@@ -223,6 +223,17 @@ local function form_text(t)
   return ("%s%s %s on %s"):format(kind, t:dtype(), check.shape_text(t:shape()), t:device())
 end
 
+---Named arguments come in alphabetical order, but an op may give their gradients in another. Where
+---that shows in their forms, this moves the first gradient that fits to position `i`.
+local function bring_forward(inputs, grads, i)
+  local owner, wanted = inputs[i].name:match("^(.*)%.[^.]*$"), form_text(inputs[i].argument)
+  for j = i, owner and #grads or 0 do
+    if inputs[j].name:match("^(.*)%.[^.]*$") == owner and form_text(grads[j]) == wanted then
+      return table.insert(grads, i, table.remove(grads, j))
+    end
+  end
+end
+
 ---Pairs each float argument with its gradient. Nil results, as for numbers, are passed over.
 local function match_gradients(inputs, returned)
   local grads = floats_in(returned)
@@ -235,6 +246,7 @@ local function match_gradients(inputs, returned)
     check.fail(WHO, format, #inputs, table.concat(names, ", "), #grads)
   end
   for i, input in ipairs(inputs) do
+    bring_forward(inputs, grads, i)
     local argument, grad = input.argument, grads[i]
     local wanted, got = form_text(argument), form_text(grad)
     if got ~= wanted then

@@ -16,6 +16,10 @@ local function reference(q, k, v, layout, options)
   return gk.matmul(p, v:index_select(2, shared))
 end
 
+local function merge_reference(ys, lses)
+  return (gk.stack(ys, 1) * gk.stack(lses, 1):softmax(1):unsqueeze(-1)):sum(1)
+end
+
 return function(case)
   local function add(arguments, options)
     options.reference, options.slack = reference, SLACK
@@ -40,5 +44,58 @@ return function(case)
   for _, dim in ipairs({ 21, 128, 136 }) do
     add(gqa(1, 70, 70, dim, true), { family = "biased_attention" })
   end
+
+  -- With no layout, and with every option. The spec of the options has their reference.
+  local function every_option(heads, length, bias)
+    return {
+      bias = bias,
+      softcap = 3,
+      sinks = randn({ heads }),
+      relative_bias = randn({ heads, length }),
+      relative_first = -2,
+    }
+  end
+  local function with_options(arguments, options)
+    options.slack = SLACK
+    case("attention", arguments, options)
+  end
+  with_options({ q, kv, randn({ 3, 1, 10, 4 }) }, { small = true })
+  with_options({ q, kv, kv, window, every_option(2, 4) }, { small = true })
+  for i, dims in ipairs({
+    { 40, 40 },
+    { 64, 64 },
+    { 96, 96 },
+    { 128, 128 },
+    { 192, 128 },
+    { 256, 256 },
+  }) do
+    local dtypes = { i % 2 == 0 and "f16" or "bf16" }
+    local plain, full = gqa(1, 300, 300, dims[1]), gqa(1, 300, 300, dims[1], true)
+    plain[3] = randn({ 1, 1, 300, dims[2] })
+    full[3], full[5] = plain[3], every_option(2, 300, full[5].bias)
+    add(plain, { dtypes = dtypes })
+    with_options(full, { dtypes = dtypes, family = "biased_attention" })
+  end
+  for _, dim in ipairs({ 21, 128, 136 }) do
+    local arguments = gqa(1, 70, 70, dim)
+    arguments[5] = every_option(2, 9)
+    with_options(arguments, { family = "biased_attention" })
+  end
+  local decoding = gqa(8, 1, 2000, 64) -- whose sinks are those of packed heads
+  decoding[5] = { sinks = randn({ 16 }) }
+  with_options(decoding, { dtypes = { "bf16" } })
+  add(gqa(1, 300, 300, 64), { dtypes = { "bf16" }, into = { false, true, false } })
+
+  local function merged(count, rows, dim, options)
+    local ys, lses = {}, {}
+    for i = 1, count do
+      ys[i], lses[i] = randn({ 2, rows, dim }), randn({ 2, rows }, { dtype = "f32" })
+    end
+    options.reference = merge_reference
+    case("merge_attention", { ys, lses }, options)
+  end
+  merged(2, 3, 4, { small = true })
+  merged(18, 70, 72, {})
+
   add(gqa(200, 384, 384, 64), { dtypes = { "bf16" }, large = true, family = "large_attention" })
 end

@@ -1,111 +1,17 @@
-local compare = require("support.compare")
 local gemm = require("support.gemm")
 local gk = require("gk")
+local problems = require("support.attention_problems")
 local reference = require("support.attention")
 local support = require("support")
 
 local agree, case, fails = gemm.agree, gemm.case, support.fails
 local attention, layouts, sparse = gk.attention, gk.layout, gk.sparse
-
--- ---- Problems ----
-
-local function normal(shape, dtype)
-  return gk.randn(shape, { dtype = dtype })
-end
-
--- Whole blocks at random, less a band of elements and some whole rows.
-local function random_layout(batch, rows, cols, block, density)
-  local function shape(more)
-    more.rows, more.cols, more.block = rows, cols, block
-    return more
-  end
-  local blocks = layouts.from_function(function()
-    return math.random() < (density or 0.6)
-  end, shape({ batch = batch }))
-  local most_rows = layouts.from_ranges(function(row)
-    if row % 37 ~= 5 then
-      return 1, cols
-    end
-  end, shape({}))
-  return blocks & most_rows & ~layouts.window(shape({ left = 2, right = 3, offset = 9 }))
-end
-
--- `c` has dtype, dim and layout. It may have batch, heads, kv_heads, the op's options, a `bias`
--- dtype with a `bias_batch`, and a `view` for the dense tensors.
-local function problem(c)
-  local batch, heads, shape = c.batch or 1, c.heads or 2, c.layout:shape()
-  local function tensor(of_heads, rows)
-    local x = normal({ batch, of_heads, rows, c.dim }, c.dtype)
-    return c.view and c.view(x) or x
-  end
-  local kv_heads = c.kv_heads or heads
-  local bias = c.bias and normal({ c.bias_batch or shape[1], shape[2], shape[3] }, c.bias)
-  return {
-    q = tensor(heads, shape[2]),
-    k = tensor(kv_heads, shape[3]),
-    v = tensor(kv_heads, shape[3]),
-    dy = tensor(heads, shape[2]),
-    layout = c.layout,
-    options = {
-      scale = c.scale,
-      per = c.per,
-      bias = bias and sparse.from_dense(bias, c.layout),
-    },
-  }
-end
-
--- ---- Comparing with the reference ----
-
-local NAMES = { "y", "dq", "dk", "dv", "dbias" }
-
--- The result and the gradients, in the order of NAMES, and the paths of the two passes.
-local function run(p)
-  local y, ctx = attention.forward(p.q, p.k, p.v, p.layout, p.options)
-  local forward_path = gk.info().last_path
-  local dq, dk, dv, dbias = attention.backward(ctx, p.dy)
-  return { y, dq, dk, dv, dbias and dbias:blocks() }, forward_path, gk.info().last_path
-end
-
--- A GPU rounds P and dS to 16 bits before the GEMMs that take them, so a result has about three
--- roundings: a relative L2 error of 3e-3 in bf16, and six times that in the worst of 10^8 elements.
---
--- dS = P (dP - dy . y) cancels where a query has few keys, and keeps the rounding error of y. The
--- terms that cancel in a row of dq are as large as that row of y, and in dk as that of dv, times
--- the gain of the scores. Such an error is a product of two random ones and has a longer tail, so
--- what comes from dS has twice the bound for an element.
-local function compare_results(p, got, want)
-  local tolerance, dim = support.TOLERANCE[p.q:dtype()], p.q:size(4)
-  local gain = p.options.scale and math.abs(p.options.scale) * dim ^ 0.5 or 1
-  local floors = { dq = compare.row_rms(want[1]) * gain, dk = compare.row_rms(want[4]) * gain }
-  local checks = {}
-  for i, wanted in ipairs(want) do
-    local name = NAMES[i]
-    local room = (name == "y" or name == "dv") and 2 or 4
-    -- The few rows that are far above the rest get less than their share.
-    local ceiling = (4 * compare.rms(wanted) + compare.largest(wanted) / 2) / room
-    local floor = name == "dbias" and ceiling or floors[name]
-    local bounds = { element = room * tolerance, l2 = tolerance, floor = floor, ceiling = ceiling }
-    checks[i] = { name, got[i], wanted, bounds }
-  end
-  agree(checks)
-end
+local problem, run, NAMES = problems.new, problems.run, problems.NAMES
+local as_tokens, normal, random_layout = problems.as_tokens, problems.normal, problems.random_layout
 
 local function verify(p)
-  local got, forward_path, backward_path = run(p)
-  local want = reference(p)
-  assert.equal(#want, #got)
-  for i, result in ipairs(got) do
-    assert.equal((NAMES[i] == "dbias" and p.options.bias or p.q):dtype(), result:dtype(), NAMES[i])
-  end
-  compare_results(p, got, want)
-  return got, forward_path, backward_path
+  return problems.verify(p, reference)
 end
-
-local function as_tokens(x)
-  return x:transpose(2, 3):clone():transpose(2, 3)
-end
-
--- ---- The tests ----
 
 support.on_each_device("attention agrees with the sparse ops", function()
   for _, dtype in ipairs(support.FLOAT_TYPES) do
@@ -114,7 +20,7 @@ support.on_each_device("attention agrees with the sparse ops", function()
         local layout = random_layout(1, 70, 150, 64, 0.8)
         local p = problem({ dtype = dtype, dim = dim, layout = layout, kv_heads = 1 })
         local _, forward_path, backward_path = verify(p)
-        local path = gemm.path(dtype, dim == 64 or dim == 128)
+        local path = problems.path(p)
         assert.same({ path, path }, { forward_path, backward_path })
       end)
     end
@@ -507,58 +413,4 @@ support.on_each_device("attention", function(device)
     refuses("bf16", { options = bias_on(layout, "bf16") })
     refuses("scale", { options = { causal = true } })
   end)
-end)
-
--- More block rows than a GPU has SMs, so that a block takes several in a row, and more keys
--- than its cache holds. The reference is f32, which has kernels of its own.
-support.on_gpu("attention at scale", function()
-  local function with_global_blocks(rows, batch)
-    return layouts.from_function(function(row, col)
-      local is_idle = row % 7 == 3 or col % 11 == 5
-      return not is_idle and (row == 2 or col == 1 or math.random() < 0.06)
-    end, { rows = rows, block = 128, batch = batch })
-  end
-
-  local cases = {
-    ["causal and ragged"] = function()
-      return { batch = 3, heads = 5, layout = layouts.causal({ rows = 2100, block = 128 }) }
-    end,
-    ["a window, in [B, S, H, D]"] = function()
-      local layout = layouts.window({ rows = 8100, block = 64, left = 300, right = 20 })
-      return { heads = 11, layout = layout, view = as_tokens }
-    end,
-    ["one tile a block row"] = function()
-      local layout = layouts.documents({ lengths = gemm.repeated(40, 128), block = 128 })
-      return { batch = 4, heads = 8, layout = layout }
-    end,
-    ["long and empty block rows"] = function()
-      return { heads = 10, layout = with_global_blocks(8192, 1) }
-    end,
-    ["a layout a head, and shared keys"] = function()
-      return { batch = 2, heads = 9, kv_heads = 3, layout = with_global_blocks(4000, 9) }
-    end,
-  }
-  for name, build in pairs(cases) do
-    for _, dim in ipairs({ 64, 128 }) do
-      for _, dtype in ipairs({ "f16", "bf16" }) do
-        case(("%s, %s of head size %d"):format(name, dtype, dim), function()
-          local c = build()
-          c.dtype, c.dim = dtype, dim
-          local p = problem(c)
-          local got, forward_path, backward_path = run(p)
-          local path = gemm.path(dtype, true)
-          assert.same({ path, path }, { forward_path, backward_path })
-          local again = run(p)
-          local in_f32 = { layout = p.layout, options = p.options }
-          for _, key in ipairs({ "q", "k", "v", "dy" }) do
-            in_f32[key] = p[key]:to("f32")
-          end
-          compare_results(p, got, (run(in_f32)))
-          for i, result in ipairs(got) do
-            agree({ { NAMES[i] .. " again", again[i], result } }, 0)
-          end
-        end)
-      end
-    end
-  end
 end)

@@ -173,6 +173,19 @@ LIMITS["batch times heads of attention"] = function()
   end)
 end
 
+LIMITS["queries, keys and columns of a relative bias, added up"] = function()
+  local q, table = gk.ones({ 0, 1, 1 << 29, 8 }), gk.ones({ 1, 1 })
+  edge(MOST_I32 - 512, "which is too long for", function(sum)
+    return gk.attention(q, q, q, nil, { relative_bias = table:expand({ 1, sum - (1 << 30) }) })
+  end)
+end
+
+LIMITS["queries of `merge_attention`"] = function()
+  local lse = gk.zeros({ 1 }):expand({ MOST_I32 + 1 })
+  local y = lse:unsqueeze(2)
+  support.refuses("at most 2147483647 queries", gk.merge_attention, { y }, { lse })
+end
+
 LIMITS["`offset` of rotary positions"] = function()
   for _, sign in ipairs({ 1, -1 }) do
     edge(2 ^ 32, "offset must be from -2^32 to 2^32", function(offset)
