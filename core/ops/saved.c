@@ -346,7 +346,8 @@ static void prepare_inputs(op_frame *op, const gk_saved *saved, const request *r
       }
     } else if (e->kind == ENTRY_RESULT) {
       const gk_tensor **dy = slot_of(slots, e), *given = n < r->dy_count ? r->dy[n++] : NULL;
-      if (given || !e->is_optional) *dy = incoming_gradient(op, e, given, r->dy_layout, p);
+      OP_REQUIRE(op, given || e->is_optional, "%s is missing", e->name);
+      if (given) *dy = incoming_gradient(op, e, given, r->dy_layout, p);
     }
   }
 }

@@ -28,7 +28,7 @@ local gk = {}
 gk.attention = {}
 
 ---Attention over all keys, from the results and the LSEs of disjoint sets of them.
----Each of ys is [..., Dv] and each of lses f32 [...]. `ctx.lse` is the merged one. Backward takes dy
+---Each of ys is [..., Dv] and each of lses [...]. `ctx.lse` is the merged one. Backward takes dy
 ---or {dy, dlse}, and gives two lists.
 ---```lua
 ---local ys = { gk.tensor({ { 1 } }), gk.tensor({ { 3 } }) }

@@ -45,7 +45,8 @@ return function(case)
     add(gqa(1, 70, 70, dim, true), { family = "biased_attention" })
   end
 
-  -- With no layout, and with every option. The spec of the options has their reference.
+  -- With no layout, and with every option. The spec of the options has their reference. Eight
+  -- heads give dsinks a steady norm, although each element is a sum that may cancel.
   local function every_option(heads, length, bias)
     return {
       bias = bias,
@@ -59,8 +60,9 @@ return function(case)
     options.slack = SLACK
     case("attention", arguments, options)
   end
+  local one = randn({ 1, 1, 10, 8 })
   with_options({ q, kv, randn({ 3, 1, 10, 4 }) }, { small = true })
-  with_options({ q, kv, kv, window, every_option(2, 4) }, { small = true })
+  with_options({ randn({ 1, 8, 10, 8 }), one, one, window, every_option(8, 4) }, { small = true })
   for i, dims in ipairs({
     { 40, 40 },
     { 64, 64 },
@@ -70,15 +72,15 @@ return function(case)
     { 256, 256 },
   }) do
     local dtypes = { i % 2 == 0 and "f16" or "bf16" }
-    local plain, full = gqa(1, 300, 300, dims[1]), gqa(1, 300, 300, dims[1], true)
-    plain[3] = randn({ 1, 1, 300, dims[2] })
-    full[3], full[5] = plain[3], every_option(2, 300, full[5].bias)
+    local plain, full = gqa(4, 300, 300, dims[1]), gqa(4, 300, 300, dims[1], true)
+    plain[3] = randn({ 1, 4, 300, dims[2] })
+    full[3], full[5] = plain[3], every_option(8, 300, full[5].bias)
     add(plain, { dtypes = dtypes })
     with_options(full, { dtypes = dtypes, family = "biased_attention" })
   end
   for _, dim in ipairs({ 21, 128, 136 }) do
-    local arguments = gqa(1, 70, 70, dim)
-    arguments[5] = every_option(2, 9)
+    local arguments = gqa(4, 70, 70, dim)
+    arguments[5] = every_option(8, 9)
     with_options(arguments, { family = "biased_attention" })
   end
   local decoding = gqa(8, 1, 2000, 64) -- whose sinks are those of packed heads

@@ -43,7 +43,7 @@ GK_WITH_OPTIONS(gk_attention, (cx, q, k, v, layout, options, y, saved), gk_conte
                 const gk_attention_options *options, gk_tensor **y, gk_saved **saved);
 
 // Attention over the union of `count` disjoint sets of keys, from each set's result [..., Dv] and
-// its f32 lse [...]. A part whose lse is -inf counts for nothing, whatever its result holds. A new
+// its lse [...]. A part whose lse is -inf counts for nothing, whatever its result holds. A new
 // y lies in memory like the first part if it has up to four axes, and a new gradient like its
 // argument.
 //

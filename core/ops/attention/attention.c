@@ -156,7 +156,7 @@ static void attend(op_frame *op, attention_args a, const attention_tensors *t,
   bool has_values = t->out->shape.size[DIM] > 0;
   a.out = stack_of(has_values ? t->out : op_temporary(op, a.dtype, with_dim(t->out->shape, 1)));
   a.lse = lse->data;
-  SCOPED_LAYOUT bias_tiles = plan_pass(op, &a, layout, t->bias, false);
+  gk_layout_release(plan_pass(op, &a, layout, t->bias, false));
   OP_RUN_ARGS(op, attention, &a);
 }
 

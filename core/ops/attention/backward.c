@@ -48,13 +48,12 @@ static head_stack gradient_stack(op_frame *op, gk_tensor *grad, const gk_tensor 
   return stack_of(grad);
 }
 
-// The kernels write the gradients of the sinks and the relative bias in f32. This is where to.
-static gk_tensor *f32_gradient(op_frame *op, const grad_slot *grad) {
+gk_tensor *f32_gradient(op_frame *op, const grad_slot *grad) {
   if (!grad->tensor || (grad->tensor->dtype == GK_F32 && !grad->add)) return grad->tensor;
   return op_temporary(op, GK_F32, grad->tensor->shape);
 }
 
-static void deliver(op_frame *op, const grad_slot *grad, const gk_tensor *computed) {
+void deliver_gradient(op_frame *op, const grad_slot *grad, const gk_tensor *computed) {
   if (computed != grad->tensor) (grad->add ? op_add : op_copy)(op, grad->tensor, computed);
 }
 
@@ -85,8 +84,8 @@ static void run_kernels(op_frame *op, const attention_slots *slots, attention_ar
   } else if (dbias) {
     op_clear_absent(op, layout, dbias);
   }
-  deliver(op, &slots->dsinks, dsinks);
-  deliver(op, &slots->drelative, drelative);
+  deliver_gradient(op, &slots->dsinks, dsinks);
+  deliver_gradient(op, &slots->drelative, drelative);
 }
 
 // With no scores, only the sinks can have a gradient: they are the LSE.

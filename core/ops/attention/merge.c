@@ -1,5 +1,5 @@
 // Merging the results of attention over disjoint sets of keys.
-#include "ops/saved.h"
+#include "ops/attention/pass.h"
 
 // ---- Describing tensors. Up to four axes are used in place, and more are made contiguous. ----
 
@@ -39,7 +39,7 @@ static head_stack write_rows(op_frame *op, gk_tensor *t, const gk_tensor *model)
 
 static merge_part read_part(op_frame *op, const gk_tensor *y, const gk_tensor *lse) {
   head_stack rows = read_rows(op, y);
-  return (merge_part){rows, data_or_null(op_contiguous(op, lse))};
+  return (merge_part){rows, data_or_null(op_as(op, lse, GK_F32))};
 }
 
 static void set_parts(op_frame *op, merge_attention_args *a, const merge_part *parts) {
@@ -67,18 +67,22 @@ static void merge_backward(op_frame *op, void *state) {
   const merge_slots *slots = state;
   merge_attention_args a = sizes_of(slots->inputs[0].tensor, slots->count);
   merge_part *parts = op_host_memory(op, (size_t)a.count, sizeof *parts);
-  if (!parts || a.queries == 0) return;
+  gk_tensor **dlses = op_host_memory(op, (size_t)a.count, sizeof(gk_tensor *));
+  if (!dlses || a.queries == 0) return;
   for (int n = 0; n < a.count; n++) {
     const struct merge_input *y = &slots->inputs[n], *lse = y + a.count;
     parts[n] = read_part(op, y->tensor, lse->tensor);
     parts[n].dy = write_rows(op, y->grad.tensor, y->tensor);
-    parts[n].dlse = data_or_null(lse->grad.tensor);
+    dlses[n] = f32_gradient(op, &lse->grad);
+    parts[n].dlse = data_or_null(dlses[n]);
     a.wants_dlse |= lse->grad.tensor != NULL;
   }
   a.dy = read_rows(op, slots->dy);
   a.dlse = data_or_null(op_contiguous(op, slots->dlse));
   set_parts(op, &a, parts);
   OP_RUN_ARGS(op, merge_attention_backward, &a);
+  for (int n = 0; n < a.count; n++)
+    deliver_gradient(op, &slots->inputs[a.count + n].grad, dlses[n]);
 }
 
 // ---- Forward ----
@@ -97,7 +101,7 @@ static bool check_parts(op_frame *op, const gk_tensor *const *ys, const gk_tenso
   for (int n = 0; n < count; n++) {
     if (!op_input(op, other, ys[n], FLOAT_TYPES) ||
         !op_same_dtype(op, first, ys[0], "another", ys[n]) || !op_shape(op, other, ys[n], shape) ||
-        !op_input(op, lse, lses[n], TYPE(GK_F32)) || !op_shape(op, lse, lses[n], rows)) {
+        !op_input(op, lse, lses[n], FLOAT_TYPES) || !op_shape(op, lse, lses[n], rows)) {
       return false;
     }
   }

@@ -23,6 +23,11 @@ typedef struct {
 
 void attention_backward(op_frame *op, void *state);
 
+// For a small gradient that kernels write in f32: where they write it, or NULL; and then its way
+// from there to the slot.
+gk_tensor *f32_gradient(op_frame *op, const grad_slot *grad);
+void deliver_gradient(op_frame *op, const grad_slot *grad, const gk_tensor *computed);
+
 static inline gk_shape with_dim(gk_shape shape, int64_t dim) {
   shape.size[DIM] = dim;
   return shape;
