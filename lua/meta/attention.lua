@@ -16,7 +16,7 @@ local gk = {}
 ---softmax(scale q k^T + bias) v over the layout's present elements, with no scores stored.
 ---q is [B, H, Sq, D], k is [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv]. The layout is Sq by Sk, or nil
 ---for every key. `ctx.lse` is each query's log-sum-exp. Backward takes dy or {dy, dlse}, and gives
----dq, dk, dv, dbias, dsinks and drelative_bias.
+---dq, dk, dv, dbias; then dsinks and drelative_bias, as far as the last that is given.
 ---```lua
 ---local q, kv = gk.randn({ 1, 4, 32, 8 }), gk.randn({ 1, 2, 32, 8 })
 ---local layout = gk.layout.causal({ rows = 32, block = 16 })

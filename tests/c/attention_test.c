@@ -26,6 +26,7 @@ static void a_destination_keeps_its_own_order(void **state) {
   OK(gk_backward(cx, saved, &dy, 1, grads, 3));
   assert_true(gk_tensor_is_contiguous(dv));
   assert_floats(cx, dv, FLOATS(4, 2, 40, 20));
+  assert_int_equal(gk_saved_grad_count(saved), 4);
 
   // A destination may be an input.
   OK(gk_attention(cx, x, x, x, layout, &options, &x, NULL));
@@ -51,6 +52,7 @@ static void the_lse_has_an_optional_gradient(void **state) {
   const gk_tensor *lse = gk_saved_tensor(saved, "lse");
   assert_floats(cx, y, FLOATS(3));
   assert_int_equal(gk_saved_result_count(saved), 2);
+  assert_int_equal(gk_saved_grad_count(saved), 5);
 
   gk_grad grads[5] = {{0}};
   OK(gk_backward(cx, saved, (const gk_tensor *[]){y}, 1, grads, 5));

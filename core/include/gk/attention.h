@@ -37,7 +37,7 @@ typedef struct {
 //
 // By-product: "lse", f32 [B, H, Sq], the natural log-sum-exp of a query's scores and its sink, or
 // -inf. gk_backward takes its gradient as an optional second dy.
-// Gradients: q, k, v, bias, sinks, relative_bias.
+// Gradients: q, k, v, bias; then sinks and relative_bias, as far as the last that is given.
 GK_WITH_OPTIONS(gk_attention, (cx, q, k, v, layout, options, y, saved), gk_context *cx,
                 const gk_tensor *q, const gk_tensor *k, const gk_tensor *v, const gk_layout *layout,
                 const gk_attention_options *options, gk_tensor **y, gk_saved **saved);

@@ -186,6 +186,13 @@ static void save_tensors(op_frame *op, attention_tensors *slots, const attention
   save_tensor(op, &slots->totals, "totals", t->totals);
 }
 
+// A program that knows neither option has room for only four gradients.
+static void save_option_gradients(op_frame *op, attention_slots *slots,
+                                  const attention_tensors *t) {
+  if (t->sinks || t->relative) save_weight_gradient(op, &slots->dsinks, "sinks", t->sinks);
+  if (t->relative) save_weight_gradient(op, &slots->drelative, "relative_bias", t->relative);
+}
+
 gk_status gk_attention_sized(gk_context *cx, const gk_tensor *q, const gk_tensor *k,
                              const gk_tensor *v, const gk_layout *layout,
                              const gk_attention_options *options, gk_tensor **y, gk_saved **saved,
@@ -221,8 +228,7 @@ gk_status gk_attention_sized(gk_context *cx, const gk_tensor *q, const gk_tensor
     save_gradient(&op, &slots->dk, "k", k);
     save_gradient(&op, &slots->dv, "v", v);
     save_sparse_gradient(&op, &slots->dbias, "bias", given.bias);
-    save_weight_gradient(&op, &slots->dsinks, "sinks", given.sinks);
-    save_weight_gradient(&op, &slots->drelative, "relative_bias", given.relative_bias);
+    save_option_gradients(&op, slots, &t);
     save_tensors(&op, &slots->saved, &t);
     save_report(&op, &slots->lse, "lse", lse);
     save_layout(&op, &slots->layout, layout);

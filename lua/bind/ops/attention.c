@@ -42,6 +42,12 @@ static int attention(call *c) {
   return c->results;
 }
 
+// backward_into takes a request for each gradient that attention can have, whatever its options.
+static int attention_backward(call *c) {
+  enum { MOST_GRADIENTS = 6 };
+  return usual_backward(c, arg_saved(c, 1), MOST_GRADIENTS);
+}
+
 static int merge_attention(call *c) {
   int count, lse_count;
   pad_arguments(c, 2);
@@ -91,8 +97,11 @@ static int merge_backward(call *c) {
 void open_attention(const tables *t) {
   static const binding ops[] = {
       {"attention", attention}, {"merge_attention", merge_attention}, {0}};
+  static const binding own[2] = {{"attention", attention_backward, 0},
+                                 {"attention", attention_backward, 1}};
   static const binding listed[2] = {{"merge_attention", merge_backward, 0},
                                     {"merge_attention", merge_backward, 1}};
   add_ops(t->L, t->module, ops);
+  replace_backward(t->L, t->module, own);
   replace_backward(t->L, t->module, listed);
 }

@@ -160,15 +160,12 @@ void push_gradients(call *c, const gk_saved *saved, const gk_tensor *const *dy, 
   fill_gradient_handles(c->L, first, grads);
 }
 
-// backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), with a request per gradient. If
-// the op has optional results, dy may be an array that has their gradients too.
-static int backward(call *c) {
-  const gk_saved *saved = arg_saved(c, 1);
+int usual_backward(call *c, const gk_saved *saved, int most_requests) {
   const gk_sparse *sparse_dy = is_sparse(c, 2) ? arg_sparse(c, 2, "dy") : NULL;
   bool is_list = lua_istable(c->L, 2) && gk_saved_result_count(saved) > 1;
   const gk_tensor *dy = sparse_dy || is_list ? NULL : arg_gradient(c, 2, saved);
   int count = gk_saved_grad_count(saved), buffers = c->variant ? lua_gettop(c->L) - 2 : 0;
-  if (c->variant) arg_end(c, 2 + count);
+  if (c->variant) arg_end(c, 2 + most_requests);
   int dy_count = 1;
   const gk_tensor **all_dy = is_list ? arg_tensor_list(c, 2, "dy", &dy_count) : &dy;
   gk_grad *grads = push_gradient_list(c, count);
@@ -178,6 +175,11 @@ static int backward(call *c) {
                     : gk_backward(c->cx, saved, all_dy, dy_count, grads, count));
   fill_gradient_handles(c->L, first, grads);
   return count;
+}
+
+static int backward(call *c) {
+  const gk_saved *saved = arg_saved(c, 1);
+  return usual_backward(c, saved, gk_saved_grad_count(saved));
 }
 
 static int op_text(lua_State *L) {

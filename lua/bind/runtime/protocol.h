@@ -10,6 +10,10 @@ const gk_saved *arg_saved(call *c, int index);
 // Whether this argument is the ctx that trails in f(op.forward(x)) (arity.c).
 bool is_ctx(lua_State *L, int index);
 
+// backward(ctx, dy) and, as variant 1, backward_into(ctx, dy, ...), with a request per gradient. If
+// the op has optional results, dy may be an array that has their gradients too.
+int usual_backward(call *c, const gk_saved *saved, int most_requests);
+
 // Gives the op that they are named for its own backward and backward_into.
 void replace_backward(lua_State *L, int table, const binding pair[2]);
 

@@ -229,6 +229,24 @@ support.on_each_device("attention", function()
     support.close(drelative - 1, want.drelative_bias, support.TOLERANCE.bf16)
   end)
 
+  case("gives four gradients, and more only for sinks or a relative bias", function()
+    local x, sinks, by_distance = gk.ones({ 1, 2, 3, 4 }), gk.ones({ 2 }), gk.ones({ 2, 3 })
+    for options, count in pairs({
+      [{ softcap = 2 }] = 4,
+      [{ sinks = sinks }] = 5,
+      [{ relative_bias = by_distance }] = 6,
+      [{ sinks = sinks, relative_bias = by_distance }] = 6,
+    }) do
+      local y, ctx = attention.forward(x, x, x, nil, options)
+      local function only_dq(...)
+        return attention.backward_into(ctx, y, nil, false, false, false, false, false, ...)
+      end
+      assert.equal(count, select("#", attention.backward(ctx, y)))
+      assert.equal(count, select("#", only_dq()))
+      support.refuses("too many arguments", only_dq, false)
+    end
+  end)
+
   case("reads sinks, a table and a bias that are views", function()
     local layout = layouts.causal({ rows = 70, block = 64 })
     local p = problem(every_option({ dtype = "f16", dim = 64, layout = layout }))
