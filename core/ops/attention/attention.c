@@ -63,7 +63,8 @@ static bool check_layouts(op_frame *op, const attention_args *a, const gk_layout
   return op_same_layout(op, "bias", bias->layout, "the attention", repeated);
 }
 
-static bool assign_entries(op_frame *op, attention_args *a, int32_t entries, gk_attention_per per) {
+static bool assign_entries(op_frame *op, attention_args *a, const char *owner, int32_t entries,
+                           gk_attention_per per) {
   if (!OP_REQUIRE(op, per == GK_PER_HEAD || per == GK_PER_BATCH || per == GK_PER_KV_HEAD,
                   "per must be GK_PER_HEAD, GK_PER_BATCH or GK_PER_KV_HEAD, got %d", (int)per)) {
     return false;
@@ -81,10 +82,10 @@ static bool assign_entries(op_frame *op, attention_args *a, int32_t entries, gk_
   static const char *const names[] = {"head", "batch", "kv_head"};
   int32_t named = per == GK_PER_BATCH ? a->batch : heads;
   return OP_REQUIRE(op, entries == named,
-                    "the layout has a batch of %d, but a batch of %d with %d %s takes 1, %" PRId64
+                    "the %s has a batch of %d, but a batch of %d with %d %s takes 1, %" PRId64
                     " or, with per = \"%s\", %d",
-                    entries, a->batch, heads, per == GK_PER_KV_HEAD ? "key heads" : "heads", both,
-                    names[per], named);
+                    owner, entries, a->batch, heads, per == GK_PER_KV_HEAD ? "key heads" : "heads",
+                    both, names[per], named);
 }
 
 static bool set_scores(op_frame *op, attention_args *a, const gk_attention_options *given) {
@@ -205,8 +206,9 @@ gk_status gk_attention_sized(gk_context *cx, const gk_tensor *q, const gk_tensor
       !check_sinks(&op, &a, given.sinks) || !set_relative_bias(&op, &a, &given)) {
     return op_end(&op);
   }
+  const char *owner = layout && layout->host.batch != 1 ? "layout" : "bias";
   if (given.bias) layout = given.bias->layout;
-  assign_entries(&op, &a, layout ? layout->host.batch : 1, given.per);
+  assign_entries(&op, &a, owner, layout ? layout->host.batch : 1, given.per);
   gk_tensor *out = op_result(&op, "y", y, q->dtype, with_dim(q->shape, v->shape.size[DIM]));
   gk_tensor *lse = op_temporary(&op, GK_F32, SHAPE(a.batch, a.heads, a.rows));
   gk_tensor *totals = op_temporary(&op, GK_F32, with_dim(q->shape, 2));

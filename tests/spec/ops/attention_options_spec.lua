@@ -307,6 +307,10 @@ support.on_each_device("attention", function()
     refuses("relative_first is 3, but there is no relative_bias", { relative_first = 3 })
     refuses("relative_first must be", { relative_bias = gk.ones({ 1, 3 }), relative_first = 0.5 })
     refuses('2 key heads takes 1, 4 or, with per = "kv_head", 2', { per = "kv_head" }, causal(8))
+    local three = gk.sparse.from_dense(gk.ones({ 3, 8, 8 }), layouts.full({ rows = 8 }))
+    refuses("the bias has a batch of 3", { bias = three })
+    refuses("the bias has a batch of 3", { bias = three }, layouts.full({ rows = 8 }))
+    refuses("the layout has a batch of 3", { bias = three }, three:layout())
     refuses("bias must have every element, but it has 36 of [1, 8, 8]", {
       bias = gk.sparse.from_dense(gk.ones({ 8, 8 }), causal(1)),
     })
