@@ -63,6 +63,12 @@ static bool check_layouts(op_frame *op, const attention_args *a, const gk_layout
   return op_same_layout(op, "bias", bias->layout, "the attention", repeated);
 }
 
+// To a program that was compiled against 0.1, a NULL layout is one that it has failed to make.
+static bool check_null_layout(op_frame *op, const gk_layout *layout, size_t options_size) {
+  size_t first_size = offsetof(gk_attention_options, per) + sizeof(gk_attention_per);
+  return OP_REQUIRE(op, layout || options_size != first_size, "layout is missing");
+}
+
 static bool assign_entries(op_frame *op, attention_args *a, const char *owner, int32_t entries,
                            gk_attention_per per) {
   if (!OP_REQUIRE(op, per == GK_PER_HEAD || per == GK_PER_BATCH || per == GK_PER_KV_HEAD,
@@ -200,7 +206,9 @@ gk_status gk_attention_sized(gk_context *cx, const gk_tensor *q, const gk_tensor
                              size_t options_size) {
   op_frame op = op_begin(cx, "attention");
   gk_attention_options given = OP_OPTIONS(&op, gk_attention_options, options, options_size);
-  if (!check_tensors(&op, q, k, v)) return op_end(&op);
+  if (!check_tensors(&op, q, k, v) || !check_null_layout(&op, layout, options_size)) {
+    return op_end(&op);
+  }
   attention_args a = sizes_of(q, v);
   if (!check_layouts(&op, &a, layout, given.bias) || !set_scores(&op, &a, &given) ||
       !check_sinks(&op, &a, given.sinks) || !set_relative_bias(&op, &a, &given)) {
