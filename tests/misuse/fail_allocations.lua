@@ -108,9 +108,10 @@ gk.matmul(gk.ones({ 2, 2 }), gk.ones({ 2, 2 }))
 gk.dist.rank()
 
 -- Makes a tensor bf16 and not contiguous, so that an op allocates a converted copy of it.
-local function needing_a_copy(value)
+-- Rotary frequencies cannot be bf16, and are converted from f32.
+local function needing_a_copy(value, key)
   local kind = gk.type(value)
-  if (kind == "tensor" or kind == "sparse") and value:dtype() == "f32" then
+  if (kind == "tensor" or kind == "sparse") and value:dtype() == "f32" and key ~= "frequencies" then
     value = value:to("bf16")
   end
   local has_axes = kind == "tensor" and #value:shape() > 0

@@ -47,13 +47,13 @@ end
 -- A method or an operator of these types takes the samples of the op with its name.
 local OPS_OF = { tensor = "gk.", sparse = "gk.sparse." }
 
--- Applies `change` to a value or, if it is a plain table, to everything in it.
-local function changed(value, change)
+-- Applies `change` to a value or, if it is a plain table, to everything in it, with its key.
+local function changed(value, change, own_key)
   if type(value) ~= "table" or getmetatable(value) then
-    return change(value)
+    return change(value, own_key)
   end
   for key, item in pairs(value) do
-    value[key] = changed(item, change)
+    value[key] = changed(item, change, key)
   end
   return value
 end
