@@ -53,7 +53,7 @@ return function(case)
       softcap = 3,
       sinks = randn({ heads }),
       relative_bias = randn({ heads, length }),
-      relative_first = -2,
+      relative_first = 2 - length, -- so that a causal layout reaches most of the table
     }
   end
   local function with_options(arguments, options)
@@ -75,8 +75,8 @@ return function(case)
     local plain, full = gqa(4, 300, 300, dims[1]), gqa(4, 300, 300, dims[1], true)
     plain[3] = randn({ 1, 4, 300, dims[2] })
     full[3], full[5] = plain[3], every_option(8, 300, full[5].bias)
-    add(plain, { dtypes = dtypes })
-    with_options(full, { dtypes = dtypes, family = "biased_attention" })
+    add(plain, { dtypes = dtypes, large = true })
+    with_options(full, { dtypes = dtypes, large = true, family = "biased_attention" })
   end
   for _, dim in ipairs({ 21, 128, 136 }) do
     local arguments = gqa(4, 70, 70, dim)
@@ -98,6 +98,14 @@ return function(case)
   end
   merged(2, 3, 4, { small = true })
   merged(18, 70, 72, {})
+
+  -- Enough heads and tiles for the fused backward pass.
+  for _, settings in ipairs({ { 40 }, { 64, 3 }, { 96 }, { 128 } }) do
+    local x = randn({ 1, 12, 700, settings[1] })
+    local all = call("layout.full", { rows = 700, block = 128 })
+    local options = { dtypes = { "bf16" }, large = true, family = "fused_attention" }
+    with_options({ x, x, x, all, { softcap = settings[2] } }, options)
+  end
 
   add(gqa(200, 384, 384, 64), { dtypes = { "bf16" }, large = true, family = "large_attention" })
 end

@@ -22,8 +22,17 @@ local PATTERNS = {
     local layout = layouts.window({ rows = 8100, block = 64, left = 300, right = 20 })
     return { heads = 11, layout = layout, view = problems.as_tokens }
   end,
+  ["a wide window for each batch entry"] = function()
+    local narrow = layouts.window({ rows = 3000, block = 64, left = 700, right = 0 })
+    local wide = layouts.window({ rows = 3000, block = 64, left = 1100, right = 130 })
+    local layout = layouts.stack({ narrow, wide })
+    return { batch = 2, heads = 14, kv_heads = 7, per = "batch", layout = layout }
+  end,
+  ["many queries on one tile of keys"] = function()
+    return { batch = 3, heads = 6, rows = 2100, cols = 77 }
+  end,
   ["every key"] = function()
-    return { batch = 2, heads = 5, rows = 2100, cols = 2500 }
+    return { batch = 2, heads = 7, rows = 2100, cols = 2500 }
   end,
   ["causal, with 8 heads on one key head"] = function()
     return {

@@ -71,6 +71,30 @@ support.on_each_device("attention of head size", function()
   end
 end)
 
+-- A GPU takes a row's first scores as its base, and must notice when later ones are far higher.
+support.on_each_device("attention follows scores that rise", function()
+  for _, c in ipairs({
+    { dtype = "f16", dim = 64, jump = 9 },
+    { dtype = "f16", dim = 128, jump = 14 },
+    { dtype = "bf16", dim = 64, jump = 120 },
+    { dtype = "bf16", dim = 256, jump = 30, softcap = 200 },
+    { dtype = "f16", dim = 40, jump = 120, bias = "f16" },
+  }) do
+    case(("by %d a tile, in %s at head size %d"):format(c.jump, c.dtype, c.dim), function()
+      c.layout = layouts.causal({ rows = 150, cols = 600, offset = 450, block = 64 })
+      local p = problem(c)
+      local queries = gk.arange(150) % 3 - 1 -- for a third they fall, and for a third stay
+      local keys = gk.idiv(gk.arange(600), 128) * (c.jump * c.dim ^ 0.5)
+      p.q:narrow(4, 1, 1):copy_(queries:reshape({ 150, 1 }))
+      p.k:narrow(4, 1, 1):copy_(keys:reshape({ 600, 1 }))
+      local got, want = problems.run(p), reference(p)
+      local bounds = { element = 4 * support.TOLERANCE[c.dtype], l2 = support.TOLERANCE[c.dtype] }
+      gemm.agree({ { "y", got[1], want[1], bounds }, { "dv", got[4], want[4], bounds } })
+      support.close(got.lse, want.lse, support.TOLERANCE.f16)
+    end)
+  end
+end)
+
 support.on_each_device("attention with no layout", function()
   for _, c in ipairs({
     { dtype = "f32", dim = 16, rows = 5, cols = 7 },
