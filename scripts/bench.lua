@@ -6,6 +6,7 @@ local flags = dofile(folder .. "/lib/flags.lua")
 
 local FAMILIES = {
   "attention",
+  "attention_shapes",
   "cpu",
   "dense",
   "gather_lse",

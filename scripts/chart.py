@@ -9,6 +9,7 @@ from compare import Times, fastest_peer, read_arguments
 
 NAMES = {
     "attention": "fused attention",
+    "attention_shapes": "attention, other shapes",
     "dense": "dense ops",
     "gather_lse": "gather and log-sum-exp",
     "gmm": "grouped GEMM",

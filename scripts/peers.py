@@ -355,9 +355,21 @@ def attention_rules(blocks: int, block: int) -> dict[str, Callable[..., Tensor]]
     }
 
 
-def cudnn_causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return scaled_dot_product_attention(q, k, v, is_causal=True)
+SDPA_PEERS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+def sdpa(peer: str, causal: bool, *inputs: Tensor) -> Tensor:
+    """The inputs are q, k, v and perhaps a dense bias."""
+    q, k, v, *bias = inputs
+    mask = bias[0] if bias else None
+    with sdpa_kernel(SDPA_PEERS[peer]):
+        return scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
 
 
 def attention(bench: Bench) -> None:
@@ -365,12 +377,52 @@ def attention(bench: Bench) -> None:
     length, block = 8192, 128
     for dim in (128, 64):
         inputs = [randn(2, 16, length, dim) for _ in "qkv"]
-        bench.time_both(f"attention/causal-d{dim}", "cuDNN", cudnn_causal, inputs)
+        bench.time_both(f"attention/causal-d{dim}", "cuDNN", partial(sdpa, "cuDNN", True), inputs)
         for pattern, rule in attention_rules(length // block, block).items():
             mask = create_block_mask(rule, None, None, length, length, "cuda", BLOCK_SIZE=block)
             torch.compiler.reset()
             flex = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
             bench.time_both(f"attention/{pattern}-d{dim}", "flex_attention", flex, inputs)
+
+
+def attention_with_options(bench: Bench, length: int) -> None:
+    causal = attention_rules(length // 128, 128)["causal"]
+    mask = create_block_mask(causal, None, None, length, length, "cuda")
+
+    def capped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return flex_attention(q, k, v, lambda s, *_: 50 * torch.tanh(s / 50), mask)
+
+    def biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        return flex_attention(q, k, v, lambda s, _batch, h, i, j: s + bias[h, i, j], mask)
+
+    torch.compiler.reset()
+    inputs = [randn(2, 16, length, 128) for _ in "qkv"]
+    flex = torch.compile(capped, dynamic=False)
+    bench.time_both("attention_shapes/softcap-d128", "flex_attention", flex, inputs)
+
+    name = "attention_shapes/bias-d64"
+    inputs = [*(randn(2, 16, length, 64) for _ in "qkv"), randn(16, length, length)]
+    bench.time_both(name, "flex_attention", torch.compile(biased, dynamic=False), inputs)
+    bench.time_both(name, "memory-efficient", partial(sdpa, "memory-efficient", True), inputs)
+
+
+def attention_shapes(bench: Bench) -> None:
+    torch._functorch.config.donated_buffer = False  # as in moe
+    length = 4096
+    for name, (heads, kv_heads, dim, value_dim) in {
+        "causal-gqa-d128": (32, 4, 128, 128),
+        "full-d64": (16, 16, 64, 64),
+        "causal-d96": (16, 16, 96, 96),
+        "causal-d192-v128": (16, 16, 192, 128),
+        "causal-d256": (8, 8, 256, 256),
+        "full-d40": (8, 8, 40, 40),
+    }.items():
+        sizes = (heads, dim), (kv_heads, dim), (kv_heads, value_dim)
+        inputs = [randn(2, count, length, size) for count, size in sizes]
+        for peer in ["cuDNN", "FlashAttention-2"] if dim == value_dim else ["cuDNN"]:
+            forward = partial(sdpa, peer, name.startswith("causal"))
+            bench.time_both(f"attention_shapes/{name}", peer, forward, inputs)
+    attention_with_options(bench, length)
 
 
 # ---- transformer ----
@@ -472,6 +524,7 @@ FAMILIES = {
     f.__name__: f
     for f in (
         attention,
+        attention_shapes,
         dense,
         gather_lse,
         gmm,
