@@ -12,7 +12,7 @@ local nn = gk.nn
 ---@field blocks integer
 ---@field heads integer
 ---@field kv_heads integer
----@field head_size integer 64 and 128 suit the Hopper kernel
+---@field head_size integer multiples of 8 suit the Hopper kernels
 ---@field experts integer
 ---@field hidden integer the width of an expert; multiples of 64 suit the Hopper kernel
 ---@field top_k integer
