@@ -222,7 +222,7 @@ support.on_each_device("nn.Attention", function(device)
   end
 
   it("has them for random combinations", function()
-    for _ = 1, 12 do
+    for _ = 1, device == "cpu" and 12 or 2 do -- finite differences wait for a GPU at every element
       local rotary = { features = pick(nil, 2), interleaved = pick(false, true) }
       rotary.scaling = pick(nil, YARN, LLAMA3, { rope_type = "linear", factor = 3 })
       works({
