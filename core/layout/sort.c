@@ -77,8 +77,10 @@ bool op_partition_array(op_frame *op, const int64_t *sizes, int64_t count, int64
   return make_partition(op, (partition_args){{rows, count}, sizes, GK_I64, 1}, true, out);
 }
 
+typedef enum { SORT_WHOLE, SORT_PARTIAL, SORT_FEW } sort_kind;
+
 static bool sort(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,
-                 int64_t per_source, bool needs_groups, sorted_ids *out) {
+                 int64_t per_source, sort_kind kind, sorted_ids *out) {
   *out = (sorted_ids){0};
   if (!op_ok(op)) return false;
   int64_t rows = gk_tensor_numel(ids);
@@ -90,7 +92,7 @@ static bool sort(op_frame *op, const char *name, const gk_tensor *ids, int64_t c
   }
   const gk_tensor *in = op_contiguous(op, ids);
   gk_tensor *both = NULL;
-  if (needs_groups || count <= max64(MAX_RANKED_GROUPS, GROUPS_PER_ID * rows)) {
+  if (kind != SORT_FEW || count <= max64(MAX_RANKED_GROUPS, GROUPS_PER_ID * rows)) {
     both = new_partition(op, count, &out->partition);
     out->offsets = out->partition.offsets;
     out->sizes = new_vector(op, count);
@@ -100,6 +102,7 @@ static bool sort(op_frame *op, const char *name, const gk_tensor *ids, int64_t c
   out->inverse = new_vector(op, rows);
   out->source = new_vector(op, rows);
   group_table table = both ? table_at(both->data, rows, count) : (group_table){rows, count};
+  table.ends_with_none = kind == SORT_PARTIAL;
   return OP_RUN(op, sort_ids, .table = table, .name = name, .ids = in->data, .dtype = in->dtype,
                 .per_source = (int32_t)max64(min64(per_source, rows), 1),
                 .sizes = data_or_null(out->sizes), .sorted = out->ids->data,
@@ -109,10 +112,19 @@ static bool sort(op_frame *op, const char *name, const gk_tensor *ids, int64_t c
 
 bool op_sort(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,
              int64_t per_source, sorted_ids *out) {
-  return sort(op, name, ids, count, per_source, true, out);
+  return sort(op, name, ids, count, per_source, SORT_WHOLE, out);
+}
+
+bool op_sort_partial(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,
+                     int64_t per_source, sorted_ids *out) {
+  if (!sort(op, name, ids, count + 1, per_source, SORT_PARTIAL, out)) return false;
+  out->offsets = out->partition.offsets = op_view(op, out->offsets, 0, SHAPE(count + 1), NULL);
+  out->partition.by_size = op_view(op, out->partition.by_size, 0, SHAPE(count), NULL);
+  out->sizes = op_view(op, out->sizes, 0, SHAPE(count), NULL);
+  return op_ok(op);
 }
 
 bool op_sort_few(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,
                  sorted_ids *out) {
-  return sort(op, name, ids, count, 1, false, out);
+  return sort(op, name, ids, count, 1, SORT_FEW, out);
 }

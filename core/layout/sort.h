@@ -39,7 +39,12 @@ typedef struct {
 bool op_sort(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,
              int64_t per_source, sorted_ids *out);
 
-// The same, but where the ids are few for `count`, it leaves out what has an entry for each group.
+// The same, where -1 stands for no group. Those ids sort last, so `offsets` may end before `rows`,
+// and their `inverse` is -1.
+bool op_sort_partial(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,
+                     int64_t per_source, sorted_ids *out);
+
+// op_sort, but where the ids are few for `count`, it leaves out what has an entry for each group.
 bool op_sort_few(op_frame *op, const char *name, const gk_tensor *ids, int64_t count,
                  sorted_ids *out);
 

@@ -10,12 +10,20 @@ bool op_take_rows(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_ten
                 .row_bytes = (int64_t)tensor_bytes(out) / rows);
 }
 
+bool op_weighted_group_sums(op_frame *op, gk_tensor *out, const gk_tensor *x,
+                            const gk_tensor *index, const gk_tensor *weights,
+                            const gk_tensor *offsets, bool add) {
+  return OP_RUN(op, group_sums, .out = out->data, .x = x->data, .out_dtype = out->dtype,
+                .dtype = x->dtype, .offsets = data_or_null(offsets),
+                .rows = (index ? index : x)->shape.size[0],
+                .count = offsets ? gk_tensor_numel(offsets) - 1 : 1, .width = x->shape.size[1],
+                .pitch = x->stride[0], .add = add, .gather = data_or_null(index),
+                .weights = data_or_null(weights));
+}
+
 bool op_group_sums(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_tensor *offsets,
                    bool add) {
-  return OP_RUN(op, group_sums, .out = out->data, .x = x->data, .out_dtype = out->dtype,
-                .dtype = x->dtype, .offsets = data_or_null(offsets), .rows = x->shape.size[0],
-                .count = offsets ? gk_tensor_numel(offsets) - 1 : 1, .width = x->shape.size[1],
-                .pitch = x->stride[0], .add = add);
+  return op_weighted_group_sums(op, out, x, NULL, NULL, offsets, add);
 }
 
 // The shape of `t`, with `to` in place of the axes `from`, which it must start with.

@@ -13,4 +13,9 @@ bool op_take_rows(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_ten
 bool op_group_sums(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_tensor *offsets,
                    bool add);
 
+// The same where row r is weights[r], an f32, times x[index[r]].
+bool op_weighted_group_sums(op_frame *op, gk_tensor *out, const gk_tensor *x,
+                            const gk_tensor *index, const gk_tensor *weights,
+                            const gk_tensor *offsets, bool add);
+
 #endif

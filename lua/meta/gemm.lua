@@ -16,7 +16,15 @@ local gk = {}
 ---@field act? gk.Activation
 ---@field concat? boolean one [M, sum of N] result in the place of a list
 
----@class gk.MoeOptions: gk.RouteOptions
+---@class gk.ExpertsOptions
+---@field up_bias? gk.Tensor [E, 2H]
+---@field down_bias? gk.Tensor [E, D]
+---@field swiglu_alpha? number gk.swiglu's alpha
+---@field swiglu_limit? number gk.swiglu's limit
+---@field swiglu_shift? number gk.swiglu's shift
+
+---@class gk.MoeOptions: gk.RouteOptions, gk.ExpertsOptions
+---@field router_bias? gk.Tensor [E]
 ---@field balance? number backward adds this many times the gradient of the balance loss
 ---@field parallel? "data"|"experts" what the ranks divide among them
 
@@ -48,7 +56,19 @@ gk.gmm = {}
 ---@field backward_into fun(ctx: gk.Ctx, dy: gk.Tensor[]|gk.Tensor, buffers: table[]): gk.Problem[]
 gk.group_gemm = {}
 
----A layer of routed SwiGLU experts; forward leaves ids, counts and balance_loss in ctx.
+---SwiGLU experts under your own routing; an id of -1 means no expert.
+---x and the result are [..., D], ids and weights [..., top_k], up [E, 2H, D] and down [E, D, H].
+---```lua
+---local up, down = gk.randn({ 4, 32, 8 }), gk.randn({ 4, 8, 16 })
+---local ids, weights = { { 3, 0 }, { 1, -1 } }, gk.ones({ 2, 2 })
+---gk.experts(gk.randn({ 2, 8 }), ids, weights, up, down):shape() --> { 2, 8 }
+---```
+---@class gk.experts: gk.BuiltinOp
+---@overload fun(x: gk.Tensor, ids: gk.Integers, weights: gk.Tensor, up: gk.Tensor, down: gk.Tensor, options?: gk.ExpertsOptions): gk.Tensor
+---@field forward fun(x: gk.Tensor, ids: gk.Integers, weights: gk.Tensor, up: gk.Tensor, down: gk.Tensor, options?: gk.ExpertsOptions): gk.Tensor, gk.Ctx
+gk.experts = {}
+
+---A layer of routed SwiGLU experts; forward leaves ids, counts, balance_loss and logits in ctx.
 ---x and the result are [..., D], router [E, D], up [E, 2H, D] and down [E, D, H].
 ---```lua
 ---local router = gk.randn({ 4, 8 })

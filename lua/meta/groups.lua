@@ -10,9 +10,20 @@ local gk = {}
 ---@field ids gk.Tensor each grouped row's id
 ---@field free fun(self: gk.Groups) lets go of its tensors now
 
+---@alias gk.Gate "softmax"|"softmax_all"|"sigmoid"|"sigmoid_all"
+
 ---@class gk.RouteOptions
 ---@field top_k integer
----@field gate? "softmax"|"softmax_all"|"sigmoid"
+---@field gate? gk.Gate
+---@field choice_bias? gk.Tensor [E]; added to the scores, for choosing only
+---@field expert_groups? integer the experts form this many equal runs
+---@field top_groups? integer a token chooses within this many of those
+---@field scale? number multiplies the weights
+
+---@class gk.SwigluOptions
+---@field alpha? number the gate g becomes g sigmoid(alpha g)
+---@field limit? number first clamps the gate from above, and the value on both sides
+---@field shift? number is added to the clamped value
 
 ---Sorts rows by their ids, stably, on the device.
 ---```lua
@@ -58,7 +69,7 @@ gk.ungroup = {}
 gk.route = {}
 
 ---The router's balance loss: 1 when balanced.
----logits are [..., E] and ids [..., top_k].
+---logits are [..., E] and ids [..., top_k]. An id of -1 counts nowhere.
 ---```lua
 ---gk.balance_loss(gk.zeros({ 2, 2 }), { { 0 }, { 1 } }):item() --> 1
 ---```
@@ -84,8 +95,8 @@ gk.dispatch = {}
 ---gk.swiglu(gk.randn({ 3, 8 })):shape() --> { 3, 4 }
 ---```
 ---@class gk.swiglu: gk.BuiltinOp
----@overload fun(h: gk.Tensor): gk.Tensor
----@field forward fun(h: gk.Tensor): gk.Tensor, gk.Ctx
+---@overload fun(h: gk.Tensor, options?: gk.SwigluOptions): gk.Tensor
+---@field forward fun(h: gk.Tensor, options?: gk.SwigluOptions): gk.Tensor, gk.Ctx
 gk.swiglu = {}
 
 ---The weighted sum of each token's grouped rows.

@@ -19,5 +19,6 @@
 ---@field Recompute gk.Recompute|fun(layer: gk.Module): gk.Recompute
 ---@field Sequential gk.Sequential|fun(...: gk.Module|gk.Op|(gk.Module|gk.Op)[]): gk.Sequential
 ---@field SparseLinear gk.SparseLinear|fun(pattern: any, options?: {bias: boolean?, dtype: string?, device: string?}): gk.SparseLinear
+---@field SwiGLU gk.SwiGLU|fun(width: integer, hidden: integer, options?: {bias: boolean?, dtype: string?, device: string?}): gk.SwiGLU
 ---@field TopKAttention gk.TopKAttention|fun(width: integer, heads: integer, options?: gk.TopKAttentionOptions): gk.TopKAttention
 ---@field skip_init fun(make: table|function, ...: any): any makes a layer without drawing its values, for load_state to fill

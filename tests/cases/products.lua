@@ -1,4 +1,4 @@
--- The grouped GEMMs: gmm, group_gemm and moe.
+-- The grouped GEMMs: gmm, group_gemm, experts and moe.
 local gk = require("gk")
 local inputs = require("support.inputs")
 local references = require("support.references")
@@ -117,8 +117,33 @@ local function moe_cases(case)
   add(1500, 256, 64, 350, nil, { dtypes = BF16, large = true, family = "large_moe" })
 end
 
+-- Every option at once. The limit is one that no input comes near, as the clamp is not smooth.
+local function experts_cases(case)
+  local function add(tokens, width, hidden, experts, options)
+    options.slack = EXPERTS
+    local x, up =
+      exact({ tokens, width }), randn({ experts, 2 * hidden, width }, { scale = 2 * width ^ -0.5 })
+    local down, ids = randn({ experts, width, hidden }), inputs.below(experts + 1, { tokens, 2 })
+    local function with_body(rules)
+      rules.up_bias, rules.down_bias = randn({ experts, 2 * hidden }), randn({ experts, width })
+      rules.swiglu_alpha, rules.swiglu_limit, rules.swiglu_shift = 1.702, 50, 1
+      return rules
+    end
+    local weights = inputs.positive({ tokens, 2 })
+    case("experts", { x, call("sub", ids, 1), weights, up, down, with_body({}) }, options)
+    local rules = { top_k = 2, gate = "sigmoid_all", expert_groups = 2, top_groups = 1, scale = 2 }
+    rules.router_bias, rules.choice_bias = exact({ experts }), randn({ experts }, F32)
+    options.gradcheck = false -- choice_bias has no gradient
+    local router = exact({ experts, width }, { dtype = "f32", scale = 0.25 })
+    case("moe", { x, router, up, down, with_body(rules) }, options)
+  end
+  add(5, 4, 6, 4, { small = true })
+  add(600, 136, 72, 4, {})
+end
+
 return function(case)
   gmm_cases(case)
   group_gemm_cases(case)
   moe_cases(case)
+  experts_cases(case)
 end

@@ -62,6 +62,8 @@ return function(case)
   expert_layer(300, 8, 64, "i32", "f32")
 
   case("swiglu", { randn({ 3, 4 }) }, { small = true, reference = swiglu })
+  case("swiglu", { randn({ 3, 22 }), { alpha = 1.702, limit = 50, shift = 1 } }, { small = true })
+  case("balance_loss", { randn({ 3, 4 }), { { 0, 1 }, { -1, -1 }, { 1, -1 } } }, { small = true })
   for _, width in ipairs({ 37, 256, 40000 }) do
     case("swiglu", { randn({ 5, 2 * width }) }, { reference = swiglu, family = "dense" })
   end

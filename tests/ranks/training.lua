@@ -39,9 +39,10 @@ local function compare_pass(single, layer, x, part)
   close_sums(dx / size, part(want_dx), dtype)
   t.close(ctx.counts, want_ctx.counts)
   t.close(ctx.balance_loss, want_ctx.balance_loss, 1e-5)
-  for _, name in ipairs({ "router", "up", "down" }) do
-    local grad, is_part = single:grad(name), layer.parallel == "experts" and name ~= "router"
-    close_sums(layer:grad(name), is_part and own(grad) or grad, dtype)
+  local parameters = layer:parameters()
+  for i, whole in ipairs(single:parameters()) do
+    local is_part = layer.parallel == "experts" and (whole.name:find("^up") or whole.name:find("^down"))
+    close_sums(parameters[i].grad, is_part and own(whole.grad) or whole.grad, dtype)
   end
   return ctx
 end
@@ -61,6 +62,16 @@ for _, parallel in ipairs({ "data", "experts" }) do
       local x = gk.randn({ math.random(2, 40), 2, width }, { dtype = is_tiled and "bf16" or "f32" })
       compare_pass(single, layer, x, own)
     end
+  end)
+
+  t.case(parallel .. ": so are those of biases and shared experts", function()
+    local options = { bias = true, router_bias = true, shared = 4, swiglu_limit = 0.5, scale = 2 }
+    local single, layer = twins(6, 5, 7, options, parallel)
+    for _, name in ipairs({ "up_bias", "down_bias" }) do
+      single[name]:copy_(gk.randn(single[name]:shape()))
+      layer[name]:copy_(parallel == "experts" and own(single[name]) or single[name])
+    end
+    compare_pass(single, layer, gk.randn({ 23, 6 }), own)
   end)
 
   t.case(parallel .. ": a rank may have no tokens, and so may all", function()

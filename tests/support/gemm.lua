@@ -101,6 +101,22 @@ function gemm.agree(checks, tolerance)
   end
 end
 
+-- Up to six roundings to 16 bits lie between the arguments and a result, which makes a relative L2
+-- error near 5e-3 in bf16. The router's gradient has more, since the gates' gradients cancel.
+local ELEMENT = { f32 = 5e-5, f16 = 8e-3, bf16 = 6e-2 }
+local L2 = { f32 = 1e-5, f16 = 2e-3, bf16 = 1.5e-2 }
+
+-- Compares each {name, got, want} of an expert layer in `dtype`. `slack` multiplies an element's
+-- bound. A token's or an expert's row may be one such cancelled sum times a vector, so every row
+-- has the bound of a typical one.
+function gemm.agree_as_experts(checks, dtype, slack)
+  for _, check in ipairs(checks) do
+    local typical, element = compare.rms(check[3]), ELEMENT[dtype] * (slack or 1)
+    check[4] = { element = element, l2 = L2[dtype], floor = typical, ceiling = typical }
+  end
+  gemm.agree(checks)
+end
+
 -- Asserts that `run` returns a list of tensors with the same values each time.
 function gemm.repeats_exactly(times, run)
   local first = run()

@@ -47,13 +47,31 @@ GK_WITH_OPTIONS(gk_group_gemm, (cx, problems, count, options, y, saved), gk_cont
                 const gk_problem *problems, int count, const gk_group_gemm_options *options,
                 gk_tensor **y, gk_saved **saved);
 
+typedef struct {
+  const gk_tensor *up_bias;                         // [E, 2 H], with the gates' first
+  const gk_tensor *down_bias;                       // [E, D]
+  double swiglu_alpha, swiglu_limit, swiglu_shift;  // as in gk_swiglu_options
+} gk_experts_options;
+
+// Sends each token of x [..., D] to the experts that its `ids` name, and sums their results,
+// down[e] (silu(gate) value), times its `weights`. Both are [..., top_k]; an id of -1 stands for no
+// expert. up is [E, 2 H, D], with the gates' rows first; down is [E, D, H].
+//
+// Gradients: x, weights, up, down and, if there is a bias, down_bias and up_bias. By-products:
+// "counts" (i32 [E]).
+GK_WITH_OPTIONS(gk_experts, (cx, x, ids, weights, up, down, options, y, saved), gk_context *cx,
+                const gk_tensor *x, const gk_tensor *ids, const gk_tensor *weights,
+                const gk_tensor *up, const gk_tensor *down, const gk_experts_options *options,
+                gk_tensor **y, gk_saved **saved);
+
 // What the ranks of a job (gk/dist.h) shard across them. With either, "counts" and "balance_loss"
 // are those of all ranks' tokens, and a call that saves its state is a collective.
 typedef enum {
   GK_PARALLEL_NONE,
   GK_PARALLEL_DATA,  // the tokens
-  // The tokens and the experts: up and down hold this rank's gk_dist_share of them, and their
-  // gradients are sums over all ranks' tokens. Every call and its backward are collectives.
+  // The tokens and the experts: up, down and their biases hold this rank's gk_dist_share of them,
+  // and their gradients are sums over all ranks' tokens. Every call and its backward are
+  // collectives.
   GK_PARALLEL_EXPERTS,
 } gk_parallel;
 
@@ -61,14 +79,24 @@ typedef struct {
   gk_gate gate;
   double balance;  // backward adds this many times the gradient of the balance loss
   gk_parallel parallel;
+  const gk_tensor *router_bias;  // [E]: added to the logits
+
+  // As in gk_route_options.
+  const gk_tensor *choice_bias;
+  int64_t expert_groups, top_groups;
+  double scale;
+
+  // As in gk_experts_options.
+  const gk_tensor *up_bias, *down_bias;
+  double swiglu_alpha, swiglu_limit, swiglu_shift;
 } gk_moe_options;
 
-// Sends each token of x [..., D] to the `top_k` experts with the highest logits x router^T, and
-// sums their weighted results, down[e] (silu(gate) value). router is [E, D], in any float dtype,
-// and is never rounded; up is [E, 2 H, D], with the gates' rows first; down is [E, D, H].
+// gk_experts, on the routing that gk_route_with makes of the logits x router^T. router is [E, D],
+// in any float dtype, and is never rounded.
 //
-// Gradients: x, router, up, down. By-products: "ids" (i32 [..., top_k]), "counts" (i32 [E]) and
-// "balance_loss" (an f32 scalar).
+// Gradients: x, router, up, down and, if one of these is given, down_bias, router_bias and up_bias.
+// By-products: "ids" (i32 [..., top_k]), "counts" (i32 [E]), "balance_loss" (an f32 scalar) and
+// "logits" (f32 [..., E]), whose gradient may follow that of y.
 GK_WITH_OPTIONS(gk_moe, (cx, x, router, up, down, top_k, options, y, saved), gk_context *cx,
                 const gk_tensor *x, const gk_tensor *router, const gk_tensor *up,
                 const gk_tensor *down, int64_t top_k, const gk_moe_options *options, gk_tensor **y,

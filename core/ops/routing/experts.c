@@ -119,26 +119,41 @@ gk_status gk_combine(gk_context *cx, const gk_tensor *y, const gk_groups *groups
 
 // ---- SwiGLU, over a last axis that holds the gates and then the values ----
 
-static void run_swiglu(op_frame *op, gk_tensor *out, const gk_tensor *h, const gk_tensor *dy) {
+swiglu_form op_swiglu_form(op_frame *op, const char *prefix, gk_swiglu_options o) {
+  op_positive_option(op, prefix, "alpha", o.alpha);
+  op_positive_option(op, prefix, "limit", o.limit == INFINITY ? 0 : o.limit);
+  OP_REQUIRE(op, fabs(o.shift) <= FLT_MAX, "%sshift must be finite, got %g", prefix, o.shift);
+  swiglu_form form = {o.alpha != 0 ? (float)o.alpha : 1, o.limit != 0 ? (float)o.limit : INFINITY,
+                      (float)o.shift};
+  return form.alpha == 1 && form.limit == INFINITY && form.shift == 0 ? (swiglu_form){0} : form;
+}
+
+static void run_swiglu(op_frame *op, swiglu_form form, gk_tensor *out, const gk_tensor *h,
+                       const gk_tensor *dy) {
   h = op_contiguous(op, h);
   dy = op_contiguous(op, dy);
   OP_RUN(op, swiglu, .out = out->data, .h = h->data, .dy = data_or_null(dy), .dtype = h->dtype,
-         .rows = shape_product(h->shape, 0, h->shape.rank - 1), .width = shape_last(h->shape) / 2);
+         .rows = shape_product(h->shape, 0, h->shape.rank - 1), .width = shape_last(h->shape) / 2,
+         .form = form);
 }
 
 typedef struct {
   const gk_tensor *dy;
   grad_slot dh;
   const gk_tensor *h;
+  swiglu_form form;
 } swiglu_slots;
 
 static void swiglu_backward(op_frame *op, void *state) {
   const swiglu_slots *slots = state;
-  if (slots->dh.tensor) run_swiglu(op, slots->dh.tensor, slots->h, slots->dy);
+  if (slots->dh.tensor) run_swiglu(op, slots->form, slots->dh.tensor, slots->h, slots->dy);
 }
 
-gk_status gk_swiglu(gk_context *cx, const gk_tensor *h, gk_tensor **y, gk_saved **saved) {
+gk_status gk_swiglu_with_sized(gk_context *cx, const gk_tensor *h, const gk_swiglu_options *options,
+                               gk_tensor **y, gk_saved **saved, size_t options_size) {
   op_frame op = op_begin(cx, "swiglu");
+  swiglu_form form =
+      op_swiglu_form(&op, "", OP_OPTIONS(&op, gk_swiglu_options, options, options_size));
   if (!op_input(&op, "h", h, FLOAT_TYPES) ||
       !OP_REQUIRE(&op, h->shape.rank > 0 && shape_last(h->shape) % 2 == 0,
                   "h must have a last axis of even size, got shape %s", SHAPE_TEXT(h->shape))) {
@@ -147,12 +162,17 @@ gk_status gk_swiglu(gk_context *cx, const gk_tensor *h, gk_tensor **y, gk_saved 
   gk_shape shape = h->shape;
   shape.size[shape.rank - 1] /= 2;
   gk_tensor *out = op_result(&op, "y", y, h->dtype, shape);
-  run_swiglu(&op, out, h, NULL);
+  run_swiglu(&op, form, out, h, NULL);
   swiglu_slots *slots = op_save(&op, saved, swiglu_backward, sizeof *slots);
   if (slots) {
     save_result(&op, &slots->dy, out);
     save_gradient(&op, &slots->dh, "h", h);
     save_tensor(&op, &slots->h, "h", h);
+    slots->form = form;
   }
   return op_end(&op);
+}
+
+gk_status gk_swiglu(gk_context *cx, const gk_tensor *h, gk_tensor **y, gk_saved **saved) {
+  return gk_swiglu_with(cx, h, NULL, y, saved);
 }

@@ -35,6 +35,7 @@ typedef enum {
   GK_GATE_SOFTMAX,      // softmax over the chosen logits
   GK_GATE_SOFTMAX_ALL,  // softmax over all logits, not renormalised
   GK_GATE_SIGMOID,      // sigmoids of the chosen logits, divided by their sum
+  GK_GATE_SIGMOID_ALL,  // sigmoids of the chosen logits, not renormalised
 } gk_gate;
 
 // How often a GPU reads the input of a norm. Where one pass cannot hold the data, two run.

@@ -5,6 +5,7 @@
 #define GK_KERNELS_OPS_GEMM_ARGS_H
 
 #include "common/queue.h"
+#include "common/swiglu.h"
 
 // No matrix, stacked or not, has more rows or columns, so coordinates fit 32 bits with a margin.
 #define MAX_GEMM_SIZE (INT32_MAX - 1024)
@@ -22,8 +23,8 @@ typedef enum {
   EPILOGUE_STORE,
   // data, which is f32, grows by z. FORM_TN only.
   EPILOGUE_ADD,
-  // z is n / 2 gates, then n / 2 values. data [m, n / 2] = silu(gate) value; raw [m, n], unless
-  // NULL, = z. FORM_NT only, with a gathered.
+  // z + bias is n / 2 gates, then n / 2 values. data [m, n / 2] = their SwiGLU; raw [m, n], unless
+  // NULL, = z + bias. FORM_NT only, with a gathered.
   EPILOGUE_SWIGLU,
   // z times the row's scale is the gradient of s = SwiGLU(raw [m, 2 n]). data [m, 2 n] = the
   // gradient of raw; scaled [m, n] = scale s; dots = the sums of z s over each DOT_COLUMNS columns.
@@ -39,6 +40,7 @@ typedef struct {
   gemm_form form;
   epilogue_kind epilogue;
   gk_activation act;
+  swiglu_form swiglu;
 } gemm_kind;
 
 typedef struct {
@@ -76,7 +78,8 @@ typedef struct {
 
 // Group g owns rows offsets[g] .. offsets[g + 1] - 1 of a. In FORM_NT and FORM_NN, those are also
 // its rows of the output, and b is a stack of one matrix per group. In FORM_TN they are also its
-// rows of b, the output is the stack, and one of a and b may be gathered.
+// rows of b, the output is the stack, and one of a and b may be gathered. Rows past the last group
+// are neither used nor written.
 typedef struct {
   gemm_kind kind;
   gemm_problem problem;

@@ -5,7 +5,6 @@
 #include "cpu/cpu.h"
 #include "cpu/blas.h"
 #include "ops/gemm/schedule.h"
-#include "ops/routing/experts.h"
 
 enum { HEIGHT = 192, WIDTH = 256, TILE_K = 512 };
 static const tiling SHAPE = {HEIGHT, WIDTH, 16};
@@ -70,15 +69,20 @@ static inline void activate_all(gk_activation act, float *z, int32_t count) {
 
 // The epilogues of args.h, each for one row of a tile, whose sums are in `z`.
 
+// Adds the bias of `count` columns from `col` on.
+static inline void add_bias(const gemm_output *out, const tile *t, int32_t col, int32_t count,
+                            float *z) {
+  if (!out->bias) return;
+  float bias[WIDTH];
+  load_at(bias, out->bias, out->bias_dtype, (int64_t)t->group * out->n + col, count);
+  for (int32_t i = 0; i < count; i++) z[i] += bias[i];
+}
+
 VECTORISED static void epilogue_store(gemm_kind kind, const gemm_output *out, const tile *t,
                                       int64_t row, float *z) {
   int64_t at = row * out->pitch + t->col;
   int32_t count = t->cols;
-  if (out->bias) {
-    float bias[WIDTH];
-    load_at(bias, out->bias, out->bias_dtype, (int64_t)t->group * out->n + t->col, count);
-    for (int32_t i = 0; i < count; i++) z[i] += bias[i];
-  }
+  add_bias(out, t, t->col, count, z);
   if (out->raw) store_at(out->raw, kind.dtype, at, z, count);
   switch (kind.act) {  // a loop each, so that they vectorise
     case GK_ACT_NONE: break;
@@ -104,11 +108,16 @@ VECTORISED static void epilogue_swiglu(gemm_kind kind, const gemm_output *out, c
     memcpy(gate + i, z, PAIR_RUN * sizeof *z);
     memcpy(value + i, z + PAIR_RUN, PAIR_RUN * sizeof *z);
   }
+  add_bias(out, t, col, count, gate);
+  add_bias(out, t, out->n / 2 + col, count, value);
   if (out->raw) {
     store_at(out->raw, kind.dtype, row * out->n + col, gate, count);
     store_at(out->raw, kind.dtype, row * out->n + out->n / 2 + col, value, count);
   }
-  for (int32_t i = 0; i < count; i++) value[i] = swiglu_of(gate[i], value[i]);
+  WITH_SWIGLU_FORM(kind.swiglu, {
+    for (int32_t i = 0; i < count; i++)
+      value[i] = swiglu_of(is_plain, kind.swiglu, gate[i], value[i]);
+  });
   store_at(out->data, kind.dtype, row * out->pitch + col, value, count);
 }
 
@@ -119,17 +128,20 @@ VECTORISED static void epilogue_swiglu_backward(gemm_kind kind, const gemm_outpu
   int32_t count = t->cols;
   load_at(gate, out->raw, kind.dtype, at, count);
   load_at(value, out->raw, kind.dtype, at + out->n, count);
+  WITH_SWIGLU_FORM(kind.swiglu, {
+    for (int32_t i = 0; i < count; i++) {
+      float result = swiglu_of(is_plain, kind.swiglu, gate[i], value[i]);
+      swiglu_gradients(is_plain, kind.swiglu, &gate[i], &value[i], scale * z[i]);
+      z[i] *= result;
+      scaled[i] = scale * result;
+    }
+  });
   float *dots = out->dots + row * ceil_div32(out->n, DOT_COLUMNS) + t->col / DOT_COLUMNS;
   for (int32_t first = 0; first < count; first += DOT_COLUMNS) {
     int32_t end = min32(first + DOT_COLUMNS, count);
     float dot = 0;
 #pragma omp simd reduction(+ : dot)
-    for (int32_t i = first; i < end; i++) {
-      float result = swiglu_of(gate[i], value[i]);
-      swiglu_gradients(&gate[i], &value[i], scale * z[i]);
-      dot += z[i] * result;
-      scaled[i] = scale * result;
-    }
+    for (int32_t i = first; i < end; i++) dot += z[i];
     dots[first / DOT_COLUMNS] = dot;
   }
   store_at(out->data, kind.dtype, at, gate, count);

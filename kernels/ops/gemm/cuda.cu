@@ -22,9 +22,18 @@ __device__ auto in_window(const matrix &x, const window &w, int paired_n) {
   };
 }
 
+// `z` plus the bias, if there is one, of the `count` columns from `col` on.
+__device__ float8 with_bias(float8 z, const gemm_output &out, const tile &t, int col, int count) {
+  if (!out.bias) return z;
+  const float8 bias = load_some(out.bias, out.bias_dtype, int64_t(t.group) * out.n + col, count);
+#pragma unroll
+  for (int e = 0; e < VECTOR; e++) z.at[e] += bias.at[e];
+  return z;
+}
+
 // Finishes the eight columns from `j` on in row `i` of the tile. The whole warp calls it.
 template <gemm_form FORM>
-__device__ void run_epilogue(const float *sums, gemm_kind kind, const gemm_output &out,
+__device__ void run_epilogue(const float *sums, const gemm_kind &kind, const gemm_output &out,
                              const tile &t, int i, int j) {
   const gk_dtype dtype = kind.dtype;
   const int64_t row = t.row + i;
@@ -34,25 +43,24 @@ __device__ void run_epilogue(const float *sums, gemm_kind kind, const gemm_outpu
   if (FORM == FORM_NT && kind.epilogue == EPILOGUE_SWIGLU) {
     int gate = t.col / 2 + j / (2 * PAIR_RUN) * PAIR_RUN + j % PAIR_RUN;
     if (i >= t.rows || j / PAIR_RUN % 2 == 1 || gate >= out.n / 2) return;
-    epilogue_swiglu<false>(out, dtype, row, gate, z,
-                           load_vector(sums, GK_F32, i * ACC_PITCH + j + PAIR_RUN));
+    const float8 value = load_vector(sums, GK_F32, i * ACC_PITCH + j + PAIR_RUN);
+    const int half = out.n / 2;
+    epilogue_swiglu<false>(out, dtype, kind.swiglu, row, gate,
+                           with_bias(z, out, t, gate, half - gate),
+                           with_bias(value, out, t, half + gate, half - gate));
   } else if (FORM == FORM_NN && kind.epilogue == EPILOGUE_SWIGLU_BACKWARD) {
     float dot = 0;
     if (inside) {
       int64_t at = row * out.pitch + col;
       dot = epilogue_swiglu_backward<false>(
-          out, dtype, row, col, z, load_some(out.raw, dtype, at, count),
+          out, dtype, kind.swiglu, row, col, z, load_some(out.raw, dtype, at, count),
           load_some(out.raw, dtype, at + out.n, count), out.scale[row]);
     }
     epilogue_dot(out, row, col, inside, dot);
   } else if (FORM == FORM_TN && kind.epilogue == EPILOGUE_ADD) {
     if (inside) epilogue_add(out, row, col, z);
   } else if (inside) {
-    if (FORM != FORM_TN && out.bias) {
-      float8 bias = load_some(out.bias, out.bias_dtype, int64_t(t.group) * out.n + col, count);
-#pragma unroll
-      for (int e = 0; e < VECTOR; e++) z.at[e] += bias.at[e];
-    }
+    if (FORM != FORM_TN) z = with_bias(z, out, t, col, count);
     epilogue_store(out, dtype, FORM == FORM_TN ? GK_ACT_NONE : kind.act, row, col, z);
   }
 }

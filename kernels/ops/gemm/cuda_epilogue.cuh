@@ -6,7 +6,6 @@
 #include "cuda/vector.cuh"
 #include "cuda/warp_reduce.cuh"
 #include "ops/gemm/schedule.h"
-#include "ops/routing/experts.h"
 
 // The compiler cannot know where a pointer leads that it has read from shared memory. It would use
 // slower instructions, and read shared memory again after every store.
@@ -49,34 +48,37 @@ __device__ void store_columns(void *data, gk_dtype dtype, int64_t at, int count,
   }
 }
 
-// `col` counts gates.
+// `col` counts gates. They and the values have their bias already.
 template <bool WHOLE>
-__device__ void epilogue_swiglu(const gemm_output &out, gk_dtype dtype, int64_t row, int col,
-                                const float8 &gate, const float8 &value) {
+__device__ void epilogue_swiglu(const gemm_output &out, gk_dtype dtype, const swiglu_form &form,
+                                int64_t row, int col, const float8 &gate, const float8 &value) {
   int half = out.n / 2, count = half - col;
   if (out.raw) {
     store_columns<WHOLE>(out.raw, dtype, row * out.n + col, count, gate);
     store_columns<WHOLE>(out.raw, dtype, row * out.n + half + col, count, value);
   }
   float8 result;
-#pragma unroll
-  for (int i = 0; i < VECTOR; i++) result.at[i] = swiglu_of(gate.at[i], value.at[i]);
+  WITH_SWIGLU_FORM(form, {
+    for (int i = 0; i < VECTOR; i++)
+      result.at[i] = swiglu_of(is_plain, form, gate.at[i], value.at[i]);
+  });
   store_columns<WHOLE>(out.data, dtype, row * out.pitch + col, count, result);
 }
 
 // Returns these columns' share of the dot product. Columns past the width must hold zeros.
 template <bool WHOLE>
-__device__ float epilogue_swiglu_backward(const gemm_output &out, gk_dtype dtype, int64_t row,
-                                          int col, float8 z, float8 gate, float8 value,
-                                          float scale) {
+__device__ float epilogue_swiglu_backward(const gemm_output &out, gk_dtype dtype,
+                                          const swiglu_form &form, int64_t row, int col, float8 z,
+                                          float8 gate, float8 value, float scale) {
   float dot = 0;
-#pragma unroll
-  for (int i = 0; i < VECTOR; i++) {
-    float result = swiglu_of(gate.at[i], value.at[i]);
-    swiglu_gradients(&gate.at[i], &value.at[i], scale * z.at[i]);
-    dot += z.at[i] * result;
-    z.at[i] = scale * result;
-  }
+  WITH_SWIGLU_FORM(form, {
+    for (int i = 0; i < VECTOR; i++) {
+      float result = swiglu_of(is_plain, form, gate.at[i], value.at[i]);
+      swiglu_gradients(is_plain, form, &gate.at[i], &value.at[i], scale * z.at[i]);
+      dot += z.at[i] * result;
+      z.at[i] = scale * result;
+    }
+  });
   int count = out.n - col;
   store_columns<WHOLE>(out.data, dtype, row * out.pitch + col, count, gate);
   store_columns<WHOLE>(out.data, dtype, row * out.pitch + out.n + col, count, value);

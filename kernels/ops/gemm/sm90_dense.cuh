@@ -84,12 +84,17 @@ struct dense_op {
         : consumer(wg.consumer),
           units(ceil_div32(work.at.rows, UNIT)),
           out(work.out),
-          has_bias(FORM != FORM_TN && GATHER == GATHER_NONE && work.out.bias) {
+          has_bias(FORM != FORM_TN && (GATHER == GATHER_NONE || PAIRED) && work.out.bias) {
       if (!has_bias) return;
-      const int col = first_col(work, wg) + accumulator_row();
+      int col = first_col(work, wg) + accumulator_row(), end = out.n;
+      if (PAIRED) {  // a consumer has PAIR_RUN gates, and then their values
+        const int start = accumulator_row() / PAIR_RUN * (out.n / 2);
+        col = start + first_col(work, wg) / 2 + accumulator_row() % PAIR_RUN;
+        end = start + out.n / 2;
+      }
       const int64_t at = int64_t(work.at.group) * work.out.n + col;
-      if (col < out.n) bias[0].request(known_global(out.bias), out.bias_dtype, at);
-      if (col + 8 < out.n) bias[1].request(known_global(out.bias), out.bias_dtype, at + 8);
+      if (col < end) bias[0].request(known_global(out.bias), out.bias_dtype, at);
+      if (col + 8 < end) bias[1].request(known_global(out.bias), out.bias_dtype, at + 8);
     }
 
     template <gk_dtype DTYPE>

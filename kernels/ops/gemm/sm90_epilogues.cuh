@@ -45,13 +45,14 @@ struct swiglu_epilogue : epilogue_defaults {
   static __device__ int subtile_rows() { return WARPGROUP / ROW_THREADS; }
 
   template <gk_dtype DTYPE>
-  static __device__ void finish_as(const subtile &at) {
+  __device__ void finish_as(const subtile &at) const {
     const unsigned row = at.wg.thread() / ROW_THREADS, chunk = at.wg.thread() % ROW_THREADS;
     const int col = first_col(at.work, at.wg) / 2 + chunk * VECTOR;
     const float8 gate = unpack_vector(DTYPE, at.staged(row, chunk));
     const float8 value = unpack_vector(DTYPE, at.staged(row, chunk + ROW_THREADS));
     if (at.first + row >= at.end || col >= at.work.out.n / 2) return;
-    epilogue_swiglu<true>(at.work.out, DTYPE, at.work.at.row + at.first + row, col, gate, value);
+    epilogue_swiglu<true>(at.work.out, DTYPE, p.order.kind.swiglu, at.work.at.row + at.first + row,
+                          col, gate, value);
   }
 
   __device__ void finish(const subtile &at, inputs) const {
@@ -115,13 +116,13 @@ struct swiglu_backward_epilogue : epilogue_defaults {
   }
 
   template <gk_dtype DTYPE>
-  static __device__ void finish_as(const subtile &at, const inputs &in) {
+  __device__ void finish_as(const subtile &at, const inputs &in) const {
     const place own(at);
     const float8 z = unpack_vector(DTYPE, at.staged(at.own_row(), at.own_chunk()));
     float dot = 0;
     if (own.inside) {
-      dot = epilogue_swiglu_backward<true>(at.work.out, DTYPE, own.row, own.col, z,
-                                           unpack_vector(DTYPE, in.gate),
+      dot = epilogue_swiglu_backward<true>(at.work.out, DTYPE, p.order.kind.swiglu, own.row,
+                                           own.col, z, unpack_vector(DTYPE, in.gate),
                                            unpack_vector(DTYPE, in.value), in.scale);
     }
     epilogue_dot(at.work.out, own.row, own.col, own.inside, dot);

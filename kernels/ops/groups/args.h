@@ -11,8 +11,9 @@
 // The extents of `count` consecutive groups among `rows` rows. Every row is in a group.
 typedef struct {
   int64_t rows, count;
-  int32_t *offsets;  // [count + 1]: rises from 0 to `rows`, even after a fault
-  int32_t *by_size;  // [count]: ids by falling size; of two equal sizes, the lower id first
+  int32_t *offsets;     // [count + 1]: rises from 0 to `rows`, even after a fault
+  int32_t *by_size;     // [count]: ids by falling size; of two equal sizes, the lower id first
+  bool ends_with_none;  // the last group is that of the id -1, and is last in `by_size` too
 } group_table;
 
 // Fills the table from the sizes, by an exclusive scan. Reports FAULT_NEGATIVE or FAULT_SUM.
@@ -25,7 +26,8 @@ typedef struct {
 
 // A stable sort. An id outside 0 .. count - 1 is reported under `name`, and counts as 0. With
 // more than MAX_RANKED_GROUPS groups, `sizes` and the table's arrays may all be NULL, and the cost
-// then follows the rows alone.
+// then follows the rows alone. If the table ends with none, -1 is an id too: it sorts last, and its
+// `inverse` is -1.
 typedef struct {
   group_table table;
   const char *name;
@@ -53,6 +55,8 @@ typedef struct {
   const int32_t *offsets;  // NULL for one group
   int64_t rows, count, width, pitch;
   bool add;
+  const int32_t *gather;  // if not NULL, row r is weights[r] times the stored row gather[r]
+  const float *weights;
 } group_sums_args;
 
 #define GROUPS_KERNELS(X) X(partition) X(sort_ids) X(take_rows) X(group_sums)

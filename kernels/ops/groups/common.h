@@ -28,27 +28,32 @@ HOST_DEVICE void end_partition(const group_table *table, fault_sink faults, int6
 // it. `offsets` are the table's, or a copy in faster memory.
 HOST_DEVICE void rank_group(const group_table *table, const int32_t *offsets, int64_t group) {
   int32_t self = (int32_t)group, place = self;
-  if (table->count <= MAX_RANKED_GROUPS) {
+  int32_t ranked = (int32_t)table->count - table->ends_with_none;
+  if (table->count <= MAX_RANKED_GROUPS && self < ranked) {
     int32_t size = offsets[self + 1] - offsets[self];
     place = 0;
-    for (int32_t other = 0; other < (int32_t)table->count; other++) {
+    for (int32_t other = 0; other < ranked; other++) {
       place += offsets[other + 1] - offsets[other] > size - (other < self);
     }
   }
   table->by_size[place] = self;
 }
 
+// The group of the id at `position`.
 HOST_DEVICE int32_t checked_id(const sort_ids_args *args, fault_sink faults, int64_t position) {
   int64_t id = load_integer(args->ids, args->dtype, position);
-  return check_index(faults, id, args->table.count) ? (int32_t)id : 0;
+  int64_t count = args->table.count - args->table.ends_with_none;
+  if (id == -1 && args->table.ends_with_none) return (int32_t)count;
+  return check_index(faults, id, count) ? (int32_t)id : 0;
 }
 
 // Records that the id at `position` is sorted to `row`. Without `inverse`, `source` is not written.
 HOST_DEVICE void place_id(const sort_ids_args *args, int32_t id, int32_t position, int32_t row) {
-  args->sorted[row] = id;
+  bool is_none = args->table.ends_with_none && id == args->table.count - 1;
+  args->sorted[row] = is_none ? -1 : id;
   args->order[row] = position;
   if (!args->inverse) return;
-  args->inverse[position] = row;
+  args->inverse[position] = is_none ? -1 : row;
   args->source[row] = position / args->per_source;
 }
 

@@ -88,9 +88,10 @@ VECTORISED static void sum_group(const group_sums_args *args, int64_t group, int
   double sum[SUM_COLUMNS] = {0};
   float values[SUM_COLUMNS];
   for (int64_t row = group_start(args, group); row < end; row++) {
-    const void *x = element_at(args->x, args->dtype, row * args->pitch + column);
-    load_span(values, x, args->dtype, 1, count);
-    for (int64_t i = 0; i < count; i++) sum[i] += values[i];
+    int64_t stored = args->gather ? args->gather[row] : row;
+    float weight = args->gather ? args->weights[row] : 1;
+    load_at(values, args->x, args->dtype, stored * args->pitch + column, count);
+    for (int64_t i = 0; i < count; i++) sum[i] += weight * values[i];
   }
   void *out = element_at(args->out, args->out_dtype, group * args->width + column);
   if (args->add) load_span(values, out, args->out_dtype, 1, count);

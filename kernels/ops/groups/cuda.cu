@@ -102,6 +102,20 @@ __device__ void add_rows(float8 &sum, const sum_plan &plan, const void *matrix, 
   }
 }
 
+// The same for x, whose rows may be gathered.
+__device__ void add_rows_of_x(float8 &sum, const sum_plan &plan, int64_t first, int64_t end) {
+  const group_sums_args &args = plan.args;
+  if (!args.gather) return add_rows(sum, plan, args.x, args.dtype, args.pitch, first, end);
+  int64_t columns = args.width - plan.column();
+#pragma unroll 2
+  for (int64_t row = first + plan.row_lane(); row < end && columns > 0; row += plan.row_lanes) {
+    float8 v =
+        load_some(args.x, args.dtype, args.gather[row] * args.pitch + plan.column(), columns);
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) sum.at[i] += args.weights[row] * v.at[i];
+  }
+}
+
 // Tree reduction in shared memory over the block's rows of threads. Writes one row of a matrix.
 __device__ void store_sums(const sum_plan &plan, float8 sum, void *matrix, gk_dtype dtype,
                            int64_t row, bool add) {
@@ -137,7 +151,7 @@ __global__ void group_sums_partial(const __grid_constant__ sum_plan plan) {
           end = first + plan.chunk;
   if (end_of_group(args, first) < end) return;
   float8 sum = {};
-  add_rows(sum, plan, args.x, args.dtype, args.pitch, first, end);
+  add_rows_of_x(sum, plan, first, end);
   store_sums(plan, sum, plan.chunk_sums, GK_F32, chunk, false);
 }
 
@@ -148,11 +162,11 @@ __global__ void group_sums_final(const __grid_constant__ sum_plan plan) {
   int64_t first_chunk = ceil_div(first, plan.chunk), end_chunk = end / plan.chunk;
   float8 sum = {};
   if (plan.chunk_sums && first_chunk < end_chunk) {
-    add_rows(sum, plan, args.x, args.dtype, args.pitch, first, first_chunk * plan.chunk);
+    add_rows_of_x(sum, plan, first, first_chunk * plan.chunk);
     add_rows(sum, plan, plan.chunk_sums, GK_F32, args.width, first_chunk, end_chunk);
     first = end_chunk * plan.chunk;
   }
-  add_rows(sum, plan, args.x, args.dtype, args.pitch, first, end);
+  add_rows_of_x(sum, plan, first, end);
   store_sums(plan, sum, args.out, args.out_dtype, group, args.add);
 }
 

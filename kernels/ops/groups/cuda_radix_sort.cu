@@ -165,7 +165,8 @@ __device__ int32_t lower_bound(const sort_ids_args &args, int64_t id) {
   int64_t low = 0, high = args.table.rows;
   while (low < high) {
     int64_t middle = (low + high) / 2;
-    if (args.sorted[middle] < id) {
+    int32_t there = args.sorted[middle];
+    if ((there < 0 ? args.table.count - 1 : there) < id) {
       low = middle + 1;
     } else {
       high = middle;

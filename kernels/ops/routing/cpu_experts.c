@@ -8,17 +8,23 @@
 
 VECTORISED static void swiglu_span(const swiglu_args *args, int64_t row, int64_t column) {
   float gate[SPAN], value[SPAN], dy[SPAN];
+  const swiglu_form form = args->form;
   int64_t count = min64(SPAN, args->width - column);
   int64_t in_y = row * args->width + column, in_h = in_y + row * args->width;
   load_at(gate, args->h, args->dtype, in_h, count);
   load_at(value, args->h, args->dtype, in_h + args->width, count);
   if (!args->dy) {
-    for (int64_t i = 0; i < count; i++) value[i] = swiglu_of(gate[i], value[i]);
+    WITH_SWIGLU_FORM(form, {
+      for (int64_t i = 0; i < count; i++) value[i] = swiglu_of(is_plain, form, gate[i], value[i]);
+    });
     store_at(args->out, args->dtype, in_y, value, count);
     return;
   }
   load_at(dy, args->dy, args->dtype, in_y, count);
-  for (int64_t i = 0; i < count; i++) swiglu_gradients(&gate[i], &value[i], dy[i]);
+  WITH_SWIGLU_FORM(form, {
+    for (int64_t i = 0; i < count; i++)
+      swiglu_gradients(is_plain, form, gate + i, value + i, dy[i]);
+  });
   store_at(args->out, args->dtype, in_h, gate, count);
   store_at(args->out, args->dtype, in_h + args->width, value, count);
 }
@@ -50,6 +56,7 @@ VECTORISED static void combine_span(const combine_args *args, int64_t token, int
   }
   for (int64_t choice = 0; choice < rows->top_k; choice++) {
     int64_t assignment = token * rows->top_k + choice;
+    if (assignment_start(rows, assignment) < 0) continue;
     float weight = assignment_weight(rows, assignment);
     load_at(row, rows->data, rows->dtype, assignment_start(rows, assignment) + column, count);
     for (int64_t i = 0; i < count; i++) sum[i] += weight * row[i];
@@ -97,5 +104,29 @@ static void assignments_backward(task_range r) {
 gk_status cpu_combine_backward(queue *q, const combine_backward_args *args) {
   int64_t assignments = args->rows.tokens * args->rows.top_k;
   parallel_for(q, assignments, element_count(&args->rows), assignments_backward, args);
+  return GK_OK;
+}
+
+VECTORISED static void add_bias_dot(const bias_dots_args *args, int64_t row) {
+  float dot = 0, dy[SPAN], bias[SPAN];
+  for (int64_t column = 0; column < args->width; column += SPAN) {
+    int64_t count = min64(SPAN, args->width - column);
+    load_at(dy, args->dy, args->dtype, args->source[row] * args->width + column, count);
+    load_at(bias, args->bias, args->bias_dtype, args->ids[row] * args->width + column, count);
+#pragma omp simd reduction(+ : dot)
+    for (int64_t i = 0; i < count; i++) dot += dy[i] * bias[i];
+  }
+  args->dots[row * args->pitch] += dot;
+}
+
+static void add_bias_dots(task_range r) {
+  const bias_dots_args *args = r.args;
+  FOR_RANGE (row, r) {
+    if (args->ids[row] >= 0) add_bias_dot(args, row);
+  }
+}
+
+gk_status cpu_bias_dots(queue *q, const bias_dots_args *args) {
+  parallel_for(q, args->rows, args->rows * args->width, add_bias_dots, args);
   return GK_OK;
 }

@@ -29,25 +29,26 @@ gk_status cpu_route_backward(queue *q, const route_backward_args *args) {
 
 typedef struct {
   const balance_loss_args *args;
-  float *terms;
+  balance_sums *terms;
 } balance_call;
 
 static void find_terms(task_range r) {
   const balance_call *call = r.args;
-  FOR_RANGE (token, r) {
-    call->terms[token] =
-        softmax_of_token(&call->args->logits, token, call->args->counts).expected_count;
-  }
+  FOR_RANGE (token, r) call->terms[token] = balance_of_token(call->args, token);
 }
 
 // One thread adds up the tokens' terms, so that the order does not depend on the thread count.
 gk_status cpu_balance_loss(queue *q, const balance_loss_args *args) {
   const router_logits *logits = &args->logits;
-  float *terms = queue_scratch(q, (size_t)logits->tokens * sizeof *terms);
+  balance_sums *terms = queue_scratch(q, (size_t)logits->tokens * sizeof *terms);
   if (!terms) return GK_ERROR_MEMORY;
   for_each_token(q, logits, find_terms, &(balance_call){args, terms});
-  double sum = 0;
-  for (int64_t token = 0; token < logits->tokens; token++) sum += terms[token];
-  *args->loss = (float)(sum * args->scale);
+  double loss = 0, tokens = 0, assignments = 0;
+  for (int64_t token = 0; token < logits->tokens; token++) {
+    loss += terms[token].loss;
+    tokens += terms[token].tokens;
+    assignments += terms[token].assignments;
+  }
+  finish_balance_loss(args, (balance_sums){(float)loss, (float)tokens, (float)assignments});
   return GK_OK;
 }

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
+template <bool PLAIN>
 __global__ void swiglu(const __grid_constant__ swiglu_args args, int64_t vectors) {
   GRID_LOOP(i, args.rows * vectors) {
     int64_t row = i / vectors, column = (i - row * vectors) * VECTOR, count = args.width - column;
@@ -22,32 +23,41 @@ __global__ void swiglu(const __grid_constant__ swiglu_args args, int64_t vectors
     if (args.dy) {
       float8 dy = load_some(args.dy, args.dtype, in_y, count);
 #pragma unroll
-      for (int j = 0; j < VECTOR; j++) swiglu_gradients(&gate.at[j], &value.at[j], dy.at[j]);
+      for (int j = 0; j < VECTOR; j++) {
+        swiglu_gradients(PLAIN, args.form, &gate.at[j], &value.at[j], dy.at[j]);
+      }
       store_some(args.out, args.dtype, in_h, count, gate);
     } else {
 #pragma unroll
-      for (int j = 0; j < VECTOR; j++) value.at[j] = swiglu_of(gate.at[j], value.at[j]);
+      for (int j = 0; j < VECTOR; j++) {
+        value.at[j] = swiglu_of(PLAIN, args.form, gate.at[j], value.at[j]);
+      }
     }
     store_some(args.out, args.dtype, args.dy ? in_h + args.width : in_y, count, value);
   }
 }
 
-// Adds the rows of COUNT assignments, whose loads are in flight together.
+// Adds the rows of COUNT assignments, whose loads are in flight together. For that, one with no
+// expert loads row 0, and drops it.
 template <gk_dtype DTYPE, int COUNT>
 __device__ void add_assignments(float8 &sum, const expert_rows &rows, int64_t first,
                                 int64_t column) {
   float weight[COUNT];
+  int64_t start[COUNT];
   float8 row[COUNT];
 #pragma unroll
   for (int i = 0; i < COUNT; i++) weight[i] = assignment_weight(&rows, first + i);
 #pragma unroll
   for (int i = 0; i < COUNT; i++) {
-    row[i] = load_vector(rows.data, DTYPE, assignment_start(&rows, first + i) + column);
+    start[i] = assignment_start(&rows, first + i);
+    row[i] = load_vector(rows.data, DTYPE, max64(start[i], 0) + column);
   }
 #pragma unroll
   for (int i = 0; i < COUNT; i++) {
 #pragma unroll
-    for (int j = 0; j < VECTOR; j++) sum.at[j] += weight[i] * row[i].at[j];
+    for (int j = 0; j < VECTOR; j++) {
+      sum.at[j] = start[i] < 0 ? sum.at[j] : sum.at[j] + weight[i] * row[i].at[j];
+    }
   }
 }
 
@@ -75,6 +85,7 @@ __global__ void moe_combine_scalar(const __grid_constant__ combine_args args) {
     int64_t token = i / rows.width, column = i - token * rows.width;
     float sum = args.base ? load_float(args.base, args.dtype, i) : 0;
     for (int64_t next = token * rows.top_k; next < (token + 1) * rows.top_k; next++) {
+      if (assignment_start(&rows, next) < 0) continue;
       sum += assignment_weight(&rows, next) *
              load_float(rows.data, rows.dtype, assignment_start(&rows, next) + column);
     }
@@ -106,11 +117,28 @@ __global__ void moe_combine_backward(const __grid_constant__ combine_backward_ar
   }
 }
 
+// A warp takes a row.
+__global__ void moe_bias_dots(const __grid_constant__ bias_dots_args args) {
+  int64_t row = int64_t(blockIdx.x) * WARPS + threadIdx.x / WARP;
+  if (row >= args.rows || args.ids[row] < 0) return;
+  int64_t in_dy = args.source[row] * args.width, in_bias = args.ids[row] * args.width;
+  float dot = 0;
+  for (int64_t column = threadIdx.x % WARP * VECTOR; column < args.width; column += WARP * VECTOR) {
+    float8 dy = load_some(args.dy, args.dtype, in_dy + column, args.width - column);
+    float8 bias = load_some(args.bias, args.bias_dtype, in_bias + column, args.width - column);
+#pragma unroll
+    for (int j = 0; j < VECTOR; j++) dot += dy.at[j] * bias.at[j];
+  }
+  dot = warp_reduce(dot, sum_op());
+  if (threadIdx.x % WARP == 0) args.dots[row * args.pitch] += dot;
+}
+
 }  // namespace
 
 gk_status cuda_swiglu(queue *q, const swiglu_args *args) {
   int64_t vectors = ceil_div(args->width, VECTOR);
-  return launch(q, swiglu, grid_for(q, args->rows * vectors), *args, vectors);
+  auto kernel = is_plain_swiglu(args->form) ? swiglu<true> : swiglu<false>;
+  return launch(q, kernel, grid_for(q, args->rows * vectors), *args, vectors);
 }
 
 gk_status cuda_combine(queue *q, const combine_args *args) {
@@ -128,4 +156,8 @@ gk_status cuda_combine(queue *q, const combine_args *args) {
 gk_status cuda_combine_backward(queue *q, const combine_backward_args *args) {
   int64_t assignments = args->rows.tokens * args->rows.top_k;
   return launch(q, moe_combine_backward, {ceil_div(assignments, WARPS), THREADS}, *args);
+}
+
+gk_status cuda_bias_dots(queue *q, const bias_dots_args *args) {
+  return launch(q, moe_bias_dots, {ceil_div(args->rows, WARPS), THREADS}, *args);
 }

@@ -28,23 +28,39 @@ __global__ void moe_topk_route_backward(const __grid_constant__ route_backward_a
   if (warp_number() < args.route.logits.tokens) route_token_backward(&args, warp_number());
 }
 
-// Each block writes the loss of its own tokens.
+__device__ void add_to(balance_sums &sums, balance_sums more) {
+  sums = {sums.loss + more.loss, sums.tokens + more.tokens, sums.assignments + more.assignments};
+}
+
+__device__ balance_sums block_sums(const balance_loss_args &args, balance_sums own) {
+  own.loss = block_reduce(own.loss, sum_op());
+  if (!args.inverse) return own;
+  return {own.loss, block_reduce(own.tokens, sum_op()), block_reduce(own.assignments, sum_op())};
+}
+
+// Each block writes the sums of its own tokens. A lone block has no `partial`, and finishes.
 __global__ void moe_balance_loss_partial(const __grid_constant__ balance_loss_args args,
-                                         float *sums) {
-  float sum = 0;
+                                         balance_sums *partial) {
+  balance_sums sums = {};
   for (int64_t token = warp_number(); token < args.logits.tokens; token += gridDim.x * WARPS) {
-    sum += softmax_of_token(&args.logits, token, args.counts).expected_count;
+    add_to(sums, balance_of_token(&args, token));
   }
-  sum = block_reduce(TEAM_LANE == 0 ? sum : 0.0F, sum_op());
-  if (threadIdx.x == 0) sums[blockIdx.x] = sum * args.scale;
+  sums = block_sums(args, TEAM_LANE == 0 ? sums : balance_sums{});
+  if (threadIdx.x > 0) return;
+  if (partial) {
+    partial[blockIdx.x] = sums;
+  } else {
+    finish_balance_loss(&args, sums);
+  }
 }
 
 // One block.
-__global__ void moe_balance_loss_final(const float *sums, int count, float *loss) {
-  float sum = 0;
-  for (int i = threadIdx.x; i < count; i += THREADS) sum += sums[i];
-  sum = block_reduce(sum, sum_op());
-  if (threadIdx.x == 0) *loss = sum;
+__global__ void moe_balance_loss_final(const __grid_constant__ balance_loss_args args,
+                                       const balance_sums *partial, int count) {
+  balance_sums sums = {};
+  for (int i = threadIdx.x; i < count; i += THREADS) add_to(sums, partial[i]);
+  sums = block_sums(args, sums);
+  if (threadIdx.x == 0) finish_balance_loss(&args, sums);
 }
 
 }  // namespace
@@ -59,9 +75,9 @@ gk_status cuda_route_backward(queue *q, const route_backward_args *args) {
 
 gk_status cuda_balance_loss(queue *q, const balance_loss_args *args) {
   int blocks = int(min64(warp_per_token(args->logits).blocks, MAX_PARTIAL_SUMS));
-  if (blocks <= 1) return launch(q, moe_balance_loss_partial, {1, THREADS}, *args, args->loss);
-  auto *sums = static_cast<float *>(queue_scratch(q, blocks * sizeof(float)));
-  if (!sums) return GK_ERROR_MEMORY;
-  TRY(launch(q, moe_balance_loss_partial, {blocks, THREADS}, *args, sums));
-  return launch(q, moe_balance_loss_final, {1, THREADS}, sums, blocks, args->loss);
+  if (blocks <= 1) return launch(q, moe_balance_loss_partial, {1, THREADS}, *args, nullptr);
+  auto *partial = static_cast<balance_sums *>(queue_scratch(q, blocks * sizeof(balance_sums)));
+  if (!partial) return GK_ERROR_MEMORY;
+  TRY(launch(q, moe_balance_loss_partial, {blocks, THREADS}, *args, partial));
+  return launch(q, moe_balance_loss_final, {1, THREADS}, *args, partial, blocks);
 }

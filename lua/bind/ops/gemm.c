@@ -1,4 +1,4 @@
-// GEMMs: gk.matmul, the grouped gk.gmm and gk.group_gemm, and the expert layer gk.moe.
+// GEMMs: gk.matmul, and the grouped gk.gmm and gk.group_gemm.
 #include "bind/ops/routing.h"
 #include "bind/runtime/protocol.h"
 
@@ -16,7 +16,6 @@ static int matmul(call *c) {
 }
 
 static const char *const ACTIVATIONS[] = {"relu", "sigmoid", "silu", "gelu", NULL};
-static const char *const PARALLEL_KINDS[] = {"data", "experts", NULL};
 
 static gk_activation arg_activation(call *c, int index, const char *name) {
   return (gk_activation)(GK_ACT_RELU + arg_choice(c, index, name, ACTIVATIONS));
@@ -56,25 +55,6 @@ static int gmm(call *c) {
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_gmm(c->cx, x, w, sizes, &options, y, saved));
-  return c->results;
-}
-
-static gk_parallel arg_parallel(call *c, int index, const char *name) {
-  join_job(c);
-  return (gk_parallel)(GK_PARALLEL_DATA + arg_choice(c, index, name, PARALLEL_KINDS));
-}
-
-static int moe(call *c) {
-  const gk_tensor *x = arg_tensor(c, 1, "x"), *router = arg_tensor(c, 2, "router");
-  const gk_tensor *up = arg_tensor(c, 3, "up"), *down = arg_tensor(c, 4, "down");
-  int at = arg_options(c, 5, NAMES("top_k", "gate", "balance", "parallel"));
-  int64_t top_k = arg_integer(c, at, "top_k");
-  gk_moe_options options = {OR_DEFAULT(arg_gate, c, at + 1, "gate", GK_GATE_SOFTMAX),
-                            OR_DEFAULT(arg_number, c, at + 2, "balance", 0),
-                            OR_DEFAULT(arg_parallel, c, at + 3, "parallel", GK_PARALLEL_NONE)};
-  gk_tensor **y = push_tensor(c);
-  gk_saved **saved = push_saved(c);
-  CORE(c, gk_moe(c->cx, x, router, up, down, top_k, &options, y, saved));
   return c->results;
 }
 
@@ -194,7 +174,7 @@ static int group_gemm_backward(call *c) {
 
 void open_gemm(const tables *t) {
   static const binding methods[] = {{"matmul", matmul}, {0}};
-  static const binding ops[] = {{"gmm", gmm}, {"group_gemm", group_gemm}, {"moe", moe}, {0}};
+  static const binding ops[] = {{"gmm", gmm}, {"group_gemm", group_gemm}, {0}};
   static const binding listed[2] = {{"group_gemm", group_gemm_backward, 0},
                                     {"group_gemm", group_gemm_backward, 1}};
   add_ops(t->L, t->module, methods);
@@ -202,5 +182,4 @@ void open_gemm(const tables *t) {
   add_ops(t->L, t->module, ops);
   replace_backward(t->L, t->module, listed);
   add_choices(t, "activations", ACTIVATIONS);
-  add_choices(t, "parallel_kinds", PARALLEL_KINDS);
 }

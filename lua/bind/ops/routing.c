@@ -129,22 +129,51 @@ static void open_groups(const tables *t) {
 
 // ---- gk.route, balance_loss, swiglu, dispatch and combine ----
 
-static const char *const GATES[] = {"softmax", "softmax_all", "sigmoid", NULL};
+static const char *const GATES[] = {"softmax", "softmax_all", "sigmoid", "sigmoid_all", NULL};
 
-gk_gate arg_gate(call *c, int index, const char *name) {
+static gk_gate arg_gate(call *c, int index, const char *name) {
   return (gk_gate)arg_choice(c, index, name, GATES);
+}
+
+// To the core, 0 means that an option was left out.
+static double arg_positive(call *c, int index, const char *name) {
+  double x = arg_number(c, index, name);
+  if (x == 0) raise_argument(c, index, name, "a positive number");
+  return x;
+}
+
+static int64_t arg_count(call *c, int index, const char *name) {
+  int64_t count = arg_integer(c, index, name);
+  if (count == 0) raise_argument(c, index, name, "a positive integer");
+  return count;
+}
+
+gk_route_options arg_route_options(call *c, int first) {
+  gk_route_options o = {OR_DEFAULT(arg_gate, c, first, "gate", GK_GATE_SOFTMAX),
+                        arg_optional_tensor(c, first + 1, "choice_bias"),
+                        OR_DEFAULT(arg_count, c, first + 2, "expert_groups", 0), 0,
+                        OR_DEFAULT(arg_positive, c, first + 4, "scale", 0)};
+  bool has_top = o.expert_groups != 0 || !lua_isnil(c->L, first + 3);
+  o.top_groups = has_top ? arg_count(c, first + 3, "top_groups") : 0;
+  return o;
+}
+
+gk_swiglu_options arg_swiglu_options(call *c, int first, const char *const keys[3]) {
+  return (gk_swiglu_options){OR_DEFAULT(arg_positive, c, first, keys[0], 0),
+                             OR_DEFAULT(arg_positive, c, first + 1, keys[1], 0),
+                             OR_DEFAULT(arg_number, c, first + 2, keys[2], 0)};
 }
 
 // The plain call returns the weights and the ids. route.forward keeps the ids in its ctx.
 static int route(call *c) {
   const gk_tensor *logits = arg_tensor(c, 1, "logits");
-  int options = arg_options(c, 2, NAMES("top_k", "gate"));
-  int64_t top_k = arg_integer(c, options, "top_k");
-  gk_gate gate = OR_DEFAULT(arg_gate, c, options + 1, "gate", GK_GATE_SOFTMAX);
+  int at = arg_options(c, 2, NAMES("top_k", ROUTE_KEYS));
+  int64_t top_k = arg_integer(c, at, "top_k");
+  gk_route_options options = arg_route_options(c, at + 1);
   gk_tensor **weights = push_tensor(c);
   gk_tensor **ids = c->saves ? NULL : push_tensor(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, gk_route(c->cx, logits, top_k, gate, weights, ids, saved));
+  CORE(c, gk_route_with(c->cx, logits, top_k, &options, weights, ids, saved));
   return c->results;
 }
 
@@ -160,10 +189,11 @@ static int balance_loss(call *c) {
 
 static int swiglu(call *c) {
   const gk_tensor *h = arg_tensor(c, 1, "h");
-  arg_end(c, 1);
+  const char *const *keys = NAMES("alpha", "limit", "shift");
+  gk_swiglu_options options = arg_swiglu_options(c, arg_options(c, 2, keys), keys);
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, gk_swiglu(c->cx, h, y, saved));
+  CORE(c, gk_swiglu_with(c->cx, h, &options, y, saved));
   return c->results;
 }
 

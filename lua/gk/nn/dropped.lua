@@ -76,6 +76,7 @@ end
 ---@return userdata
 function dropped.of_built_in(ctx)
   local stand_in = internal.stand_in()
+  ctx = type(ctx) == "table" and rawget(ctx, "routed") or ctx -- an MoE with shared experts
   if type(ctx) == "userdata" and not internal.is_freed(ctx) then
     local fields
     for name in next, BY_PRODUCTS do

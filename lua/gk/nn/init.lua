@@ -18,6 +18,7 @@ return internal.lazy({}, {
   Recompute = "nn/recompute",
   Sequential = "nn/sequential",
   SparseLinear = "nn/sparse_linear",
+  SwiGLU = "nn/swiglu",
   TopKAttention = "nn/sparse_attention/topk_attention",
   skip_init = "nn/skip_init",
 })

@@ -14,6 +14,13 @@ local unset = internal.load("nn/unset")
 ---@field gate string
 ---@field balance number backward adds this many times the gradient of the balance loss
 ---@field parallel ("data"|"experts")? with "experts", up and down hold only this rank's
+---@field router_bias gk.Tensor? [n_experts]
+---@field choice_bias gk.Tensor? [n_experts], a buffer
+---@field up_bias gk.Tensor? [n_experts, 2 hidden]
+---@field down_bias gk.Tensor? [n_experts, width]
+---@field shared gk.Module? the shared experts
+---@field _uses table<string, true> the optional fields that it was made with. A subclass may have
+---its own use for the other names
 local MoE = common.layer("MoE", { inputs = 1 })
 
 ---@class gk.MoELoadOptions
@@ -24,9 +31,33 @@ local MoE = common.layer("MoE", { inputs = 1 })
 
 ---@class gk.MoEOptions: gk.MoELoadOptions
 ---@field top_k integer? 2 by default, or 1 if there is one expert
----@field gate ("softmax"|"softmax_all"|"sigmoid")?
+---@field gate gk.Gate?
+---@field scale number? multiplies the routing weights
+---@field expert_groups integer? as for gk.route
+---@field top_groups integer? as for gk.route
+---@field choice_bias boolean? adds a buffer that shifts the scores, for choosing only
+---@field router_bias boolean?
+---@field bias boolean? of the experts' two projections
+---@field swiglu_alpha number? as for gk.experts, like the next two
+---@field swiglu_limit number?
+---@field swiglu_shift number?
+---@field shared integer? the hidden size of a dense SwiGLU that every token passes too
 
 local parallel_kind = check.choice(table.unpack(internal.parallel_kinds))
+
+local finite = check.number_reader("a finite number", function(value)
+  return math.abs(value) < math.huge
+end)
+
+-- Options that go to gk.moe as they are, if they are given.
+local RULES = {
+  scale = check.finite_positive,
+  expert_groups = check.count,
+  top_groups = check.count,
+  swiglu_alpha = check.finite_positive,
+  swiglu_limit = check.positive,
+  swiglu_shift = finite,
+}
 
 -- The generator makes four numbers at a time, so draws of four experts continue each other.
 local EXPERTS_PER_DRAW = 4
@@ -51,6 +82,36 @@ local function own_uniform(shape, fan_in, placement)
   return sharded.mark(own, shape[1])
 end
 
+local function add_biases(self, chosen, placement)
+  local experts, total = self.router:size(1), sharded.total_rows(self.up)
+  local function add(name, shape, total_rows)
+    self:add_parameter(name, sharded.mark(gk.zeros(shape, placement), total_rows))
+    self._uses[name] = true
+  end
+  if chosen.router_bias then
+    add("router_bias", { experts })
+  end
+  if chosen.bias then
+    add("up_bias", { self.up:size(1), self.up:size(2) }, total)
+    add("down_bias", { self.down:size(1), self.down:size(2) }, total)
+  end
+  if chosen.choice_bias then
+    self:add_buffer("choice_bias", gk.zeros({ experts }, { device = placement.device }))
+    self._uses.choice_bias = true
+  end
+end
+
+---The router itself knows which groups will do.
+local function check_groups(self, experts, chosen)
+  local logits <close> = gk.empty({ 0, experts }, { device = "cpu" })
+  local rules = { expert_groups = chosen.expert_groups, top_groups = chosen.top_groups }
+  rules.top_k = chosen.top_k
+  local succeeded, failure = pcall(gk.route, logits, rules)
+  if not succeeded then
+    check.fail(self.name, "%s", tostring(failure):gsub("^.-route: ", ""))
+  end
+end
+
 ---@param width integer
 ---@param hidden integer
 ---@param n_experts integer
@@ -59,21 +120,40 @@ function MoE:init(width, hidden, n_experts, options, ...)
   check.arity("MoE", options, ...)
   width, hidden = check.size(self.name, "width", width), check.size(self.name, "hidden", hidden)
   local experts = check.count(self.name, "n_experts", n_experts)
-  local chosen, placement = common.options(self, options, {
+  local known = {
     top_k = { check.count, math.min(2, experts) },
     gate = { check.choice(table.unpack(internal.gates)), "softmax" },
     balance = { check.non_negative, 0 },
     parallel = { parallel_kind },
-  })
+    router_bias = { check.boolean },
+    choice_bias = { check.boolean },
+    bias = { check.boolean },
+    shared = { check.count },
+  }
+  for name, reader in pairs(RULES) do
+    known[name] = { reader }
+  end
+  local chosen, placement = common.options(self, options, known)
   if chosen.top_k > experts then
     check.fail(self.name, "top_k must be at most n_experts, %d, got %d", experts, chosen.top_k)
+  elseif chosen.expert_groups or chosen.top_groups then
+    check_groups(self, experts, chosen)
   end
   self.top_k, self.gate, self.balance = chosen.top_k, chosen.gate, chosen.balance
-  self.parallel = chosen.parallel
+  self.parallel, self._uses = chosen.parallel, {}
+  for name in pairs(RULES) do
+    if chosen[name] then
+      self[name], self._uses[name] = chosen[name], true
+    end
+  end
   local draw = chosen.parallel == "experts" and own_uniform or common.uniform
   self:add_parameter("router", common.uniform({ experts, width }, width, placement))
   self:add_parameter("up", draw({ experts, 2 * hidden, width }, width, placement))
   self:add_parameter("down", draw({ experts, width, hidden }, hidden, placement))
+  add_biases(self, chosen, placement)
+  if chosen.shared then
+    self.shared, self._uses.shared = gk.nn.SwiGLU(width, chosen.shared, placement), true
+  end
 end
 
 ---Reads the experts of one layer from a Hugging Face checkpoint.
@@ -102,35 +182,73 @@ function MoE.load(folder, layer, options, ...)
   return moe
 end
 
-local function routing_options(self)
-  return { top_k = self.top_k, gate = self.gate, balance = self.balance, parallel = self.parallel }
+local function options_of(self)
+  local options =
+    { top_k = self.top_k, gate = self.gate, balance = self.balance, parallel = self.parallel }
+  for name in pairs(self._uses or {}) do
+    options[name] = self[name]
+  end
+  return options
 end
+
+-- With shared experts the ctx is a table, which has the fields of gk.moe's too.
+local SharedCtx = {
+  __index = function(ctx, key)
+    return key ~= "free" and ctx.routed[key] or nil
+  end,
+}
 
 ---@param x gk.Tensor [..., width]
 ---@return gk.Tensor y like x
----@return gk.Ctx ctx with ids, counts and balance_loss
+---@return gk.Ctx ctx with ids, counts, balance_loss and logits
 function MoE:forward(x)
   common.check_input(self, x, self.router:size(2))
-  local up, down = self:cast("up", x), self:cast("down", x)
+  local up, down, options = self:cast("up", x), self:cast("down", x), options_of(self)
+  local shared = options.shared
+  options.shared = nil
   -- The op alone stores no hidden rows. Ranks must agree on which of the two they call.
   local is_unsaved = calls.mode() == "unsaved" and not self.parallel
   local op = is_unsaved and gk.moe or gk.moe.forward
-  return op(x, self.router, up, down, routing_options(self))
+  local y, routed = op(x, self.router, up, down, options)
+  if not shared then
+    return y, routed
+  end
+  local more, shared_ctx = shared:forward(x)
+  y:add_(more)
+  return y, routed and setmetatable({ routed = routed, shared = shared_ctx }, SharedCtx)
 end
 
 ---@param ctx gk.Ctx
----@param dy gk.Tensor
+---@param dy gk.Tensor|gk.Tensor[] or an array of it and the gradient of ctx.logits
 ---@return gk.Tensor dx
 function MoE:backward(ctx, dy)
-  return (
-    gk.moe.backward_into(ctx, dy, nil, self:grad("router"), self:grad("up"), self:grad("down"))
+  local uses, has_shared = self._uses or {}, getmetatable(ctx) == SharedCtx
+  local dx = gk.moe.backward_into(
+    has_shared and ctx.routed or ctx,
+    dy,
+    nil,
+    self:grad("router"),
+    self:grad("up"),
+    self:grad("down"),
+    uses.down_bias and self:grad("down_bias"),
+    uses.router_bias and self:grad("router_bias"),
+    uses.up_bias and self:grad("up_bias")
   )
+  if has_shared then
+    dx:add_(self.shared:backward(ctx.shared, type(dy) == "table" and dy[1] or dy))
+  end
+  return dx
 end
 
 function MoE:settings(...)
   check.arity("settings", self, ...)
   local sizes = { self.down:size(2), self.down:size(3), self.router:size(1) }
-  return common.settings(sizes, routing_options(self), self.down)
+  local options = options_of(self)
+  options.bias = options.up_bias and true
+  options.router_bias = options.router_bias and true
+  options.choice_bias = options.choice_bias and true
+  options.up_bias, options.down_bias, options.shared = nil, nil, nil
+  return common.settings(sizes, options, self.down)
 end
 
 return MoE

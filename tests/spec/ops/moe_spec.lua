@@ -1,4 +1,3 @@
-local compare = require("support.compare")
 local gemm = require("support.gemm")
 local gk = require("gk")
 local support = require("support")
@@ -8,22 +7,6 @@ local close, fails = support.close, support.fails
 
 local GATES = { "softmax", "softmax_all", "sigmoid" }
 local ARGUMENTS = { "x", "router", "up", "down" }
-
--- Up to six roundings to 16 bits lie between the arguments and a result, which makes a relative L2
--- error near 5e-3 in bf16. The router's gradient has more, since the gates' gradients cancel.
-local ELEMENT = { f32 = 5e-5, f16 = 8e-3, bf16 = 6e-2 }
-local L2 = { f32 = 1e-5, f16 = 2e-3, bf16 = 1.5e-2 }
-
--- Compares each {name, got, want} of a layer in `dtype`. `slack` multiplies an element's bound. A
--- token's or an expert's row may be one such cancelled sum times a vector, so every row has the
--- bound of a typical one.
-local function compare_results(checks, dtype, slack)
-  for _, check in ipairs(checks) do
-    local typical, element = compare.rms(check[3]), ELEMENT[dtype] * (slack or 1)
-    check[4] = { element = element, l2 = L2[dtype], floor = typical, ceiling = typical }
-  end
-  agree(checks)
-end
 
 -- `c` has dtype, and the sizes t, d, h, e and k. It may have gate, balance and the router's dtype.
 -- The logits are exact, so every implementation makes the same choices, ties included.
@@ -82,7 +65,7 @@ local function of_used_experts(check, counts)
 end
 
 -- Checks the call, forward, backward, and backward into f32 buffers. Returns the paths of the last
--- GEMM of forward and of backward. `slack` is as for compare_results.
+-- GEMM of forward and of backward. `slack` is as for gemm.agree_as_experts.
 local function verify(p, slack)
   local want = scripted(p)
   local y, ctx = forward(p)
@@ -109,7 +92,7 @@ local function verify(p, slack)
     table.insert(checks, 2 + i, written)
     table.insert(checks, added)
   end
-  compare_results(checks, p.x:dtype(), slack)
+  gemm.agree_as_experts(checks, p.x:dtype(), slack)
   close(ctx.balance_loss, want.loss)
   return forward_path, backward_path
 end
@@ -235,7 +218,7 @@ support.on_each_device("moe", function(device)
     local ids, dx, drouter = passes(1, 4096, added)
     local first, second = { passes(1, 2048, want) }, { passes(2049, 2048, want) }
     agree({ { "ids", ids, gk.cat({ first[1], second[1] }, 1) } }, 0)
-    compare_results({ { "drouter", drouter, want - 1 }, { "added", added, want } }, "f32")
+    gemm.agree_as_experts({ { "drouter", drouter, want - 1 }, { "added", added, want } }, "f32")
     close(dx, gk.cat({ first[2], second[2] }, 1))
   end)
 
@@ -281,7 +264,7 @@ support.on_each_device("moe", function(device)
       assert.is_true(
         first ~= second and math.min(first, second) >= 0 and math.max(first, second) < 4
       )
-      compare_results({
+      gemm.agree_as_experts({
         { "y", y:narrow(1, 1, 8), want.y:narrow(1, 1, 8) },
         { "dx", gk.moe.backward(ctx, p.dy):narrow(1, 1, 8), want[1]:narrow(1, 1, 8) },
       }, dtype)
@@ -328,7 +311,7 @@ support.on_each_device("moe", function(device)
         for i, name in ipairs(ARGUMENTS) do
           checks[i + 1] = { "d" .. name, got[i + 2], want[i] }
         end
-        compare_results(checks, dtype)
+        gemm.agree_as_experts(checks, dtype)
       end
     end)
   end

@@ -138,7 +138,11 @@ support.on_each_device("gk.route", function()
       { logits, nil, "top_k must be an integer, got nil" },
       { logits, { top_k = 0 }, "top_k must be from 1 to the number of experts, 4, got 0" },
       { logits, { top_k = 5 }, "top_k must be from 1 to the number of experts, 4, got 5" },
-      { logits, { top_k = 1, gate = "relu" }, 'softmax, softmax_all, sigmoid, got "relu"' },
+      {
+        logits,
+        { top_k = 1, gate = "relu" },
+        'softmax, softmax_all, sigmoid, sigmoid_all, got "relu"',
+      },
       { logits, { k = 1 }, 'unknown option "k"; the options are top_k, gate' },
       { logits:to("i32"), { top_k = 1 }, "logits must be f32, f16 or bf16, got i32" },
       { gk.zeros({}), { top_k = 1 }, "at least one expert, got shape []" },

@@ -87,7 +87,7 @@ describe("an argument past the last", function()
     for _, case in ipairs({
       { "logsumexp", "a table", x.logsumexp, x, 1, { keepdim = true } },
       { "softmax", "a table", x.softmax, x, 1, { scale = 2 } },
-      { "swiglu", "1", gk.swiglu, x, 1 },
+      { "swiglu", "1", gk.swiglu, x, {}, 1 },
       { "add", "a tensor", gk.add, x, x, x },
       { "exp", "a tensor", gk.exp, x, x },
       { "gelu", '"tanh"', gk.gelu, x, "tanh" },
