@@ -31,6 +31,7 @@ typedef struct {
   gk_named_value *tensors;
   size_t count;
   json_t *metadata;
+  const gk_tensor_source *source;  // of the values; NULL if `tensors` have them
 } file_contents;
 
 int64_t contents_bytes(file_contents contents);  // of the tensors
@@ -58,6 +59,9 @@ bool write_shards(op_frame *op, const char *path, file_contents contents, int64_
 
 // Removes what killed saves have left of any version of this checkpoint.
 void remove_killed_saves(op_frame *op, const char *path);
+
+// Removes the checkpoint's versions but `path`, with their shards.
+void remove_other_versions(op_frame *op, const char *path);
 
 // ---- folder.c, which says what a checkpoint's versions are ----
 

@@ -367,3 +367,21 @@ gk_status gk_reader_read_sized(gk_context *cx, gk_reader *r, const char *name, g
   }
   return op_end(&op);
 }
+
+gk_status gk_reader_read_part(gk_context *cx, gk_reader *r, const char *name, int64_t first,
+                              gk_tensor *target) {
+  op_frame op = op_begin(cx, "load");
+  op_check(&op, refuse_capture(cx, "reading a file"));
+  const stored_tensor *t = locate(&op, r, name);
+  int64_t count = gk_tensor_numel(target);
+  if (t && op_device(&op, gk_tensor_device(target)) &&
+      OP_REQUIRE(&op, !t->column_major && first >= 0 && first <= shape_numel(t->shape) - count,
+                 "tensor \"%.200s\" has no run of %" PRId64 " elements after %" PRId64, name, count,
+                 first)) {
+    stored_tensor part = *t;
+    part.begin += first * t->type->size;
+    read_elements(&op, &r->current->in, &part,
+                  op_result(&op, "target", &target, target->dtype, target->shape));
+  }
+  return op_end(&op);
+}

@@ -237,9 +237,14 @@ bool write_safetensors(op_frame *op, const char *path, file_contents contents) {
   output_file out = output_begin(op, path);
   output_write(op, &out, &length, sizeof length);
   output_write(op, &out, op_format(op, "%-*s", (int)length, text), (size_t)length);
-  for (size_t i = 0; i < contents.count; i++) {
-    const gk_tensor *t = contents.tensors[i].tensor;
-    write_elements(op, &out, t, t->dtype);
+  for (size_t i = 0; i < contents.count && op_ok(op); i++) {
+    const gk_named_value *item = &contents.tensors[i];
+    const gk_tensor_source *source = contents.source;
+    const gk_tensor *t = source ? source->values(source->state, item->name) : item->tensor;
+    if (OP_REQUIRE(op, t && gk_tensor_numel(t) == gk_tensor_numel(item->tensor),
+                   "there are no values for \"%.200s\"", item->name)) {
+      write_elements(op, &out, t, item->tensor->dtype);
+    }
   }
   return output_end(op, &out);
 }

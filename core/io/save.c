@@ -1,4 +1,5 @@
 // The entry points for saving: they check everything that they can before a file is touched.
+#include <errno.h>
 #include <stdlib.h>
 
 #include "io/archive.h"
@@ -140,27 +141,44 @@ static bool check_destination(op_frame *op, const char *path, int64_t shard_byte
          (ends_with(path, INDEX_SUFFIX) || check_name(op, path, GK_FORMAT_SAFETENSORS));
 }
 
+static bool save_safetensors(op_frame *op, const char *path, const gk_named_value *tensors,
+                             size_t count, const gk_save_options *options,
+                             const gk_tensor_source *source) {
+  if (!check_destination(op, path, options->shard_bytes)) return false;
+  file_contents contents = plain_contents(op, tensors, count, options);
+  contents.source = source;
+  bool is_sharded = ends_with(path, INDEX_SUFFIX);
+  output_file turn = {.descriptor = -1};
+  if (settle(op)) {
+    // Two saves at once would choose the same names, and mix their shards.
+    if (is_sharded) turn = output_take_turn(op, path);
+    remove_killed_saves(op, path);
+  }
+  int64_t shard_bytes = options->shard_bytes ? options->shard_bytes : DEFAULT_SHARD_BYTES;
+  if (is_sharded ? write_shards(op, path, contents, shard_bytes)
+                 : write_safetensors(op, path, contents)) {
+    make_latest_version(op->cx, path);
+  }
+  output_discard(&turn);
+  json_decref(contents.metadata);
+  return op_ok(op);
+}
+
 gk_status gk_save_safetensors_sized(gk_context *cx, const char *path, const gk_named_value *tensors,
                                     size_t count, const gk_save_options *options,
                                     size_t options_size) {
   op_frame op = op_begin(cx, "save");
   gk_save_options given = OP_OPTIONS(&op, gk_save_options, options, options_size);
-  if (!check_destination(&op, path, given.shard_bytes)) return op_end(&op);
-  file_contents contents = plain_contents(&op, tensors, count, &given);
-  bool is_sharded = ends_with(path, INDEX_SUFFIX);
-  output_file turn = {.descriptor = -1};
-  if (settle(&op)) {
-    // Two saves at once would choose the same names, and mix their shards.
-    if (is_sharded) turn = output_take_turn(&op, path);
-    remove_killed_saves(&op, path);
-  }
-  int64_t shard_bytes = given.shard_bytes ? given.shard_bytes : DEFAULT_SHARD_BYTES;
-  if (is_sharded ? write_shards(&op, path, contents, shard_bytes)
-                 : write_safetensors(&op, path, contents)) {
-    make_latest_version(cx, path);
-  }
-  output_discard(&turn);
-  json_decref(contents.metadata);
+  save_safetensors(&op, path, tensors, count, &given, NULL);
+  return op_end(&op);
+}
+
+gk_status gk_save_checkpoint(gk_context *cx, const char *path, const gk_named_value *tensors,
+                             size_t count, const gk_save_options *options,
+                             const gk_tensor_source *source) {
+  op_frame op = op_begin(cx, "save");
+  if (save_safetensors(&op, path, tensors, count, options, source))
+    remove_other_versions(&op, path);
   return op_end(&op);
 }
 
@@ -237,5 +255,28 @@ gk_status gk_save_text(gk_context *cx, const char *what, const char *path, gk_fi
   op_frame op = op_begin(cx, what);
   if (check_path(&op, path) && check_ending(&op, path, format))
     output_whole(&op, path, text, bytes);
+  return op_end(&op);
+}
+
+gk_status gk_make_folder(gk_context *cx, const char *path) {
+  op_frame op = op_begin(cx, "save");
+  if (!OP_REQUIRE(&op, *path, "the path is empty")) return op_end(&op);
+  char *parents = op_format(&op, "%s/", path);
+  for (char *end = parents; op_ok(&op) && (end = strchr(end + 1, '/'));) {
+    *end = 0;
+    system_check(&op, parents, "create", mkdir(parents, 0777) == 0 || errno == EEXIST);
+    *end = '/';
+  }
+  FILE_REQUIRE(&op, path, path_exists(parents), "it is not a folder");
+  return op_end(&op);
+}
+
+gk_status gk_copy_file(gk_context *cx, const char *from, const char *to) {
+  op_frame op = op_begin(cx, "save");
+  input_file in = {0};
+  if (path_exists(from) && input_open(&op, from, &in)) {
+    output_whole(&op, to, input_text(&op, &in, 0, (size_t)in.size), (size_t)in.size);
+  }
+  input_close(&in);
   return op_end(&op);
 }

@@ -66,7 +66,8 @@ static void fill_shards(shard_plan *plan, file_contents all, int64_t limit) {
   for (size_t i = 0; i < all.count; i++) {
     int64_t bytes = (int64_t)tensor_bytes(all.tensors[i].tensor);
     if (i == 0 || (filled > 0 && bytes > limit - filled)) {
-      plan->shards[plan->count++].contents = (file_contents){&all.tensors[i], 0, all.metadata};
+      plan->shards[plan->count++].contents =
+          (file_contents){&all.tensors[i], 0, all.metadata, all.source};
       filled = 0;
     }
     plan->shards[plan->count - 1].contents.count++;
@@ -210,12 +211,30 @@ static output_file begin_index(op_frame *op, const char *path, const char *text)
   return out;
 }
 
+// A temporary index of shards that are about to go, if there are any.
+static output_file list_old_shards(op_frame *op, const char *path, json_t *names) {
+  const char *map = names ? format_json(op, path, names, 0) : NULL;
+  return begin_index(op, path, map ? op_format(op, "{\"" WEIGHT_MAP_KEY "\": %s}", map) : NULL);
+}
+
+void remove_other_versions(op_frame *op, const char *path) {
+  const char *other;
+  for (int i = 0; (other = checkpoint_version(op, path, i)); i++) {
+    if (strcmp(other, path) == 0 || !path_exists(other)) continue;
+    json_t *names = ends_with(other, INDEX_SUFFIX) ? shard_names(op->cx, other) : NULL;
+    output_file old_list = list_old_shards(op, other, names);
+    if (op_ok(op) && system_check(op, other, "remove", unlink(other) == 0) && names) {
+      remove_shards(op->cx, other, names);
+    }
+    output_discard(&old_list);
+    json_decref(names);
+  }
+}
+
 // Puts the new index in place, and removes the old one's shards.
 static bool switch_over(op_frame *op, output_file *index) {
   json_t *old_names = op_ok(op) ? shard_names(op->cx, index->path) : NULL;
-  const char *map = old_names ? format_json(op, index->path, old_names, 0) : NULL;
-  output_file old_list =
-      begin_index(op, index->path, map ? op_format(op, "{\"" WEIGHT_MAP_KEY "\": %s}", map) : NULL);
+  output_file old_list = list_old_shards(op, index->path, old_names);
   if (output_end(op, index)) remove_shards(op->cx, index->path, old_names);
   output_discard(&old_list);
   json_decref(old_names);

@@ -60,6 +60,26 @@ gk_layout *op_layout_on_device(op_frame *op, layout_view sizes, const gk_tensor 
   return layout;
 }
 
+gk_status gk_layout_within(gk_context *cx, const gk_layout *layout, const gk_layout *within,
+                           gk_layout **out) {
+  const layout_selection *own = layout->selection;
+  if (!own) return gk_layout_combine(cx, GK_LAYOUT_AND, layout, within, out);
+  op_frame op = op_begin(cx, "layout");
+  SCOPED_LAYOUT both = NULL;
+  op_check(&op,
+           gk_layout_combine(cx, GK_LAYOUT_AND, own->within ? own->within : within, within, &both));
+  if (!op_ok(&op)) return op_end(&op);
+  if (both->host.count == 0) return op_end_layout(&op, gk_layout_retain(both), out);
+  op_optional(&op, "layout", own->grid, TYPE(GK_I32));
+  op_optional(&op, "layout", own->spans, TYPE(GK_I32));
+  gk_layout *made = op_layout_on_device(&op, layout->host, NULL, NULL, false, layout);
+  if (made) {
+    gk_layout_release(made->selection->within);
+    made->selection->within = gk_layout_retain(both);
+  }
+  return op_end_layout(&op, made, out);
+}
+
 // ---- Reading ----
 
 // All but `within`.

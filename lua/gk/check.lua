@@ -138,11 +138,20 @@ check.string = type_reader("a string", "string")
 check.table = type_reader("a table", "table")
 check.func = type_reader("a function", "function")
 check.tensor = type_reader("a tensor", "tensor")
+check.optional_layout = check.reader("a layout or nil", function(value)
+  return value == nil or gk.type(value) == "layout"
+end)
 check.size = integer_reader(0)
 check.count = integer_reader(1)
 check.float_type = check.choice("f32", "f16", "bf16")
 check.positive = check.number_reader("a number above 0", function(value)
   return value > 0
+end)
+check.share = check.number_reader("from 0 to 1", function(value)
+  return value >= 0 and value <= 1
+end)
+check.finite = check.number_reader("a finite number", function(value)
+  return math.abs(value) < math.huge
 end)
 check.finite_positive = check.number_reader("a finite number above 0", function(value)
   return value > 0 and value < math.huge
@@ -150,6 +159,12 @@ end)
 check.non_negative = check.number_reader("a finite number of at least 0", function(value)
   return value >= 0 and value < math.huge
 end)
+
+---For a value that is passed on to something that checks it.
+---@type gk.Reader
+function check.any(_, _, value)
+  return value
+end
 
 ---A table with the keys 1 .. its length, and no others.
 ---@type gk.Reader

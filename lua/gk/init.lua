@@ -28,6 +28,7 @@ internal.lazy(gk, {
   gradcheck = "gradcheck",
   json = "json",
   layout = "layout/init",
+  models = "models/init",
   nn = "nn/init",
   op = "op",
   optim = "optim",

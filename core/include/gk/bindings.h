@@ -58,6 +58,11 @@ GK_API gk_status gk_layout_dilated(gk_context *cx, gk_layout_shape shape, int64_
                                    int64_t right, int64_t dilation, int64_t offset,
                                    gk_layout **out);
 
+// The intersection of a layout with `within`, which lies on the host and has a batch of 1. A layout
+// that a GPU has chosen stays there.
+GK_API gk_status gk_layout_within(gk_context *cx, const gk_layout *layout, const gk_layout *within,
+                                  gk_layout **out);
+
 // For pictures: counts one batch entry's elements in square cells, row by row. `counts` has
 // `length` places, which must be ceil(rows / cell) * ceil(cols / cell).
 GK_API gk_status gk_layout_coverage(gk_context *cx, const gk_layout *layout, int64_t batch,
@@ -95,6 +100,32 @@ GK_API gk_status gk_check_save_safetensors(gk_context *cx, const char *path,
 // If the reader's folder holds a checkpoint both whole and in shards, the name of the file that was
 // not opened; else NULL. `chosen` gets the path of the one that was.
 GK_API const char *gk_reader_passed_over(const gk_reader *reader, const char **chosen);
+
+// ---- The folder of a model ----
+
+// Fills `target`, a float tensor of any shape and strides, with the elements of a stored one from
+// number `first` on, in row-major order. It reads no other bytes.
+GK_API gk_status gk_reader_read_part(gk_context *cx, gk_reader *reader, const char *name,
+                                     int64_t first, gk_tensor *target);
+
+// Gives the values of a tensor just before they are written, or NULL to fail the save. The result
+// must live until the next call.
+typedef struct {
+  const gk_tensor *(*values)(void *state, const char *name);
+  void *state;
+} gk_tensor_source;
+
+// As gk_save_safetensors, but `tensors` give only the shapes and dtypes, so the values need not
+// exist all at once. Afterwards it removes the checkpoint's other versions, whole or in shards.
+GK_API gk_status gk_save_checkpoint(gk_context *cx, const char *path, const gk_named_value *tensors,
+                                    size_t count, const gk_save_options *options,
+                                    const gk_tensor_source *source);
+
+// With its parents. It may exist already.
+GK_API gk_status gk_make_folder(gk_context *cx, const char *path);
+
+// Replaces `to` atomically. It does nothing if `from` does not exist.
+GK_API gk_status gk_copy_file(gk_context *cx, const char *from, const char *to);
 
 // ---- JSON, such as a checkpoint's config.json ----
 

@@ -144,11 +144,16 @@ static void warn_of_other_version(lua_State *L, const gk_reader *reader) {
   lua_pop(L, 1);
 }
 
+static gk_reader *open_into(call *c, handle *owner, const char *path) {
+  gk_reader *reader;
+  CORE(c, gk_reader_open(c->cx, path, &reader));
+  owner->object = reader;
+  warn_of_other_version(c->L, reader);
+  return reader;
+}
+
 static int read_path(call *c, load_request *r, int only) {
-  handle *owner = push_local_handle(c, &READER_HANDLE);
-  CORE(c, gk_reader_open(c->cx, r->path, &r->reader));
-  owner->object = r->reader;
-  warn_of_other_version(c->L, r->reader);
+  r->reader = open_into(c, push_local_handle(c, &READER_HANDLE), r->path);
   if (gk_reader_is_npy(r->reader)) {
     if (!lua_isnil(c->L, only)) {
       raise_error(c, "%s: only selects by name, but an npy file has one unnamed array", r->path);
@@ -317,10 +322,96 @@ static int check_svg_name(call *c) {
   return 0;
 }
 
+// ---- For lua/gk/models, which reads and writes a checkpoint one tensor at a time ----
+
+// (path) gives a reader, and an array of its names in order.
+static int open_reader(call *c) {
+  const char *path = arg_string(c, 1, "path");
+  const gk_reader *reader = open_into(c, push_handle(c, &READER_HANDLE), path);
+  lua_newtable(c->L);
+  for (size_t i = 0; i < gk_reader_count(reader); i++) {
+    lua_pushstring(c->L, gk_reader_name(reader, i));
+    lua_rawseti(c->L, -2, (lua_Integer)i + 1);
+  }
+  return 2;
+}
+
+// (reader, name) gives an entry of gk.inspect.
+static int describe_stored(call *c) {
+  load_request r = {.reader = arg_object(c, 1, "reader", &READER_HANDLE)};
+  const char *name = arg_string(c, 2, "name");
+  push_description(c, &r, name, gk_reader_kind(r.reader, name));
+  return 1;
+}
+
+// (reader, name, the elements to skip, target)
+static int read_part(call *c) {
+  gk_reader *reader = arg_object(c, 1, "reader", &READER_HANDLE);
+  const char *name = arg_string(c, 2, "name");
+  int64_t first = arg_integer(c, 3, "first");
+  CORE(c, gk_reader_read_part(c->cx, reader, name, first, arg_tensor(c, 4, "target")));
+  return 0;
+}
+
+enum { VALUES_FUNCTION = 4, LATEST_RESULT };
+
+static int call_for_values(lua_State *L) {
+  lua_pushstring(L, lua_touserdata(L, 2));
+  lua_remove(L, 2);
+  lua_call(L, 1, 1);
+  return 1;
+}
+
+// No error may pass through the core, so the result or the error waits on the stack.
+static const gk_tensor *values_from_lua(void *state, const char *name) {
+  lua_State *L = state;
+  lua_pushcfunction(L, call_for_values);
+  lua_pushvalue(L, VALUES_FUNCTION);
+  lua_pushlightuserdata(L, (void *)name);
+  lua_pcall(L, 2, 1, 0);
+  lua_replace(L, LATEST_RESULT);
+  const handle *h = to_handle(L, LATEST_RESULT, &TENSOR_HANDLE);
+  return h && !h->freed ? h->tensor : NULL;
+}
+
+// (path, tensors that give the shapes and dtypes, shard_bytes or 0, a function from a name to the
+// tensor with its values)
+static int save_checkpoint(call *c) {
+  static const gk_metadata_entry format = {"format", "pt"};
+  const char *path = arg_string(c, 1, "path");
+  const gk_save_options o = {&format, 1, arg_integer(c, 3, "shard_bytes")};
+  lua_settop(c->L, LATEST_RESULT);
+  size_t count = 0;
+  const gk_named_value *tensors =
+      push_entries(c, 2, "tensors", read_tensor_entry, sizeof *tensors, &count);
+  const gk_tensor_source source = {values_from_lua, c->L};
+  if (gk_save_checkpoint(c->cx, path, tensors, count, &o, &source) == GK_OK) return 0;
+  if (lua_isnil(c->L, LATEST_RESULT) || to_handle(c->L, LATEST_RESULT, NULL)) raise_core_error(c);
+  lua_pushvalue(c->L, LATEST_RESULT);
+  return lua_error(c->L);
+}
+
+static int make_folder(call *c) {
+  CORE(c, gk_make_folder(c->cx, arg_string(c, 1, "folder")));
+  return 0;
+}
+
+static int copy_file(call *c) {
+  CORE(c, gk_copy_file(c->cx, arg_string(c, 1, "from"), arg_string(c, 2, "to")));
+  return 0;
+}
+
 void open_files(const tables *t) {
   static const binding functions[] = {
       {"load", load, LOAD}, {"inspect", inspect, INSPECT}, {"save", save}, {0}};
-  static const binding helpers[] = {{"check_svg_name", check_svg_name}, {0}};
+  static const binding helpers[] = {{"check_svg_name", check_svg_name},
+                                    {"open_reader", open_reader},
+                                    {"describe_stored", describe_stored},
+                                    {"read_part", read_part},
+                                    {"save_checkpoint", save_checkpoint},
+                                    {"make_folder", make_folder},
+                                    {"copy_file", copy_file},
+                                    {0}};
   add_functions(t->L, t->module, functions);
   add_functions(t->L, t->internal, helpers);
 }

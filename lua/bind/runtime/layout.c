@@ -148,6 +148,14 @@ static int combine(call *c) {
   return 1;
 }
 
+// internal.layout_within(layout, within)
+static int within(call *c) {
+  const gk_layout *layout = arg_layout(c, 1, "layout"), *outer = arg_layout(c, 2, "within");
+  gk_layout **out = push_layout(c);
+  CORE(c, gk_layout_within(c->cx, layout, outer, out));
+  return 1;
+}
+
 enum { TRANSPOSE, COMPLEMENT, FETCH };
 
 static int unary(call *c) {
@@ -288,7 +296,7 @@ static void open_object(const tables *t) {
 }
 
 void open_layout(const tables *t) {
-  static const binding helpers[] = {{"coverage", coverage}, {0}};
+  static const binding helpers[] = {{"coverage", coverage}, {"layout_within", within}, {0}};
   open_object(t);
   add_functions(t->L, t->internal, helpers);
 }

@@ -12,10 +12,6 @@ local a_layout = check.reader("a layout", function(value)
   return gk.type(value) == "layout"
 end)
 
-local share = check.number_reader("from 0 to 1", function(value)
-  return value >= 0 and value <= 1
-end)
-
 ---The options of the shape, added to a function's own.
 ---@param own table<string, {[1]: gk.Reader, [2]: any}>
 ---@return table<string, {[1]: gk.Reader, [2]: any}>
@@ -28,7 +24,7 @@ end
 local SELECT_OPTIONS = with_shape({})
 local TOPK_OPTIONS = with_shape({
   k = { check.size },
-  density = { share },
+  density = { check.share },
   per = { check.choice("entry", "row"), "entry" },
 })
 
@@ -97,12 +93,8 @@ function chosen.topk(scores, options, ...)
   return internal["topk_per_" .. o.per](source, shape, o.within, k)
 end
 
-local function any(_, _, value)
-  return value
-end
-
 local DOCUMENTS_OPTIONS =
-  with_shape({ lengths = { any }, batch = { check.size }, causal = { check.boolean } })
+  with_shape({ lengths = { check.any }, batch = { check.size }, causal = { check.boolean } })
 
 ---@param layout gk.Layout
 ---@return string

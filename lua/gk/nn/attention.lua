@@ -9,7 +9,7 @@ local Linear = internal.load("nn/linear")
 local methods = internal.load("nn/attention_methods")
 local qkv = internal.load("nn/attention_qkv")
 local RMSNorm = internal.load("nn/rms_norm")
-local scaling = internal.load("rotary/scaling")
+local rotary = internal.load("nn/attention_rotary")
 
 ---@class gk.Attention: gk.Module
 ---@field qkv gk.Linear its rows are the query heads, then the key heads, then the value heads
@@ -31,19 +31,6 @@ local scaling = internal.load("rotary/scaling")
 ---@field relative_first integer?
 ---@field __method string?
 local Attention = common.layer("Attention", { inputs = 3 })
-
----@class gk.RotarySettings
----@field base number?
----@field features integer?
----@field interleaved boolean?
----@field scaling gk.RotaryScaling? as for gk.rotary_frequencies
-
----@class gk.RotaryState
----@field base number?
----@field features integer?
----@field interleaved boolean?
----@field rule string? if it is not the default one
----@field scale number? that the rule gives
 
 ---@class gk.AttentionLayerOptions
 ---@field kv_heads integer? divides heads; as many by default
@@ -72,34 +59,15 @@ local Attention = common.layer("Attention", { inputs = 3 })
 
 local MOST_HEAD_SIZE = 256 -- as gk.attention has it
 
-local finite = check.number_reader("a finite number", function(value)
-  return math.abs(value) < math.huge
-end)
-
 local an_integer = check.number_reader("an integer", math.tointeger)
-
-local a_layout = check.reader("a layout or nil", function(value)
-  return value == nil or gk.type(value) == "layout"
-end)
 
 local switch_or_table = check.reader("true, false or a table", function(value)
   return type(value) == "boolean" or type(value) == "table"
 end)
 
--- What receives these checks them.
-local function passed_on(_, _, value)
-  return value
-end
-local DECODE_OPTIONS = { per = { passed_on } }
+local DECODE_OPTIONS = { per = { check.any } }
 local FORWARD_OPTIONS =
-  { bias = { passed_on }, offset = { passed_on }, per = { passed_on }, positions = { passed_on } }
-
-local ROTARY_OPTIONS = {
-  base = { scaling.a_base },
-  features = { check.count },
-  interleaved = { check.boolean },
-  scaling = { passed_on },
-}
+  { bias = { check.any }, offset = { check.any }, per = { check.any }, positions = { check.any } }
 
 -- ---- Making ----
 
@@ -115,7 +83,7 @@ local function read_options(self, width, heads, options)
     qk_norm = { check.choice("head", "all") },
     eps = { check.non_negative },
     clamp = { check.finite_positive },
-    scale = { finite },
+    scale = { check.finite },
     softcap = { check.finite_positive },
     sinks = { check.boolean, false },
     relative_bias = { check.count },
@@ -140,18 +108,6 @@ local function read_options(self, width, heads, options)
     end
   end
   return chosen, placement
-end
-
----The default rule needs no table, since gk.rotary computes its frequencies from the base.
-local function add_rotary(self, given, device)
-  local own = check.options(self.name, given ~= true and given or nil, ROTARY_OPTIONS)
-  local scaled = scaling.apply(self.name, self.head_size, own.scaling, own)
-  self.rotary = { base = scaled.base, features = scaled.features, interleaved = own.interleaved }
-  if scaled.rule ~= "default" then
-    self.rotary.rule, self.rotary.scale = scaled.rule, scaled.scale
-    local frequencies = gk.tensor(scaled.frequencies, { dtype = "f64", device = device })
-    self:add_buffer("frequencies", frequencies, { persistent = false })
-  end
 end
 
 local function new_linear(inputs, outputs, chosen, bias)
@@ -180,7 +136,7 @@ function Attention:init(width, heads, options, ...)
   self.scale, self.softcap = chosen.scale, chosen.softcap
   self.rotary = false
   if chosen.rotary then
-    add_rotary(self, chosen.rotary, chosen.device)
+    rotary.add(self, head_size, chosen.rotary, chosen.device)
   end
   local key_heads = qkv.key_heads(self)
   local rows = (heads + key_heads) * head_size + key_heads * value_size
@@ -201,6 +157,10 @@ end
 
 -- ---- The two passes ----
 
+local function projection_of(self)
+  return methods.of(self).projection or qkv
+end
+
 ---@param x gk.Tensor [batch, length, width]
 ---@param layout gk.Layout? length by length; nil means every key
 ---@param options? gk.AttentionCall
@@ -209,11 +169,11 @@ end
 function Attention:forward(x, layout, options)
   local call = check.options(self.name, options, FORWARD_OPTIONS)
   methods.of(self).check_call(self.name, self, layout, call, false)
-  a_layout(self.name, "layout", layout)
+  check.optional_layout(self.name, "layout", layout)
   qkv.check_input(self, x)
   local ctx = { layer = self, call = call }
   local q, k, v, mixed, y
-  q, k, v, ctx.qkv = qkv.forward(self, x, call, true)
+  q, k, v, ctx.qkv = projection_of(self).forward(self, x, call, true)
   -- The positions are kept apart from the caller's, which may change before backward.
   if gk.type(call.positions) == "tensor" then
     call.positions = call.positions:clone()
@@ -235,7 +195,7 @@ function Attention:backward(ctx, dy)
   end
   local dmixed = qkv.split_heads(self.out:backward(ctx.out, dy), self.heads, self.value_size)
   local grads = methods.of(self).backward(self, ctx, dmixed)
-  local dx = qkv.backward(self, ctx.qkv, ctx.call, { grads.q, grads.k, grads.v })
+  local dx = projection_of(self).backward(self, ctx.qkv, ctx.call, { grads.q, grads.k, grads.v })
   if grads.x then
     dx:add_(grads.x)
   end
@@ -273,9 +233,10 @@ function Attention:decode(x, layout, cache, options, ...)
   local who = internal.check_module("decode", "self", self).name .. ":decode"
   local call = check.options(who, options, DECODE_OPTIONS)
   methods.of(self).check_call(who, self, layout, call, true)
-  local before, count = kv_cache.check_room(who, self, cache, x, a_layout(who, "layout", layout))
+  local before, count =
+    kv_cache.check_room(who, self, cache, x, check.optional_layout(who, "layout", layout))
   kv_cache.claim(who, self, cache)
-  local q, k, v = qkv.forward(self, x, { offset = before }, false)
+  local q, k, v = projection_of(self).forward(self, x, { offset = before }, false)
   local input = { x = x, q = q, layout = layout, cache = cache }
   input.k, input.v =
     kv_cache.append(cache.keys, before, k), kv_cache.append(cache.values, before, v)

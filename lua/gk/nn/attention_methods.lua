@@ -20,6 +20,8 @@ local gk = ...
 ---@class gk.AttentionMethod
 ---@field branches integer the sets of keys and values that the layer projects
 ---@field options table as for check.options, beside the layer's. Each is a field of the layer
+---@field chooses_blocks boolean? it takes no layout
+---@field projection table? makes q, k and v in the place of attention_qkv.lua's two passes
 local method = { branches = 1, options = {} }
 
 ---Checks the method's options, and adds its fields and parameters to the layer.

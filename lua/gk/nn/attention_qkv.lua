@@ -6,6 +6,7 @@
 local gk, internal = ...
 local check = internal.load("check")
 local methods = internal.load("nn/attention_methods")
+local rotate = internal.load("nn/attention_rotary").rotate
 
 local qkv = {}
 
@@ -70,7 +71,12 @@ end
 
 -- ---- The steps. Each keeps a ctx only if it `saves`. ----
 
-local function run(sublayer, x, saves)
+---@param sublayer gk.Module
+---@param x gk.Tensor
+---@param saves boolean
+---@return gk.Tensor y
+---@return any ctx
+function qkv.run(sublayer, x, saves)
   if saves then
     return sublayer:forward(x)
   end
@@ -90,32 +96,6 @@ local function as_part(rows, like)
   return qkv.split_heads(rows, like:size(2), like:size(4))
 end
 
----The table is a buffer that no state holds, so adopting a state's tensors leaves it behind.
-local function frequencies_for(layer, x)
-  local frequencies = layer.frequencies
-  if frequencies and frequencies:device() ~= x:device() then
-    frequencies = gk.keep(frequencies:to(x:device()))
-    layer.frequencies = frequencies
-  end
-  return frequencies
-end
-
----Writes the rotation of x to `target`, which may be x. Its transpose is the inverse rotation at
----the same scale, and gk.rotary's inverse divides by the scale.
-local function rotate(layer, target, x, call, is_transposed)
-  local rotary, frequencies = layer.rotary, frequencies_for(layer, x)
-  internal.rotary_into(target, x, {
-    base = not frequencies and rotary.base or nil,
-    frequencies = frequencies,
-    scale = rotary.scale and (is_transposed and 1 / rotary.scale or rotary.scale),
-    features = rotary.features,
-    interleaved = rotary.interleaved,
-    offset = call.offset,
-    positions = call.positions,
-    inverse = is_transposed,
-  })
-end
-
 -- ---- The two passes ----
 
 local function normalised_parts(layer, fused, call, ctx, saves)
@@ -123,7 +103,7 @@ local function normalised_parts(layer, fused, call, ctx, saves)
   for i = Q, layer.clamp and V or K do
     local rows = as_rows(layer, parts[i])
     if norms[i] then
-      rows, ctx.norms[i] = run(norms[i], rows, saves)
+      rows, ctx.norms[i] = qkv.run(norms[i], rows, saves)
     end
     if layer.clamp then
       rows, ctx.clamps[i] = clamp(layer, rows, saves)
@@ -156,7 +136,7 @@ end
 ---@return gk.Tensor v [batch, kv_heads, length, value_size]
 ---@return gk.QkvCtx
 function qkv.forward(layer, x, call, saves)
-  local fused, linear = run(layer.qkv, x, saves)
+  local fused, linear = qkv.run(layer.qkv, x, saves)
   local ctx = { shape = fused:shape(), linear = linear, norms = {}, clamps = {} }
   local parts = (layer.qk_norm and normalised_parts or fused_parts)(layer, fused, call, ctx, saves)
   return parts[Q], parts[K], parts[V], ctx

@@ -7,14 +7,10 @@ local common = internal.load("nn/common")
 ---@field p number
 local Dropout = common.layer("Dropout", { inputs = 1 })
 
-local probability = check.number_reader("from 0 to 1", function(value)
-  return value >= 0 and value <= 1
-end)
-
 ---@param p number? the share of elements that become 0; 0.5 by default
 function Dropout:init(p, ...)
   check.arity("Dropout", p, ...)
-  self.p, self.training = p == nil and 0.5 or probability(self.name, "p", p), true
+  self.p, self.training = p == nil and 0.5 or check.share(self.name, "p", p), true
 end
 
 ---@param x gk.Tensor

@@ -7,6 +7,7 @@ return internal.lazy({}, {
   Embedding = "nn/embedding",
   GroupNorm = "nn/group_norm",
   GroupedLinear = "nn/grouped_linear",
+  LatentAttention = "nn/latent_attention",
   LayerNorm = "nn/layer_norm",
   Linear = "nn/linear",
   LoRA = "nn/lora",

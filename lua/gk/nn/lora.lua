@@ -215,11 +215,15 @@ end
 -- ---- Merging ----
 
 ---In f32, with one rounding at the end.
+---@param adapter gk.LoRA
+---@return gk.Tensor
 local function merged_weight(adapter)
   local weight = adapter.layer.weight
   local sum = gk.matmul(adapter.lora_b:to("f32"), adapter.lora_a:to("f32"))
   return sum:mul_(adapter.alpha / adapter.rank):add_(weight:to("f32")):to(weight:dtype())
 end
+
+internal.merged_weight = merged_weight -- for saving a model with its adapters in place
 
 ---The weight is a new tensor, so a layer that it was tied to keeps the old one. The adapter adds
 ---nothing from then on, in case some other layer still has it.

@@ -45,10 +45,6 @@ local MoE = common.layer("MoE", { inputs = 1 })
 
 local parallel_kind = check.choice(table.unpack(internal.parallel_kinds))
 
-local finite = check.number_reader("a finite number", function(value)
-  return math.abs(value) < math.huge
-end)
-
 -- Options that go to gk.moe as they are, if they are given.
 local RULES = {
   scale = check.finite_positive,
@@ -56,7 +52,7 @@ local RULES = {
   top_groups = check.count,
   swiglu_alpha = check.finite_positive,
   swiglu_limit = check.positive,
-  swiglu_shift = finite,
+  swiglu_shift = check.finite,
 }
 
 -- The generator makes four numbers at a time, so draws of four experts continue each other.
@@ -172,14 +168,7 @@ function MoE.load(folder, layer, options, ...)
     dtype = { check.float_type },
     device = { check.string, gk.device() },
   })
-  local stored = gk.scope(internal.load("nn/moe_checkpoint"), folder, layer, chosen)
-  chosen.top_k, chosen.gate = stored.top_k, stored.gate
-  -- With a width of 0, no time or memory goes on first values.
-  local moe = MoE(0, 0, stored.router:size(1), chosen)
-  for _, name in ipairs({ "router", "up", "down" }) do
-    moe:add_parameter(name, sharded.mark(stored[name], sharded.total_rows(moe[name])))
-  end
-  return moe
+  return internal.load("models/load").experts(folder, layer, chosen)
 end
 
 local function options_of(self)

@@ -50,6 +50,8 @@ layer("GroupNorm", { 2, 4 }, floats(3, 5, 4))
 layer("GroupedLinear", { 4, 6, 3 }, floats(5, 4), groups)
 layer("LayerNorm", { 4 }, x)
 layer("MoE", { 4, 6, 3 }, floats(5, 4))
+local latent_options = { q_rank = 3, kv_rank = 4, head_size = 6, rotary_size = 2, bias = true }
+layer("LatentAttention", { 8, 2, latent_options }, floats(3, 10, 8), window)
 layer("SwiGLU", { 4, 6 }, x)
 layer("RMSNorm", { 4 }, x)
 layer("Dropout", { 0.25 }, x)

@@ -57,7 +57,7 @@ end
 ---@return table class
 function base.class(name, method)
   local class, init = Attention:extend(name), method.init
-  method.check_call = check_call
+  method.check_call, method.chooses_blocks = check_call, true
   function method.init(layer, chosen)
     take_options(layer, chosen, method.options)
     if init then

@@ -1,0 +1,50 @@
+-- A model with random weights.
+--
+-- With one deviation for all weights, the blocks soon drown the embeddings, every position comes to
+-- look alike, and the routers send all tokens to the same experts. So the layers that write to the
+-- residual stream start small: together they add about as much as the embedding holds.
+local gk, internal = ...
+local build = internal.load("models/build")
+local sharded = internal.load("sharded")
+local tree = internal.load("nn/tree")
+local unset = internal.load("nn/unset")
+
+local DTYPES = { bfloat16 = "bf16", float16 = "f16" }
+
+local function deviation_of(name, shape, c, model)
+  if name == "embed.weight" or name == "head.weight" then
+    return c.initializer_range
+  elseif name:find("bias$") then
+    return nil
+  end
+  local is_output = name:find("%.out%.weight$") or name:find("%.down%f[.\0]")
+  local share = c.initializer_range * model.embedding_scale / math.sqrt(2 * #model.blocks)
+  return (is_output and share or 1) / math.sqrt(shape[#shape])
+end
+
+---All ranks draw all experts, so that they get the weights of one process.
+local function draw(like, deviation)
+  local shape, total = like:shape(), sharded.total_rows(like)
+  shape[1] = total or shape[1]
+  local make = deviation and gk.randn or gk.zeros
+  local values = make(shape, { dtype = like:dtype(), device = like:device() })
+  values = total and sharded.own_shard(values):clone() or values
+  return deviation and values:mul_(deviation) or values
+end
+
+---@param c gk.ModelConfig
+---@param options gk.ModelOptions
+---@return gk.Model
+return function(c, options)
+  options.dtype = options.dtype or DTYPES[c.dtype] or "f32"
+  local model = build.decoder(c, options)
+  for _, place in ipairs((tree.survey(model))) do
+    if place.name == "head.weight" and c.tie_word_embeddings then
+      model.head.weight = model.embed.weight
+    elseif unset.tensors[place.value] or sharded.total_rows(place.value) then
+      local deviation = deviation_of(place.name, place.value:shape(), c, model)
+      place.layer[place.key] = gk.keep(gk.scope(draw, place.value, deviation))
+    end
+  end
+  return model
+end

@@ -1,0 +1,262 @@
+-- model:save. It builds the model that the configuration describes, with no values, and checks that
+-- the real one is the same. That model's pieces then say what to write, and each tensor is
+-- rearranged, merged with its adapter or gathered from the ranks only as it is written.
+local gk, internal = ...
+local build = internal.load("models/build")
+local check = internal.load("check")
+local configs = internal.load("models/config")
+local mapping = internal.load("models/mapping")
+local scopes = internal.load("models/scopes")
+local sharded = internal.load("sharded")
+local tree = internal.load("nn/tree")
+local unset = internal.load("nn/unset")
+
+local WHO = "save"
+
+---@class gk.ModelSaveOptions
+---@field shard_bytes integer? a larger model is saved in shards of up to this size; 5e9 by default
+---@field progress boolean? false shows no bar, even on a terminal
+---@field dry_run boolean? creates the folder, and only checks that the save could be made
+
+local OPTIONS = {
+  shard_bytes = { check.count, 5000000000 },
+  progress = { check.boolean, true },
+  dry_run = { check.boolean, false },
+}
+
+local COPIED = {
+  "added_tokens.json",
+  "chat_template.jinja",
+  "chat_template.json",
+  "generation_config.json",
+  "merges.txt",
+  "special_tokens_map.json",
+  "tokenizer.json",
+  "tokenizer.model",
+  "tokenizer_config.json",
+  "vocab.json",
+}
+
+local TORCH_DTYPES = { f32 = "float32", f16 = "float16", bf16 = "bfloat16" }
+
+-- ---- Matching the model with its configuration ----
+
+local function refuse(name, format, ...)
+  local advice = "change model.config to match, or use gk.save with model:state()"
+  check.fail(WHO, "%s %s; %s", name, format:format(...), advice)
+end
+
+---A layer as it prints, without the settings that leave its result alone.
+local function summary(layer)
+  local settings = layer:settings()
+  for _, key in ipairs({ "dtype", "device", "balance", "parallel", "sparse" }) do
+    settings = settings:gsub(", " .. key .. " = [^,]*", "")
+  end
+  return ("%s(%s)"):format(getmetatable(layer).name, settings)
+end
+
+---By name, the layers and the tensors of a tree. A wrapper's layer hides the wrapper, whose adapter
+---is listed by the weight's place.
+local function members_of(model)
+  local layers, adapters = { [""] = model }, {}
+  local function add(name, layer)
+    local inner = scopes.unwrapped(layer)
+    while layer ~= inner do
+      if tree.field(layer, "lora_a") then
+        adapters[inner] = layer
+      end
+      layer = tree.wrapped(layer)
+    end
+    layers[name] = inner
+    tree.each_member(inner, name == "" and "" or name .. ".", function(path, value)
+      if tree.is_layer(value) then
+        add(path, value)
+      elseif gk.type(value) then
+        layers[path] = value
+      end
+    end, {})
+  end
+  add("", model)
+  return layers, adapters
+end
+
+local function describe(member)
+  if tree.is_layer(member) then
+    return summary(member)
+  end
+  local shape = member:shape()
+  shape[1] = sharded.total_rows(member) or shape[1]
+  return "a tensor of shape " .. check.shape_text(shape)
+end
+
+---@return table<gk.Module, gk.Module> counterparts the model's layer for each of the plan's
+---@return table<gk.Module, gk.LoRA> adapters by the model's layer
+local function match(model, plan)
+  local own, adapters = members_of(model)
+  local wanted, counterparts = members_of(plan), {}
+  for _, name in ipairs(check.sorted_keys(own)) do
+    local mine, theirs, place = own[name], wanted[name], name == "" and "the model" or name
+    local is_alike = getmetatable(mine) == getmetatable(theirs)
+      and not (tree.is_layer(mine) and rawget(mine, "forward"))
+    if not theirs then
+      refuse(place, "has no place in a %s checkpoint", model.config.model_type)
+    elseif not is_alike or describe(mine) ~= describe(theirs) then
+      refuse(place, "is %s, but the checkpoint would load as %s", describe(mine), describe(theirs))
+    end
+    unset.refuse(WHO, name, mine)
+    counterparts[theirs] = mine
+  end
+  for _, name in ipairs(check.sorted_keys(wanted)) do
+    if not own[name] then
+      refuse(name, "is missing")
+    end
+  end
+  for i, window in ipairs(plan.windows) do
+    if (model.windows[i] or false) ~= window then
+      local name = ("windows[%d]"):format(i)
+      refuse(name, "is %s, but the checkpoint would load with %s", model.windows[i], window)
+    end
+  end
+  return counterparts, adapters
+end
+
+---The configuration to write, and the pieces with the model's own layers.
+---@return table fields
+---@return (gk.Piece|{adapter: gk.LoRA?})[] pieces
+local function plan_of(model)
+  local c = configs.copy(WHO, check.table(WHO, "config", model.config))
+  local plan = build.decoder(c, { device = "cpu" })
+  local counterparts, adapters = match(model, plan)
+  local embedding, head = counterparts[plan.embed].weight, counterparts[plan.head]
+  local is_tied, pieces = rawequal(embedding, head.weight) and not adapters[head], {}
+  local function add(piece)
+    piece.layer = counterparts[piece.layer]
+    piece.adapter = piece.key == "weight" and adapters[piece.layer] or nil
+    pieces[#pieces + 1] = not (is_tied and piece.name == mapping.HEAD) and piece or nil
+  end
+  mapping.decoder(add, plan, function()
+    return c.architecture.experts.namings[1]
+  end)
+  local fields, dtype = c.fields, TORCH_DTYPES[embedding:dtype()]
+  fields.tie_word_embeddings = is_tied
+  -- Both versions of transformers read the old name.
+  fields.torch_dtype = (fields.torch_dtype or not fields.dtype) and dtype or nil
+  fields.dtype = fields.dtype and dtype
+  return fields, pieces
+end
+
+-- ---- The values ----
+
+local function is_divided(piece)
+  return sharded.total_rows(piece.layer[piece.key]) ~= nil
+end
+
+---All ranks call this for a piece of divided experts, and rank 0 gets it.
+local function values_of(piece)
+  local t = piece.layer[piece.key]
+  local total = sharded.total_rows(t)
+  local merged = piece.adapter and internal.merged_weight(piece.adapter)
+  local view = mapping.view(piece, merged or t, total)
+  if not total then
+    return view
+  end
+  local shape = view and view:shape() or { 0, table.unpack(piece.shape, 2) }
+  local own = gk.empty(shape, { dtype = t:dtype(), device = "cpu" })
+  sharded.mark(view and own:copy_(view) or own, total)
+  local whole = gk.dist.gather_state({ rows = own })
+  return whole and whole.rows
+end
+
+-- Rank 0 tells the others which piece it is about to write, or one of these.
+local DONE, FAILED = 0, -1
+
+local function announce(number)
+  return gk.dist.broadcast(gk.tensor(number, { dtype = "i64", device = "cpu" })):item()
+end
+
+local function serve_first_rank(pieces)
+  local number = announce(DONE)
+  while number > 0 do
+    gk.scope(values_of, pieces[number])
+    number = announce(DONE)
+  end
+  if number == FAILED then
+    check.fail(WHO, "it has failed on rank 0")
+  end
+end
+
+-- ---- Writing ----
+
+local function write_weights(folder, pieces, options)
+  local shapes, numbers, bytes = {}, {}, 0
+  local function bytes_of(name)
+    return shapes[name]:numel() * mapping.BYTES[shapes[name]:dtype()]
+  end
+  for i, piece in ipairs(pieces) do
+    local placement = { dtype = piece.layer[piece.key]:dtype(), device = "cpu" }
+    shapes[piece.name], numbers[piece.name] = gk.empty({}, placement):expand(piece.shape), i
+    bytes = bytes + bytes_of(piece.name)
+  end
+  local shard_bytes = bytes > options.shard_bytes and options.shard_bytes or nil
+  local path = folder .. "/model.safetensors" .. (shard_bytes and ".index.json" or "")
+  if options.dry_run then
+    return configs.relay(WHO, gk.save, path, shapes, { dry_run = true })
+  end
+  local label = { label = "saving", unit = "bytes" }
+  local bar <close> = options.progress and gk.progress(bytes, label) or nil
+  local latest
+  configs.relay(WHO, internal.save_checkpoint, path, shapes, shard_bytes or 0, function(name)
+    local piece = pieces[numbers[name]]
+    if latest then
+      latest:free()
+    end
+    if is_divided(piece) then
+      announce(numbers[name])
+    end
+    latest = gk.scope(function()
+      local values = values_of(piece)
+      return values:to(values:dtype()) -- a handle of its own
+    end)
+    if bar then
+      bar:advance(bytes_of(name))
+    end
+    return latest
+  end)
+end
+
+---config.json goes last, so a new folder that has it is whole.
+local function write(model, folder, fields, pieces, options)
+  configs.relay(WHO, internal.make_folder, folder)
+  write_weights(folder, pieces, options)
+  if not options.dry_run then
+    for _, name in ipairs(model._folder and COPIED or {}) do
+      configs.relay(WHO, internal.copy_file, model._folder .. "/" .. name, folder .. "/" .. name)
+    end
+    configs.relay(WHO, gk.json.save, folder .. "/config.json", fields, { indent = 2 })
+  end
+end
+
+local function save(model, folder, options)
+  local fields, pieces = plan_of(model)
+  local is_shared = model._parallel ~= nil
+  for _, piece in ipairs(pieces) do
+    is_shared = is_shared or is_divided(piece)
+  end
+  if is_shared and gk.dist.rank() > 0 then
+    return serve_first_rank(pieces)
+  end
+  local succeeded, failure = pcall(write, model, folder, fields, pieces, options)
+  if is_shared then
+    announce(succeeded and DONE or FAILED)
+  end
+  if not succeeded then
+    error(failure, 0)
+  end
+end
+
+---@param model gk.Model
+---@param folder string
+---@param options gk.ModelSaveOptions?
+return function(model, folder, options)
+  gk.scope(save, model, check.string(WHO, "folder", folder), check.options(WHO, options, OPTIONS))
+end
