@@ -34,7 +34,7 @@ target_sources(allocation_test PRIVATE
   $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings> ../kernels/cuda/absent.c)
 target_include_directories(allocation_test PRIVATE ../core/include ../lua/include)
 target_link_options(allocation_test PRIVATE
-  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=free)
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=posix_memalign,--wrap=free)
 set_target_properties(allocation_test PROPERTIES LINKER_LANGUAGE C)
 set_tests_properties(allocation_test PROPERTIES WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 

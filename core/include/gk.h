@@ -49,6 +49,7 @@
 #include "gk/sparse_matmul.h"
 #include "gk/sparse_rows.h"
 #include "gk/tensor.h"
+#include "gk/tokenizer.h"
 #include "gk/types.h"
 
 #endif

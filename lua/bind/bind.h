@@ -87,7 +87,7 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b);
 // clang-format off
 #define RUNTIME_PARTS(X) \
   X(protocol) X(arity) X(device) X(scope) X(capture) X(tensor) X(layout) X(sparse) X(dist) \
-  X(files) X(csv) X(json) X(png) X(warnings) X(profile) X(terminal)
+  X(files) X(csv) X(json) X(png) X(tokenizer) X(warnings) X(profile) X(terminal)
 // clang-format on
 #define DECLARE_OPEN(name) void open_##name(const tables *t);
 RUNTIME_PARTS(DECLARE_OPEN)

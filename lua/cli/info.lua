@@ -11,6 +11,8 @@ local LIBRARIES = {
   "minizip",
   "png",
   "csv",
+  "pcre2-8",
+  "utf8proc",
   "gomp",
   "omp",
   "openblas",

@@ -18,10 +18,13 @@ local function holders()
     { "gk.dist", gk.dist },
     { "gk.json", gk.json },
     { "gk.png", gk.png },
+    { "gk.tokenizer", gk.tokenizer },
     { "gk.layout", gk.layout },
     { "gk.Tensor", gk.empty({ 0 }, { device = "cpu" }) },
     { "gk.Sparse", registry["gk.Sparse"].__index },
     { "gk.Layout", registry["gk.Layout"].__index },
+    { "gk.Tokenizer", registry["gk.Tokenizer"].__index },
+    { "gk.TextStream", registry["gk.TextStream"].__index },
   }
   for name, class in pairs(gk.nn) do
     list[#list + 1] = topics["gk." .. name] and { "gk." .. name, class }

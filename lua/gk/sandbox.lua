@@ -36,6 +36,7 @@ function sandbox.deny_files()
   refuse(access, gk.csv, "gk.csv.", "load save")
   refuse(access, gk.json, "gk.json.", "lines load save")
   refuse(access, gk.png, "gk.png.", "save")
+  refuse(access, gk.tokenizer, "gk.tokenizer.", "load")
   refuse(access, internal, "", "copy_file make_folder open_reader save_checkpoint save_json")
   refuse(access, internal, "profile.", "save_trace")
   for _, stream in ipairs({ "stdin", "stdout", "stderr" }) do

@@ -47,6 +47,8 @@ need_build_tools() {
   need "zlib with its headers" zlib1g-dev pkg-config --exists zlib
   need "libpng 1.6.22 or later, with its headers" libpng-dev pkg-config --exists "libpng >= 1.6.22"
   need "libcsv with its header" libcsv-dev "${CC:-cc}" -E -include csv.h -x c /dev/null
+  need "PCRE2 with its headers" libpcre2-dev pkg-config --exists libpcre2-8
+  need "utf8proc with its header" libutf8proc-dev pkg-config --exists libutf8proc
   need "libedit with its headers" libedit-dev pkg-config --exists libedit
   need "the DLPack header" libdlpack-dev "${CC:-cc}" -E -include dlpack/dlpack.h -x c /dev/null
   need OpenBLAS libopenblas0 have_openblas

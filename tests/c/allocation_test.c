@@ -42,6 +42,11 @@ void *__wrap_realloc(void *memory, size_t size) {
   return refuses() ? NULL : __real_realloc(memory, size);
 }
 
+char *__wrap_strdup(const char *text) {
+  char *copy = __wrap_malloc(strlen(text) + 1);
+  return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
+}
+
 int __wrap_posix_memalign(void **memory, size_t alignment, size_t size) {
   int error = refuses() ? ENOMEM : __real_posix_memalign(memory, alignment, size);
   outstanding += error == 0;

@@ -182,6 +182,7 @@ static void access_can_be_left_out(void **state) {
       "gk.json.load('x')",
       "gk.json.save('x', {})",
       "gk.png.save('x', gk.ones{1})",
+      "gk.tokenizer.load('x')",
       "gk.layout.causal{rows = 16, cols = 16, block = 8}:save_svg('x.svg')"};
   gk_interpreter *lua = start(
       *state, (gk_interpreter_options){.no_files = true, .no_debug = true, .no_bytecode = true});

@@ -39,7 +39,7 @@ forbid_calls_from_runtime() {
 
 problems=$(
   forbid_includes kernels core lua
-  forbid_includes core/runtime core/layout core/dist core/ops core/io
+  forbid_includes core/runtime core/layout core/dist core/ops core/io core/text
   forbid_includes core/layout core/ops
   forbid_includes core/dist core/ops
   forbid_ambiguous_headers

@@ -14,6 +14,8 @@
   X(gk_adamw_options, clip, 32)                 \
   X(gk_attention_options, per, 28)              \
   X(gk_cross_entropy_options, ignore_index, 16) \
+  X(gk_decode_options, skip_special, 8)         \
+  X(gk_encode_options, added, 8)                \
   X(gk_experts_options, swiglu_shift, 40)       \
   X(gk_gmm_options, act, 20)                    \
   X(gk_group_gemm_options, concat, 5)           \
@@ -64,6 +66,9 @@ enum { OPTIONS(FIRST_SIZE) };
     NULL, NULL)                                                                                \
   X(gk_std, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)                               \
   X(gk_swiglu_with, gk_swiglu_options, cx, NULL, options, NULL, NULL)                          \
+  X(gk_text_stream_create, gk_decode_options, cx, NULL, options, &(gk_text_stream *){0})       \
+  X(gk_tokenizer_encode, gk_encode_options, cx, NULL, NULL, 0, options, &(int32_t *){0},       \
+    &(size_t){0})                                                                              \
   X(gk_var, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)
 
 // The library's own symbol of this name, as a program of 0.1 calls it.

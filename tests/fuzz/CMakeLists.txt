@@ -10,7 +10,7 @@ if(GK_SANITIZE MATCHES fuzzer)
   target_link_options(gk PRIVATE LINKER:-z,undefs)  # clang puts its runtimes in the program alone
 endif()
 
-foreach(name IN ITEMS npy npz safetensors index sparse csv json)
+foreach(name IN ITEMS npy npz safetensors index sparse csv json tokenizer)
   set(seeds ${CMAKE_CURRENT_BINARY_DIR}/seeds/${name})
   file(MAKE_DIRECTORY ${seeds})
   add_executable(${name}_fuzzer ${name}_fuzzer.c)

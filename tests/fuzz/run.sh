@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname "$(readlink -f "$0")")/../../scripts/lib/common.sh"
 
-TARGETS=(npy npz safetensors index sparse csv json)
+TARGETS=(npy npz safetensors index sparse csv json tokenizer)
 usage="usage: tests/fuzz/run.sh SECONDS [TARGET...]
 
 Builds into build-fuzz/, and fuzzes each named target for that long, or all: ${TARGETS[*]}

@@ -119,6 +119,29 @@ function TARGETS.json()
   add("\u{FEFF}[-9223372036854775808, 1000000000000000019884624838656, [[[]]], {}]")
 end
 
+-- A file, a zero byte and a text.
+function TARGETS.tokenizer()
+  local tiny = dofile((arg[0]:match("(.*)/") or ".") .. "/../support/tokenizer.lua")
+  local text = "<s>a b b  Tao's 123 e\u{301}\u{323}é\r\n中<s> "
+  local function add_with(pre_tokenizer, decoder)
+    local contents = tiny.fallback_contents()
+    contents.normalizer = not pre_tokenizer and contents.normalizer or nil
+    contents.pre_tokenizer, contents.decoder = pre_tokenizer, decoder or contents.decoder
+    add(gk.json.encode(contents) .. "\0" .. text)
+  end
+  local byte_level = { type = "ByteLevel", add_prefix_space = true }
+  local metaspace = { type = "Metaspace", replacement = "▁", prepend_scheme = "first" }
+  local pattern = { Regex = [[(?i:'s|[lv]e)|[^\r\p{L}\d]?+\w{1,3}|\s+(?!\S)|\x41\u00e9$]] }
+  local steps = {
+    { type = "Split", pattern = pattern, behavior = "MergedWithNext", invert = false },
+    { type = "Digits", individual_digits = true },
+    byte_level,
+  }
+  add_with()
+  add_with(metaspace, metaspace)
+  add_with({ type = "Sequence", pretokenizers = steps }, byte_level)
+end
+
 gk.set_device("cpu")
 assert(TARGETS[target] and folder, "usage: seeds.lua TARGET FOLDER")
 TARGETS[target]()

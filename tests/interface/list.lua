@@ -72,7 +72,11 @@ local function add_lua_names()
   add_fields("gk.", gk)
   local x, layout = gk.ones({ 2, 2 }), gk.layout.full({ rows = 2, block = 2 })
   local sources = output_of("find lua/bind core/ops -name '*.c' -exec cat {} +")
+  local tiny = dofile("tests/support/tokenizer.lua")
+  local tokenizer = tiny.load(tiny.contents())
   for name, object in pairs({
+    Tokenizer = tokenizer,
+    TextStream = tokenizer:stream(),
     Tensor = x,
     Layout = layout,
     Sparse = gk.sparse.from_dense(x, layout),

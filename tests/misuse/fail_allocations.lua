@@ -140,4 +140,16 @@ for _, entry in ipairs(functions) do
     assert(live_allocations() == before, entry.name .. " leaks")
   end
 end
+
+-- What a tokenizer has loaded shows only in use.
+local path = os.tmpname()
+gk.json.save(path, require("support.tokenizer").fallback_contents())
+local function load_and_use()
+  local tokenizer <close> = gk.tokenizer.load(path)
+  local ids = tokenizer:encode("<s>a b b e\u{301}\u{323}é\n", { special = true })
+  return ids, { tokenizer:decode(ids):byte(1, -1) }, tokenizer:template()
+end
+assert(fail_each({ name = "gk.tokenizer.load", fn = load_and_use }, function() end) > 0)
+assert(os.remove(path) and live_allocations() == before, "gk.tokenizer.load leaks")
+
 assert(failures > #functions, "allocations are not being refused")

@@ -19,7 +19,7 @@ for _, case in ipairs(cases.all) do
   end
 end
 
-for part in ("runtime tensors layouts dist files nn models"):gmatch("%S+") do
+for part in ("runtime tensors layouts dist files tokenizer nn models"):gmatch("%S+") do
   require("misuse.samples." .. part)
 end
 
