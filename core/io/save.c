@@ -274,7 +274,11 @@ gk_status gk_make_folder(gk_context *cx, const char *path) {
 gk_status gk_copy_file(gk_context *cx, const char *from, const char *to) {
   op_frame op = op_begin(cx, "save");
   input_file in = {0};
-  if (path_exists(from) && input_open(&op, from, &in)) {
+  struct stat status;
+  bool exists = stat(from, &status) == 0;
+  if (exists && status.st_size == 0) {  // which input_open refuses
+    output_whole(&op, to, "", 0);
+  } else if (exists && input_open(&op, from, &in)) {
     output_whole(&op, to, input_text(&op, &in, 0, (size_t)in.size), (size_t)in.size);
   }
   input_close(&in);

@@ -31,8 +31,8 @@ function t.refuses(text, fn, ...)
   assert(tostring(problem):find(text, 1, true), problem)
 end
 
-for _, file in ipairs({ "collectives", "training" }) do
-  assert(loadfile(("%s/%s.lua"):format(here, file)))(t)
+for _, file in ipairs({ "collectives", "training", "models" }) do
+  assert(loadfile(("%s/%s.lua"):format(here, file)))(t, here)
 end
 local transport = gk.dist.transport()
 if gk.dist.rank() == 0 then

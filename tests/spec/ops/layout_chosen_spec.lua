@@ -4,7 +4,7 @@ local gemm = require("support.gemm")
 local gk = require("gk")
 local problems = require("support.attention_problems")
 local reference = require("support.dense_attention")
-local scratch = require("support.scratch")
+local mock = require("support.mock")
 local support = require("support")
 
 local L, array, case, refuses = gk.layout, support.array, gemm.case, support.refuses
@@ -351,21 +351,4 @@ support.on_gpu("a captured chosen layout #graph", function()
   end)
 end)
 
-local MOCK = scratch.program():gsub("gk$", "tests/libmock_gpu.so")
-if os.execute("test -f " .. scratch.quote(MOCK)) then
-  it("chosen layouts pass these tests on a mock GPU", function()
-    local file = debug.getinfo(1, "S").source:sub(2)
-    local command = "ASAN_OPTIONS=$ASAN_OPTIONS:verify_asan_link_order=0 "
-      .. 'LD_PRELOAD="$LD_PRELOAD "%s '
-      .. "%s %s -o TAP --tags=cuda --exclude-tags=graph %s 2>&1"
-    local words = { MOCK, _G.arg[-1], _G.arg[0], file }
-    local pipe = assert(io.popen(command:format(table.unpack(array(4, function(i)
-      return scratch.quote(words[i])
-    end)))))
-    local report = pipe:read("a")
-    assert(pipe:close(), report)
-    assert.matches("\nok 10 ", report)
-  end)
-else
-  pending("chosen layouts on a mock GPU (the C tests are not built)")
-end
+mock.repeat_spec("chosen layouts pass these tests on a mock GPU", ".", 10)

@@ -1,0 +1,74 @@
+-- Whole models with their experts divided among the ranks, against one process. The ranks must
+-- share the folder for temporary files.
+local t, here = ...
+local gk = require("gk")
+local models = dofile(here .. "/../support/models.lua")
+local dist = gk.dist
+
+local DIVIDED = { parallel = "experts" }
+
+local function assert_same_state(got, want)
+  local state = got:state()
+  for name, whole in pairs(want:state()) do
+    local is_divided = name:find("mlp%.up[^.]*$") or name:find("mlp%.down[^.]*$")
+    t.close(state[name], is_divided and whole:narrow(1, dist.share(#whole)) or whole)
+  end
+end
+
+---A new folder's path, which rank 0 chooses and, when the result is closed, removes.
+local function shared_folder()
+  local name = dist.rank() == 0 and os.tmpname() or ""
+  local bytes = gk.tensor({ name:byte(1, -1) }, { dtype = "i64", device = "cpu" })
+  name = string.char(table.unpack(dist.all_gather(bytes):totable()))
+  local function remove()
+    if dist.rank() == 0 then
+      for _, file in ipairs({ "/config.json", "/model.safetensors", "" }) do
+        os.remove(name .. "-model" .. file)
+      end
+      os.remove(name)
+    end
+  end
+  return name .. "-model", name, setmetatable({}, { __close = remove })
+end
+
+-- By expert, fused and rearranged; and with fewer experts than ranks.
+for _, case in ipairs({
+  { "glm4_moe" },
+  { "gpt_oss" },
+  { "granitemoe", { num_local_experts = 1, num_experts_per_tok = 1 } },
+}) do
+  t.case("a divided " .. case[1] .. " is drawn, saved, loaded and run as a whole one", function()
+    local folder, file, removal = shared_folder()
+    local _ <close> = removal
+    local whole, divided = models.new(case[1], case[2]), models.new(case[1], case[2], DIVIDED)
+    assert_same_state(divided, whole)
+    divided:save(folder)
+    local stored = gk.models.load(folder):state()
+    for name, want in pairs(whole:state()) do
+      t.close(stored[name], want)
+    end
+    local loaded, ids = gk.models.load(folder, DIVIDED), gk.randint(50, { 2, 5 })
+    assert_same_state(loaded, whole)
+    t.close(loaded(ids), whole(ids), 1e-4)
+    t.refuses(dist.rank() == 0 and "not a folder" or "failed on rank 0", loaded.save, loaded, file)
+  end)
+end
+
+t.case("a rank reads only its own experts", function()
+  local folder, _, removal = shared_folder()
+  local _ <close> = removal
+  local function bytes_read()
+    local file <close> = assert(io.open("/proc/self/io"))
+    return tonumber(file:read("a"):match("rchar: (%d+)"))
+  end
+  local fields = { intermediate_size = 1024, num_local_experts = 4 * dist.size() }
+  local own = 2 * 4 * 3 * 16 * 1024 * 4
+  for _, architecture in ipairs({ "mixtral", "granitemoe" }) do
+    models.write(folder, architecture, fields, DIVIDED)
+    local before = bytes_read()
+    gk.models.load(folder, DIVIDED)
+    local count = bytes_read() - before
+    assert(count > own and count < 1.2 * own, ("it read %d bytes for %d"):format(count, own))
+    dist.barrier()
+  end
+end)

@@ -1,0 +1,207 @@
+-- model:generate.
+local gk = require("gk")
+local models = require("support.models")
+local support = require("support")
+local refuses = support.refuses
+local nn = gk.nn
+
+local PROMPTS = { { 1, 2, 3, 4, 5, 6, 7 }, { 9 }, { 8, 0, 49, 4, 4, 30, 2 }, { 5, 6, 7 } }
+
+---By whole forward passes, one prompt at a time.
+local function greedy(model, count, layout)
+  return support.array(#PROMPTS, function(i)
+    local ids = { table.unpack(PROMPTS[i]) }
+    return support.array(count, function()
+      local own = layout and layout:narrow(2, 1, #ids):narrow(3, 1, #ids)
+      ids[#ids + 1] = model({ ids }, { layout = own })[1][#ids]:argmax():item()
+      return ids[#ids]
+    end)
+  end)
+end
+
+local function assert_greedy(model, layout)
+  local options = { max_tokens = 6, temperature = 0, layout = layout }
+  assert.same(greedy(model, 6, layout), model:generate(PROMPTS, options))
+end
+
+---A model whose logits are the logarithms of these chances, whatever it reads.
+local function with_chances(chances)
+  local model = models.new("llama", { vocab_size = #chances, num_hidden_layers = 0 })
+  model.head.weight:fill_(0)
+  model.head.bias = gk.tensor(chances):log()
+  return model
+end
+
+support.on_each_device("generate", function()
+  for _, architecture in ipairs(models.ARCHITECTURES) do
+    it("gives ragged prompts the greedy tokens of forward, in " .. architecture, function()
+      assert_greedy(models.new(architecture))
+    end)
+  end
+
+  it("follows a layout", function()
+    local model = models.new("gpt_oss")
+    local layout = gk.layout.sink_window({ rows = 20, sinks = 1, left = 1, block = 4 })
+    assert.are_not.same(greedy(model, 6), greedy(model, 6, layout))
+    assert_greedy(model, layout)
+  end)
+
+  it("decodes through wrappers, and with a layer that chooses its blocks", function()
+    local model = models.new("llama")
+    model.blocks[1].attention = nn.TopKAttention(16, 4, { block = 2, top_k = 2 })
+    model.blocks[2] = nn.Recompute(model.blocks[2])
+    local adapted = nn.LoRA(model)
+    model.blocks[2].attention.qkv.lora_b:fill_(0.3)
+    assert_greedy(adapted)
+    local lengths, norm = {}, model.blocks[1].mlp_norm
+    function norm.forward(self, x)
+      table.insert(lengths, x:size(2))
+      return nn.RMSNorm.forward(self, x)
+    end
+    adapted:generate({ { 1, 2, 3 } }, { max_tokens = 3 })
+    assert.same({ 3, 1, 1 }, lengths)
+  end)
+
+  it(
+    "recomputes for a layer with no decode, or with one that its forward has left behind",
+    function()
+      local Mean, Negated = nn.Module:extend("Mean"), nn.Attention:extend("Negated")
+      function Mean.forward(_, x)
+        return x:cumsum(2) / (gk.arange(x:size(2)) + 1):to("f32"):unsqueeze(2), {}
+      end
+      function Negated:forward(...)
+        local y, ctx = nn.Attention.forward(self, ...)
+        return y * -20, ctx
+      end
+      local model = models.new("llama")
+      for _, layer in ipairs({ Mean(), nn.Recompute(Negated(16, 4)) }) do
+        model.blocks[1].attention = layer
+        assert_greedy(model)
+      end
+      model.blocks[1] = Mean()
+      assert_greedy(model, gk.layout.window({ rows = 13, left = 2, right = 2 }))
+    end
+  )
+
+  it("streams tokens, and ends a sequence at a stop token or when told", function()
+    local model = models.new("llama")
+    local whole = model:generate(PROMPTS, { max_tokens = 12, seed = 1, temperature = 5 })
+    local stop, want, streamed = whole[1][4], {}, { {}, {}, {}, {} }
+    for i, ids in ipairs(whole) do
+      want[i] = {}
+      for place, id in ipairs(ids) do
+        if id == stop or i == 3 and place > 2 then
+          break
+        end
+        want[i][place] = id
+      end
+    end
+    local function on_token(sequence, id)
+      table.insert(streamed[sequence], id)
+      return not (sequence == 3 and #streamed[3] == 2) and nil
+    end
+    model.stop_tokens = { stop }
+    local options = { max_tokens = 12, seed = 1, temperature = 5, on_token = on_token }
+    assert.same(want, model:generate(PROMPTS, options))
+    assert.same(want, streamed)
+    options.on_token, options.stop = nil, {}
+    assert.same(whole, model:generate(PROMPTS, options))
+    assert.same({ {}, {} }, model:generate({ { 1 }, { 2 } }, { max_tokens = 0 }))
+    assert.same({}, model:generate({}))
+  end)
+
+  it("draws by the temperature, top_k and top_p", function()
+    local model = with_chances({ 0.1, 0.4, 0, 0.2, 0.3 })
+    local prompts = support.array(200, function()
+      return { 0 }
+    end)
+    for _, case in ipairs({
+      { {}, { 1, 4, 0, 2, 3 } },
+      { { temperature = 0.5 }, { 1, 16, 0, 4, 9 } },
+      { { top_k = 3 }, { 0, 4, 0, 2, 3 } },
+      { { top_k = 99, top_p = 0.65 }, { 0, 4, 0, 0, 3 } },
+      { { top_k = 2, top_p = 0.55 }, { 0, 1, 0, 0, 0 } },
+      { { top_p = 0 }, { 0, 1, 0, 0, 0 } },
+      { { top_p = 1e-9 }, { 0, 1, 0, 0, 0 } },
+      { { temperature = 1e-20 }, { 0, 1, 0, 0, 0 } },
+      { { temperature = 1e-300 }, { 0, 1, 0, 0, 0 } },
+    }) do
+      local options, weights = case[1], gk.tensor(case[2])
+      options.max_tokens, options.seed = 20, 7
+      local ids = gk.tensor(model:generate(prompts, options), { dtype = "i64" }):reshape({ -1 })
+      local shares, want = gk.one_hot(ids, 5, { dtype = "f32" }):mean(1), weights / weights:sum()
+      assert.same(gk.gt(want, 0):totable(), gk.gt(shares, 0):totable())
+      assert.is_true((shares - want):abs():max():item() < 0.03) -- 4 deviations
+    end
+  end)
+
+  it(
+    "repeats its draws from a seed, alone or in a batch, and leaves the generators alone",
+    function()
+      local model = models.new("llama")
+      local function states()
+        return { gk.rng_state():totable(), gk.rng_state("cpu"):totable() }
+      end
+      local options, before = { max_tokens = 10, seed = -3, temperature = 3 }, states()
+      local together = model:generate(PROMPTS, options)
+      for i, prompt in ipairs(PROMPTS) do
+        assert.same(together[i], model:generate({ prompt }, options)[1])
+      end
+      assert.same(before, states())
+      options.seed = 4
+      assert.are_not.same(together, model:generate(PROMPTS, options))
+      options.seed = nil
+      gk.seed(2)
+      local first, second = model:generate(PROMPTS, options), model:generate(PROMPTS, options)
+      gk.seed(2)
+      assert.same(first, model:generate(PROMPTS, options))
+      assert.are_not.same(first, second)
+    end
+  )
+
+  it("keeps memory flat, and frees its caches even after an error", function()
+    local model, live = models.new("qwen3_moe"), {}
+    model:generate({ { 1, 2 } }, { max_tokens = 201 })
+    local before = support.live_bytes()
+    local function on_token()
+      table.insert(live, gk.memory().live)
+      assert(#live < 200, "enough")
+    end
+    refuses(
+      "enough",
+      model.generate,
+      model,
+      { { 1, 2 } },
+      { max_tokens = 201, on_token = on_token }
+    )
+    local caches = 2 * 2 * 2 * 202 * 4 * 4
+    assert.is_true(gk.memory().live - before < live[200] - before - caches * 0.9)
+    assert.is_true(live[200] - live[100] < 16384, live[200] .. " " .. live[100])
+  end)
+
+  it("fills the model's length by default, and refuses to pass it before any work", function()
+    local model = models.new("llama", { max_position_embeddings = 10 })
+    assert.equal(7, #model:generate({ { 1, 2, 3 } })[1])
+    local function refuses_call(text, prompts, options)
+      options = options or {}
+      options.on_token = error
+      refuses(text, model.generate, model, prompts, options)
+    end
+    local too_long = "prompts[2] has 3 tokens, and with max_tokens = 8 that makes 11, but the "
+    refuses_call(too_long .. "model's length is 10", { { 1 }, { 1, 2, 3 } }, { max_tokens = 8 })
+    local short = { max_tokens = 8, layout = gk.layout.full({ rows = 9 }) }
+    refuses_call(too_long .. "layout's length is 9", { { 1 }, { 1, 2, 3 } }, short)
+    refuses_call("model's length is 10", { { 1 } }, { max_tokens = math.maxinteger })
+    refuses_call("prompts[2] is empty", { { 1 }, {} })
+    refuses_call("prompts[1][2] must be an id from 0 to 49, got 50", { { 1, 50 } })
+    refuses_call('prompts[1][1] must be an id from 0 to 49, got "1"', { { "1" } })
+    refuses_call("prompts[1] must be a table, got 1", { 1, 2 })
+    refuses_call("top_p must be from 0 to 1, got 90", { { 1 } }, { top_p = 90 })
+    refuses_call(
+      "temperature must be a finite number of at least 0",
+      { { 1 } },
+      { temperature = -1 }
+    )
+    refuses_call('stop[1] must be an integer of at least 0, got "x"', { { 1 } }, { stop = { "x" } })
+  end)
+end)
