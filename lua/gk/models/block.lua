@@ -19,8 +19,9 @@ local Block = gk.nn.Module:extend("Block")
 
 ---@param parts table its fields
 function Block:init(parts)
-  self.attention_norm, self.attention = parts.attention_norm, parts.attention
-  self.mlp_norm, self.mlp = parts.mlp_norm, parts.mlp
+  for _, key in ipairs({ "attention_norm", "attention", "mlp_norm", "mlp" }) do
+    self[key] = parts[key]
+  end
   self.residual_scale, self.jitter, self.training = parts.residual_scale, parts.jitter, false
 end
 

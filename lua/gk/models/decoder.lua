@@ -35,10 +35,10 @@ local Decoder = gk.nn.Module:extend("Decoder")
 
 ---@param parts table its fields
 function Decoder:init(parts)
-  self.embed, self.training = parts.embed, false
-  self.blocks = parts.blocks
-  self.norm = parts.norm
-  self.head = parts.head
+  self.training = false
+  for _, key in ipairs({ "embed", "blocks", "norm", "head" }) do -- the order of the parameters
+    self[key] = parts[key]
+  end
   for _, key in ipairs(check.sorted_keys(parts)) do
     self[key] = parts[key]
   end

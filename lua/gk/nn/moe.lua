@@ -4,6 +4,7 @@ local calls = internal.load("nn/calls")
 local check = internal.load("check")
 local common = internal.load("nn/common")
 local sharded = internal.load("sharded")
+local tree = internal.load("nn/tree")
 local unset = internal.load("nn/unset")
 
 ---@class gk.MoE: gk.Module
@@ -78,8 +79,10 @@ local function own_uniform(shape, fan_in, placement)
   return sharded.mark(own, shape[1])
 end
 
+---Under skip_init, reading `self.up` would give it memory.
 local function add_biases(self, chosen, placement)
-  local experts, total = self.router:size(1), sharded.total_rows(self.up)
+  local up, down = tree.field(self, "up"), tree.field(self, "down")
+  local experts, total = tree.field(self, "router"):size(1), sharded.total_rows(up)
   local function add(name, shape, total_rows)
     self:add_parameter(name, sharded.mark(gk.zeros(shape, placement), total_rows))
     self._uses[name] = true
@@ -88,8 +91,8 @@ local function add_biases(self, chosen, placement)
     add("router_bias", { experts })
   end
   if chosen.bias then
-    add("up_bias", { self.up:size(1), self.up:size(2) }, total)
-    add("down_bias", { self.down:size(1), self.down:size(2) }, total)
+    add("up_bias", { up:size(1), up:size(2) }, total)
+    add("down_bias", { down:size(1), down:size(2) }, total)
   end
   if chosen.choice_bias then
     self:add_buffer("choice_bias", gk.zeros({ experts }, { device = placement.device }))
