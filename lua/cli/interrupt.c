@@ -75,6 +75,45 @@ void catch_interrupts(lua_State *L) {
   sigaction(SIGINT, &(struct sigaction){.sa_handler = on_signal}, NULL);
 }
 
+// ---- gk.interrupt: a script that stops at a moment of its own choosing ----
+
+static atomic_bool is_deferring, was_deferred;
+static struct sigaction usual_action;
+
+static void end_deferring(void) {
+  if (atomic_exchange(&is_deferring, false)) sigaction(SIGINT, &usual_action, NULL);
+}
+
+static void on_deferred_signal(int number) {
+  was_deferred = true;
+  end_deferring();
+}
+
+static int defer(lua_State *L) {
+  was_deferred = false;
+  if (!atomic_exchange(&is_deferring, true))
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = on_deferred_signal}, &usual_action);
+  return 0;
+}
+
+static int is_pending(lua_State *L) {
+  lua_pushboolean(L, was_deferred);
+  return 1;
+}
+
+static int open_interrupt(lua_State *L) {
+  static const luaL_Reg functions[] = {{"defer", defer}, {"is_pending", is_pending}, {0}};
+  luaL_newlib(L, functions);
+  return 1;
+}
+
+void preload_interrupt(lua_State *L) {
+  luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+  lua_pushcfunction(L, open_interrupt);
+  lua_setfield(L, -2, "gk.interrupt");
+  lua_pop(L, 1);
+}
+
 // ---- Calls ----
 
 static int add_traceback(lua_State *L) {
@@ -89,6 +128,7 @@ int traced_call(lua_State *L, int arguments, int results) {
   running = L;
   int status = lua_pcall(L, arguments, results, handler);
   running = NULL;
+  end_deferring();
   if (signals > 0) {
     lua_sethook(L, NULL, 0, 0);
     clearerr(stdout);  // a write that the signal cut short is no failure of the run

@@ -195,6 +195,7 @@ static bool run_part(lua_State *L, const char *name) {
 
 static bool run_command_line(lua_State *L, const command_line *line) {
   open_libraries(L, line);
+  preload_interrupt(L);
   set_arg(L, line);
   join_at_start(L);
   const flag *device = find_flag(line, FLAG_DEVICE);
