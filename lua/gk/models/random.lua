@@ -37,11 +37,11 @@ end
 ---@return gk.Model
 return function(c, options)
   options.dtype = options.dtype or DTYPES[c.dtype] or "f32"
-  local model = build.decoder(c, options)
+  local model, draws = build.decoder(c, options), not unset.is_skipping()
   for _, place in ipairs((tree.survey(model))) do
     if place.name == "head.weight" and c.tie_word_embeddings then
-      model.head.weight = model.embed.weight
-    elseif unset.tensors[place.value] or sharded.total_rows(place.value) then
+      model.head.weight = tree.field(model.embed, "weight")
+    elseif draws and (unset.tensors[place.value] or sharded.total_rows(place.value)) then
       local deviation = deviation_of(place.name, place.value:shape(), c, model)
       place.layer[place.key] = gk.keep(gk.scope(draw, place.value, deviation))
     end
