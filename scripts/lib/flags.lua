@@ -1,9 +1,11 @@
 -- Reads a script's command line: plain words, and flags as `--name value` or `--name=value`.
+-- All words after `--` are plain.
 local flags = {}
 
 ---@class flags.Flag
----@field read fun(word: string): any gives nil for a wrong value
----@field expected string completes "must be ..."
+---@field read? fun(word: string): any gives nil for a wrong value
+---@field expected? string completes "must be ..."
+---@field is_switch? boolean in place of both: it takes no value, and its setting is true
 
 ---@param format string
 ---@param ... any
@@ -23,6 +25,37 @@ function flags.integer(least, most)
     expected = ("a whole number from %d to %d"):format(least, most),
   }
 end
+
+---@param least number
+---@param most number
+---@return flags.Flag
+function flags.number(least, most)
+  return {
+    read = function(word)
+      local number = tonumber(word)
+      return number and number >= least and number <= most and number + 0.0 or nil
+    end,
+    expected = ("a number from %g to %g"):format(least, most),
+  }
+end
+
+---@param names string[]
+---@return flags.Flag
+function flags.choice(names)
+  local known = {}
+  for _, name in ipairs(names) do
+    known[name] = name
+  end
+  return {
+    read = function(word)
+      return known[word]
+    end,
+    expected = "one of " .. table.concat(names, ", "),
+  }
+end
+
+---@type flags.Flag
+flags.switch = { is_switch = true }
 
 ---@type flags.Flag
 flags.text = { read = tostring, expected = "text" }
@@ -57,7 +90,9 @@ local function read_flag(word, rest, known)
     fail("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
   end
   local flag = known[name] or fail("%s is not a flag; --help lists them", word)
-  if not value and (not rest[1] or rest[1]:find("^%-%-")) then
+  if flag.is_switch then
+    return name, not value or fail('--%s takes no value, got "%s"', name, value)
+  elseif not value and (not rest[1] or rest[1]:find("^%-%-")) then
     fail("%s needs a value", word)
   end
   value = value or table.remove(rest, 1)
@@ -75,6 +110,8 @@ function flags.read(words, known, settings)
     local word = table.remove(rest, 1)
     if word == "-h" or word == "--help" then
       return nil
+    elseif word == "--" then
+      return table.move(rest, 1, #rest, #plain + 1, plain)
     elseif word:find("^%-") then
       local name, value = read_flag(word, rest, known)
       settings[name] = value

@@ -1,7 +1,14 @@
 -- The command line of train_lm.lua: its flags, its output and its errors.
 local gk = require("gk")
 
-local cli = {}
+local here = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
+local console = dofile(here .. "/../lib/console.lua")
+
+local cli = {
+  say = console.say,
+  printable = console.printable,
+  check_writable = console.check_writable,
+}
 
 ---@class lm.Flags
 ---@field text_file string?
@@ -14,8 +21,6 @@ local cli = {}
 ---@field no_capture boolean?
 ---@field plot string?
 ---@field sizes table<string, integer> those that were given, by name
-
-local ENOENT = 2
 
 local DEFAULTS = { steps = 1500, seed = 0, checkpoint = "train_lm.safetensors" }
 
@@ -43,20 +48,8 @@ Without --resume a run starts afresh, and keeps the checkpoint before it as FILE
 
 -- ---- Output ----
 
----Prints a line at once, into a pipe or a log too. Rank 0 speaks for all.
----@param format string
----@param ... any
-function cli.say(format, ...)
-  if gk.dist.rank() == 0 then
-    io.stdout:write(format:format(...), "\n")
-    io.stdout:flush()
-  end
-end
-
 local function fail(format, ...)
-  local rank = gk.dist.size() > 1 and ("rank %d: "):format(gk.dist.rank()) or ""
-  io.stderr:write("train_lm: " .. rank .. format:format(...):gsub("%c", "?") .. "\n")
-  os.exit(1)
+  console.quit("train_lm", format:format(...))
 end
 
 ---Calls `fn`. Its error is one that the user can mend, so it ends the program with no traceback.
@@ -66,27 +59,9 @@ end
 function cli.try(fn, ...)
   local ok, result = pcall(fn, ...)
   if not ok then
-    fail("%s", tostring(result):gsub("^.-%.lua:%d+: ", ""))
+    fail("%s", console.cause(result))
   end
   return result
-end
-
----Raises an error now if a file could not be written after the training. It leaves none behind.
----@param flag string
----@param path string
-function cli.check_writable(flag, path)
-  local file, problem, code = io.open(path, "r+b")
-  local is_new = code == ENOENT
-  if is_new then
-    file, problem = io.open(path, "ab")
-  end
-  if not file then
-    error(("%s names a file that cannot be written: %s"):format(flag, problem))
-  end
-  file:close()
-  if is_new then
-    os.remove(path)
-  end
 end
 
 ---"0:42", or "1:05:09"
@@ -97,19 +72,6 @@ function cli.duration(seconds)
   local hours, minutes = math.floor(whole / 3600), math.floor(whole / 60) % 60
   local start = hours > 0 and ("%d:%02d"):format(hours, minutes) or tostring(minutes)
   return ("%s:%02d"):format(start, whole % 60)
-end
-
----Makes any bytes safe for a terminal: control characters and broken UTF-8 become "?".
----@param bytes string
----@return string
-function cli.printable(bytes)
-  local text = bytes:gsub("\r\n", "\n"):gsub("[\0-\8\11-\31\127]", "?"):gsub("\xC2[\x80-\x9F]", "?")
-  local _, broken = utf8.len(text)
-  while broken do
-    text = text:sub(1, broken - 1) .. "?" .. text:sub(broken + 1)
-    _, broken = utf8.len(text)
-  end
-  return text
 end
 
 -- ---- Flags ----
@@ -161,7 +123,7 @@ local READERS = {
 }
 local SWITCHES = { ["--resume"] = "resume", ["--no-capture"] = "no_capture" }
 
----@param patterns lm.Pattern[]
+---@param patterns lm.Patterns
 ---@param sizes lm.Size[]
 local function print_help(patterns, sizes)
   cli.say("%s", USAGE)
@@ -177,10 +139,11 @@ local function print_help(patterns, sizes)
   for _, pattern in ipairs(patterns) do
     cli.say("  %-19s%s", pattern.name, pattern.about)
   end
+  cli.say("A fixed pattern may have other sizes, as in window:64 or sinks:64:8.")
 end
 
 ---The pattern of this name or, with none, the first.
----@param patterns lm.Pattern[]
+---@param patterns lm.Patterns
 ---@param name string?
 ---@param source string where the name comes from, for the error
 ---@return lm.Pattern
@@ -190,10 +153,11 @@ function cli.pattern(patterns, name, source)
     names[i], by_name[pattern.name] = pattern.name, pattern
   end
   name = name or names[1]
-  if not by_name[name] then
+  local pattern = by_name[name] or patterns.fixed and patterns.fixed(name)
+  if not pattern then
     fail('%s must be one of %s, got "%s"', source, table.concat(names, ", "), cli.printable(name))
   end
-  return by_name[name]
+  return pattern
 end
 
 ---Reads the flag `word` into `flags`. Its value follows an "=", or is the first of `rest`.
@@ -222,7 +186,7 @@ local function read_flag(flags, word, rest, sizes)
 end
 
 ---@param words string[]
----@param patterns lm.Pattern[]
+---@param patterns lm.Patterns
 ---@param sizes? lm.Size[] a script copied from release 0.1 has no flags for its sizes
 ---@return lm.Flags
 function cli.parse(words, patterns, sizes)

@@ -1,9 +1,10 @@
 -- The patterns of attention that train_lm.lua offers. None lets a position see a later one, which
 -- would give the answer away. A pattern is a fixed layout, or a layer that chooses its own blocks.
-local gk = require("gk")
-local L = gk.layout
+local here = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
+local shared = dofile(here .. "/../lib/patterns.lua")
 
 local BLOCK = 16
+local SIZES = { window = 32, sinks = 32, strided = 8, chunks = 16 } -- where a name gives none
 
 ---@class lm.Pattern
 ---@field name string for --pattern
@@ -12,45 +13,33 @@ local BLOCK = 16
 ---@field layer string? else the class in gk.nn that takes the place of Attention
 ---@field options table? of that class
 
----@type lm.Pattern[] the first is the default
+---@class lm.Patterns
+---@field [integer] lm.Pattern the first is the default
+---@field fixed? fun(name: string): lm.Pattern?
+
+---One of lib/patterns.lua, by a name such as "window" or "window:64".
+---@param name string
+---@return lm.Pattern?
+local function fixed(name)
+  local pattern = shared.parse(name, SIZES)
+  return pattern
+    and {
+      name = name,
+      about = shared.about(pattern, "bytes"),
+      build = function(rows)
+        return shared.layout(pattern, { rows = rows, block = BLOCK })
+      end,
+    }
+end
+
+---@type lm.Patterns
 local patterns = {
-  {
-    name = "window",
-    about = "the last 32 bytes",
-    build = function(rows)
-      return L.window({ rows = rows, block = BLOCK, left = 31, right = 0 })
-    end,
-  },
-  {
-    name = "causal",
-    about = "all bytes so far",
-    build = function(rows)
-      return L.causal({ rows = rows, block = BLOCK })
-    end,
-  },
-  {
-    name = "sinks",
-    about = "the last 32 bytes, and the first 4",
-    build = function(rows)
-      return L.sink_window({ rows = rows, block = BLOCK, left = 31, sinks = 4 })
-    end,
-  },
-  {
-    name = "strided",
-    about = "the last 9 bytes, and every 8th before them",
-    build = function(rows)
-      return L.strided({ rows = rows, block = BLOCK, stride = 8 })
-    end,
-  },
-  {
-    name = "chunks",
-    about = "its own chunk of 16 bytes so far, and the chunk before",
-    build = function(rows)
-      return L.from_ranges(function(row)
-        return row - (row - 1) % 16 - 16, row
-      end, { rows = rows, block = BLOCK })
-    end,
-  },
+  fixed = fixed,
+  assert(fixed("window")),
+  assert(fixed("causal")),
+  assert(fixed("sinks")),
+  assert(fixed("strided")),
+  assert(fixed("chunks")),
   {
     name = "topk",
     about = "its own block of 8 bytes so far, the block before, and 2 that its block chooses",

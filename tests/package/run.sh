@@ -80,6 +80,9 @@ trains() {
   "${train[@]}" text | grep -i 'held-out'
   test -s train_lm.safetensors
   refuses "name a text file" "${train[@]}"
+  for script in generate evaluate finetune; do
+    "$1/bin/gk" "$1/share/gk/scripts/$script.lua" --help | grep '^usage'
+  done
 }
 
 # module_loads FILE: it must take Lua from the interpreter, and not bring a second one.
