@@ -162,8 +162,8 @@ local function run(given, path, text_path)
   local dtype, info = given.dtype or command.default_dtype(), gk.info()
   local model = folder:load(dtype)
   local size = given.batch or info.device == "cpu" and 1 or math.ceil(GPU_BATCH_TOKENS / context)
-  local inputs, tokens = group(pieces, size), batches.total(pieces, "length")
-  for i, rows in ipairs(inputs) do
+  local inputs, tokens = {}, batches.total(pieces, "length")
+  for i, rows in ipairs(group(pieces, size)) do
     inputs[i] = batches.make(rows)
   end
   local title = "%d tokens in sequences of %d, in %s on %s\n"

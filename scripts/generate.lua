@@ -117,7 +117,6 @@ local function write(writer, prompt, most, reader)
     show(texts[#texts])
     return not interrupt.is_pending()
   end
-  interrupt.defer()
   local seconds = gk.time(function()
     writer.model:generate({ prompt }, options)
   end, { samples = 1, warmup = 0 })
@@ -135,9 +134,13 @@ local function write(writer, prompt, most, reader)
   return table.concat(texts) .. rest
 end
 
+---From then on, Ctrl-C waits for the next token.
 ---@param writer generate.Writer
 local function load_model(writer)
-  writer.model = writer.model or writer.folder:load(writer.given.dtype or command.default_dtype())
+  if not writer.model then
+    writer.model = writer.folder:load(writer.given.dtype or command.default_dtype())
+    interrupt.defer()
+  end
 end
 
 ---@param writer generate.Writer
@@ -168,9 +171,8 @@ end
 ---@return string?
 local function read_turn(is_typed)
   repeat
-    interrupt.defer()
     io.stderr:write(is_typed and "> " or "")
-    local line = io.stdin:read("l")
+    local line = not interrupt.is_pending() and io.stdin:read("l")
     if not line or interrupt.is_pending() then
       io.stderr:write(is_typed and "\n" or "")
       return interrupt.is_pending() and os.exit(command.INTERRUPTED) or nil

@@ -157,7 +157,7 @@ function cli.pattern(patterns, name, source)
   if not pattern then
     fail('%s must be one of %s, got "%s"', source, table.concat(names, ", "), cli.printable(name))
   end
-  return pattern
+  return pattern --[[@as lm.Pattern]]
 end
 
 ---Reads the flag `word` into `flags`. Its value follows an "=", or is the first of `rest`.

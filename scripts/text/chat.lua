@@ -47,12 +47,12 @@ end
 ---@param name string?
 ---@return text.Format
 local function choose_format(folder, name)
-  local template = folder.template and folder.template:gsub("\\n", "\n")
+  local template = folder.template and folder.template:gsub("\\(['n])", { n = "\n", ["'"] = "'" })
   for _, known in ipairs(FORMATS) do
     if known.name == name or not name and fits(known, folder, template) then
       local format = setmetatable({}, { __index = known })
       if template and fits(known, folder, template) then
-        format.start = format.name ~= "llama2" and template:find("bos_token") and "{bos}" or ""
+        format.start = template:find("bos_token") and "{bos}" or ""
         if format.adapt then
           format.adapt(format, template)
         end
@@ -76,6 +76,9 @@ function Chat.new(folder, options)
     if not tokenizer:id(mark) then
       fail("the format %s needs the token %s, which %s lacks", format.name, mark, folder.path)
     end
+  end
+  if options.no_thinking and (format.cue or format.has_channels) and not format.no_thinking then
+    fail("--no-thinking does not apply to %s, which always thinks", folder.path)
   end
   for key, text in pairs(options.no_thinking and format.no_thinking or {}) do
     format[key] = text
@@ -211,9 +214,7 @@ end
 
 -- ---- An answer's tokens as text ----
 
----@class text.Reader
----@field push fun(self, id: integer): string the new text, in whole characters
----@field finish fun(self): string
+---@alias text.Reader gk.TextStream|{push: (fun(_, id: integer): string), finish: fun(): string}
 
 ---Harmony's answer is messages, each after a header that names its channel. Those before the final
 ---one are shown as other models show their thoughts.

@@ -51,6 +51,18 @@ local function gather(run)
   return tensors
 end
 
+---@param run text.Run
+---@return table<string, string>
+local function metadata_of(run)
+  return {
+    program = "finetune",
+    version = VERSION,
+    step = tostring(run.step),
+    settings = gk.json.encode(run.settings),
+    identity = gk.json.encode(run.identity),
+  }
+end
+
 ---Fails now, not after the training, if the disk has no room for a checkpoint and the model.
 ---@param path string
 ---@param run text.Run
@@ -59,16 +71,14 @@ function checkpoint.check(path, run)
   for _, parameter in ipairs(run.model:parameters({ all = true })) do
     tensors["result." .. parameter.name] = parameter.value
   end
-  gk.save(path, tensors, { dry_run = true })
+  gk.save(path, tensors, { metadata = metadata_of(run), dry_run = true })
 end
 
 ---The old file stays whole until the new one is.
 ---@param path string
 ---@param run text.Run
 function checkpoint.save(path, run)
-  local metadata = { program = "finetune", version = VERSION, step = tostring(run.step) }
-  metadata.settings, metadata.identity = gk.json.encode(run.settings), gk.json.encode(run.identity)
-  gk.save(path, gather(run), { metadata = metadata })
+  gk.save(path, gather(run), { metadata = metadata_of(run) })
 end
 
 ---All but the tensors.

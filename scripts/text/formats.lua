@@ -9,7 +9,7 @@
 ---@field marks string[] the tokens that it is written with
 ---@field ends? string[] tokens that end an answer, beside the model's. The first one tells a chat
 ---model from a base model
----@field start? string before the first turn
+---@field start? string before the first turn; a template decides whether it is {bos}
 ---@field preface? string after that, in every conversation
 ---@field system string
 ---@field default_system? string
@@ -95,6 +95,9 @@ return {
     opening = "",
     answer = " {text} {eos}",
     trims = { user = true, assistant = true },
+    adapt = function(format)
+      format.start = "" -- each of the user's turns has the start token
+    end,
   },
   {
     name = "mistral",

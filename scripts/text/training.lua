@@ -28,7 +28,7 @@ function training.prepare(model, settings, recomputes)
       end,
     })
   for i, block in ipairs(recomputes and model.blocks or {}) do
-    model.blocks[i] = gk.nn.Recompute(block)
+    model.blocks[i] = gk.nn.Recompute(block) --[[@as any]]
   end
   local optimizer = gk.optim.AdamW(model:parameters(), {
     clip = 1,
@@ -68,9 +68,8 @@ end
 ---@return integer tokens
 local function take_step(run, row_at, loss)
   local settings, model = run.settings, run.model
-  local pattern, number = patterns.parse(settings.pattern), run.step * settings.batch
-  local groups, count, tokens = {}, 0, 0
-  number = number * settings.accumulate
+  local pattern, groups, count, tokens = patterns.parse(settings.pattern), {}, 0, 0
+  local number = run.step * settings.accumulate * settings.batch -- of the rows so far
   for i = 1, settings.accumulate do
     groups[i] = {}
     for j = 1, settings.batch do

@@ -153,8 +153,22 @@ describe("a conversation", function()
     end)
   end
 
+  it("gets no further spaces from a tokenizer that puts one before each text", function()
+    local contents = tokenizers.contents({ special = SPECIAL })
+    local vocab = contents.model.vocab
+    vocab["▁"], vocab["Ġ"], vocab["\n"], vocab["Ċ"] = 32, nil, 10, nil
+    local step = { type = "Metaspace", replacement = "▁", prepend_scheme = "first", split = false }
+    contents.pre_tokenizer, contents.decoder = step, step
+    gk.json.save(path("tokenizer.json"), contents)
+    tokenizer = gk.tokenizer.load(path())
+    local chat = chat_of(nil, { format = "llama2" })
+    assert_spells("<s>[INST] Q [/INST] A </s><s>[INST] Q [/INST]", chat:prompt(talk("Q", "A", "Q")))
+    local want = { tokenizer:id("<s>"), ("[INST] Q</s> [/INST]"):byte(1, -1) }
+    assert.same(want, chat:prompt(talk("Q</s>")))
+  end)
+
   it("has the template's default system prompt, unless it has its own", function()
-    local smol = chat_of("{{ '<|im_start|>system\\nI'm small.<|im_end|>\\n' }}")
+    local smol = chat_of("{{ '<|im_start|>system\\nI\\'m small.<|im_end|>\\n' }}")
     local rest = "<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
     assert_spells("<|im_start|>system\nI'm small." .. rest, smol:prompt(talk("Q")))
     assert_spells("<|im_start|>system\nS" .. rest, smol:prompt(talk("S", "Q")))
@@ -178,6 +192,9 @@ describe("a conversation", function()
     local eager = chat_of("'<|im_start|>assistant\\n<think>\\n' </think>")
     assert.matches("assistant\n<think>\n$", tokenizer:decode(eager:prompt(talk("Q"))))
     assert.equal("<think>\n", select(2, eager:reader()))
+    assert.error_matches(function()
+      chat_of("<|channel|>", { no_thinking = true })
+    end, "always thinks")
   end)
 
   it("shows harmony's analysis as thoughts, and can learn it again", function()

@@ -131,6 +131,24 @@ support.on_each_device("finetune.lua", function(device)
     assert.same(scratch.list(path("a")), scratch.list(path("b")))
   end)
 
+  it("reads from the device only when it reports", function()
+    local function reads(steps)
+      local words = { "m", "story", "--context=16", "--report-every=50", "--steps=" .. steps }
+      table.insert(words, "--out=" .. steps)
+      words.before = "LUA_INIT=" .. scratch.quote([[
+        local try = pcall
+        function pcall(...) -- the first holds the whole run
+          pcall = try
+          local run = table.pack(...)
+          local profile, ok, problem = gk.profile(function() return try(table.unpack(run)) end)
+          for _, row in ipairs(profile.ops) do print(row.name, row.device, row.calls) end
+          return ok, problem
+        end]])
+      return number_after("\nread " .. device, (text.output_of(run(words)):gsub("\t", " ")))
+    end
+    assert.equal(reads(2), reads(9))
+  end)
+
   it("notices what has changed since the checkpoint", function()
     local function refuses(message, source, data, ...)
       text.assert_refused(message, run({ source, data, "--resume", ... }))
