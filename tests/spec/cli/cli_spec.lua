@@ -18,6 +18,20 @@ end
 describe("the gk program", function()
   local path = scratch.folder_per_test()
 
+  it("lets a script put off one Ctrl-C, but not the next", function()
+    local code = [[
+      local interrupt = require("gk.interrupt")
+      interrupt.defer()
+      for _ = 1, 2 do
+        print(interrupt.is_pending())
+        io.stdout:flush()
+        io.popen("kill -INT $PPID"):close()
+      end
+      print("still here")]]
+    local result = run({ "-e", code }, "exec env --default-signal=INT")
+    assert.same({ out = "false\ntrue\n", err = "", status = 2 }, result)
+  end)
+
   it("gives a script its arguments as arg and as ...", function()
     local script = scratch.write(path("a b.lua"), "print(arg[-1], arg[0], #arg, arg[2], ...)")
     local result = run({ "--device", "cpu", script, "--help", "it's %s", "" })

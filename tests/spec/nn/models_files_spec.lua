@@ -280,6 +280,16 @@ support.on_each_device("a model's folder", function(device)
       assert.same({ "config.json", "model.safetensors" }, scratch.list(path()))
     end)
 
+    it("whose outline skip_init gives with no memory for the weights", function()
+      models.new("mixtral", { tie_word_embeddings = true, vocab_size = 20000 }):save(path())
+      gk.trim_memory()
+      gk.reset_peak()
+      local before, outline = gk.memory().live, nn.skip_init(gk.models.new, path())
+      assert.is_true(gk.memory().peak - before < 20000 * 16)
+      assert.equal(256, outline.max_length)
+      assert.is_true(rawequal(outline.head.weight, outline.embed.weight))
+    end)
+
     it("with adapters merged, one at a time, and the model unchanged", function()
       local fields = { tie_word_embeddings = true, num_hidden_layers = 12, hidden_size = 64 }
       fields.intermediate_size = 256

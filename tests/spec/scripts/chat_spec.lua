@@ -157,7 +157,8 @@ describe("a conversation", function()
     local contents = tokenizers.contents({ special = SPECIAL })
     local vocab = contents.model.vocab
     vocab["▁"], vocab["Ġ"], vocab["\n"], vocab["Ċ"] = 32, nil, 10, nil
-    local step = { type = "Metaspace", replacement = "▁", prepend_scheme = "first", split = false }
+    local step =
+      { type = "Metaspace", replacement = "▁", prepend_scheme = "first", split = false }
     contents.pre_tokenizer, contents.decoder = step, step
     gk.json.save(path("tokenizer.json"), contents)
     tokenizer = gk.tokenizer.load(path())

@@ -135,7 +135,8 @@ support.on_each_device("finetune.lua", function(device)
     local function reads(steps)
       local words = { "m", "story", "--context=16", "--report-every=50", "--steps=" .. steps }
       table.insert(words, "--out=" .. steps)
-      words.before = "LUA_INIT=" .. scratch.quote([[
+      words.before = "LUA_INIT="
+        .. scratch.quote([[
         local try = pcall
         function pcall(...) -- the first holds the whole run
           pcall = try

@@ -89,7 +89,10 @@ support.on_each_device("train_lm.lua", function(device)
     local text = write_text(path("text"))
     train(text, "--pattern=sinks:8:2", "--width=16", "--blocks=1", "--batch=2", "--steps=1")
     local out = train(text, "--resume", "--steps=2")
-    assert.matches("sinks:8:2: in sequences of %d+, a byte sees the last 8 bytes, and the first 2", out)
+    assert.matches(
+      "sinks:8:2: in sequences of %d+, a byte sees the last 8 bytes, and the first 2",
+      out
+    )
   end)
 
   it("takes its sizes from flags, and on resuming from the checkpoint", function()
