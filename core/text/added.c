@@ -32,9 +32,13 @@ static void insert(const section *s, added_set *set, span spelling, added_token 
 // special tokens by their spelling, so one that has changed is never skipped.
 static void insert_normalized(const section *s, gk_tokenizer *t, span content, added_token added) {
   array normalized = {0};
-  encoder e = {.op = s->op, .tokenizer = t, .normalized = &normalized};
+  op_frame op = op_begin(s->op->cx, "normalizer");
+  encoder e = {.op = &op, .tokenizer = t, .text = content, .normalized = &normalized};
   run_steps(&e, 1, content);
   encoder_free(&e);
+  gk_status status = op_end(&op);
+  have_memory(s->op, status != GK_ERROR_MEMORY);
+  SECTION_REQUIRE(s, status == GK_OK, "\"%.*s\": %s", SHOWN(content), gk_last_error(s->op->cx));
   span spelling = array_text(&normalized);
   insert(s, &t->added_normalized, spelling, added);
   if (op_ok(s->op) && !(spelling.bytes == content.bytes && span_starts(spelling, content))) {
@@ -60,7 +64,8 @@ static void read_added_token(const section *s, gk_tokenizer *t, int32_t *next_id
   if (added.is_single_word && !t->word_character) {
     t->word_character = compile_pattern(s, span_of("[\\w\\x{200C}\\x{200D}]"), true);
   }
-  if (flag_field(s, "normalized", !added.is_special)) {
+  bool is_normalized = flag_field(s, "normalized", !added.is_special);
+  if (is_normalized && op_ok(s->op)) {
     insert_normalized(s, t, content, added);
   } else {
     insert(s, &t->added, content, added);

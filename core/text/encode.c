@@ -49,11 +49,20 @@ static void split(encoder *e, int index, span piece) {
 
 // ---- Rewriting ----
 
+#define MOST_GROWTH 256
+
+// A few steps that each double the text would otherwise fill the memory.
+static bool may_write(encoder *e, size_t bytes) {
+  return OP_REQUIRE(e->op, e->written + bytes <= MOST_GROWTH * (e->text.bytes + MOST_GROWTH),
+                    "the tokenizer's steps make the text too long: over %d times its size",
+                    MOST_GROWTH);
+}
+
 static void replace(encoder *e, const step *own, span piece, array *out) {
   size_t done = 0, start, end;
   for (; find_match(e->op, &e->matcher, own->pattern, piece, done, &start, &end); done = end) {
     add_text(e->op, out, span_part(piece, done, start));
-    add_text(e->op, out, array_text(&own->text));
+    if (may_write(e, out->bytes)) add_text(e->op, out, array_text(&own->text));
   }
   add_text(e->op, out, span_part(piece, done, piece.bytes));
 }
@@ -61,7 +70,7 @@ static void replace(encoder *e, const step *own, span piece, array *out) {
 static void prepend(encoder *e, const step *own, span piece, array *out) {
   bool is_present =
       own->unless_present && (*piece.at == ' ' || span_starts(piece, array_text(&own->text)));
-  if (!is_present && (!own->only_first || piece.at == e->start)) {
+  if (!is_present && (!own->only_first || piece.at == e->text.at)) {
     add_text(e->op, out, array_text(&own->text));
   }
   add_text(e->op, out, piece);
@@ -95,7 +104,8 @@ void run_steps(encoder *e, int index, span piece) {
     case STEP_PREPEND: prepend(e, own, piece, out); break;
     case STEP_BYTES: spell_bytes(e, piece, out); break;
   }
-  run_steps(e, index + 1, array_text(out));
+  e->written += out->bytes;
+  if (may_write(e, 0)) run_steps(e, index + 1, array_text(out));
 }
 
 // ---- The call ----
@@ -112,16 +122,16 @@ gk_status gk_tokenizer_encode_sized(gk_context *cx, const gk_tokenizer *tokenize
                                     size_t *count, size_t options_size) {
   op_frame op = op_begin(cx, "tokenizer.encode");
   gk_encode_options o = OP_OPTIONS(&op, gk_encode_options, options, options_size);
-  encoder e = {.op = &op, .tokenizer = tokenizer, .start = text};
+  encoder e = {.op = &op, .tokenizer = tokenizer, .text = {text, bytes}};
   if (OP_REQUIRE(&op, tokenizer, "the tokenizer is missing") &&
       OP_REQUIRE(&op, text || bytes == 0, "text is missing") &&
       OP_REQUIRE(&op, o.added >= GK_ADDED_ORDINARY && o.added <= GK_ADDED_NONE,
                  "added must be a gk_added_tokens, got %" PRId64, o.added)) {
-    size_t valid = valid_bytes((span){text, bytes});
+    size_t valid = valid_bytes(e.text);
     OP_REQUIRE(&op, valid == bytes, "text is not valid UTF-8: it has the byte 0x%02X at offset %zu",
                (unsigned char)text[valid], valid);
     e.added = (gk_added_tokens)o.added;
-    run_steps(&e, 0, (span){text, bytes});
+    run_steps(&e, 0, e.text);
   }
   encoder_free(&e);
   if (!op_ok(&op)) free(e.ids.data);

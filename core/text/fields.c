@@ -2,7 +2,7 @@
 
 #include "text/unicode.h"
 
-#define ID_LIMIT (1 << 24)
+#define ID_LIMIT (1 << 21)
 
 static const gk_json NOTHING = {.text = ""};
 

@@ -151,7 +151,8 @@ typedef struct {
   op_frame *op;
   const gk_tokenizer *tokenizer;
   gk_added_tokens added;
-  const char *start;  // of the text
+  span text;
+  size_t written;  // by all steps so far
   array ids;
   array *normalized;  // if set, it receives the last step's pieces in place of BPE
   array rewritten[MAX_STEPS];
