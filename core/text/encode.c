@@ -122,14 +122,14 @@ gk_status gk_tokenizer_encode_sized(gk_context *cx, const gk_tokenizer *tokenize
                                     size_t *count, size_t options_size) {
   op_frame op = op_begin(cx, "tokenizer.encode");
   gk_encode_options o = OP_OPTIONS(&op, gk_encode_options, options, options_size);
-  encoder e = {.op = &op, .tokenizer = tokenizer, .text = {text, bytes}};
+  encoder e = {.op = &op, .tokenizer = tokenizer, .text = {text ? text : "", bytes}};
   if (OP_REQUIRE(&op, tokenizer, "the tokenizer is missing") &&
       OP_REQUIRE(&op, text || bytes == 0, "text is missing") &&
       OP_REQUIRE(&op, o.added >= GK_ADDED_ORDINARY && o.added <= GK_ADDED_NONE,
                  "added must be a gk_added_tokens, got %" PRId64, o.added)) {
     size_t valid = valid_bytes(e.text);
     OP_REQUIRE(&op, valid == bytes, "text is not valid UTF-8: it has the byte 0x%02X at offset %zu",
-               (unsigned char)text[valid], valid);
+               (unsigned char)e.text.at[valid], valid);
     e.added = (gk_added_tokens)o.added;
     run_steps(&e, 0, e.text);
   }

@@ -30,6 +30,7 @@ static void try_text(gk_tokenizer *tokenizer, const uint8_t *text, size_t bytes)
     gk_status status = gk_tokenizer_encode(trial_context(), tokenizer, (const char *)text, bytes,
                                            &(gk_encode_options){added}, &ids, &count);
     CHECK(status == GK_OK || (status == GK_ERROR_ARGUMENT && !ids));
+    CHECK(ids || count == 0);
     for (size_t i = 0; i < count; i++) CHECK(gk_tokenizer_token(tokenizer, ids[i], &length));
     check_stream(tokenizer, ids, count, added == GK_ADDED_ALL);
     free(ids);
