@@ -23,7 +23,8 @@ target_compile_definitions(gk PRIVATE GK_VERSION="${PROJECT_VERSION}")
 # Jansson comes before json-c, so that the two function names that they share are Jansson's.
 target_link_libraries(gk PRIVATE
   gk_kernels PkgConfig::JANSSON PkgConfig::JSON_C PkgConfig::MINIZIP PkgConfig::LIBPNG
-  PkgConfig::PCRE2 PkgConfig::UTF8PROC ${LIBCSV_LIBRARY} Threads::Threads m ${CMAKE_DL_LIBS})
+  PkgConfig::PCRE2 PkgConfig::UTF8PROC ${LIBCSV_LIBRARY}
+  Threads::Threads m ${CMAKE_DL_LIBS})
 target_link_options(gk PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL LINKER:--as-needed)
 # Tests that are linked from gk's objects take its libraries from here, so other folders must see them.
 set_target_properties(PkgConfig::MINIZIP PkgConfig::LIBPNG PkgConfig::PCRE2 PkgConfig::UTF8PROC

@@ -133,6 +133,10 @@ def mixture(rng: random.Random) -> Tokenizer:
         choices = [decoders.Metaspace(prepend_scheme=scheme), decoders.ByteFallback(), None]
         decoder = rng.choice([*choices, fallback_decoder(rng.randrange(3))])
     steps.insert(rng.randint(0, len(steps)), last)
+    # gk refuses two added tokens that normalise to the same spelling.
+    normalizer = norm.Sequence(normalizers)
+    tokens = ("<a>", "<a><b>", "a><", "tao", "é", " <x>", "中 文")
+    distinct = {normalizer.normalize_str(token): token for token in tokens}
     added = [
         AddedToken(
             token,
@@ -142,7 +146,7 @@ def mixture(rng: random.Random) -> Tokenizer:
             normalized=flag(),
             special=flag(),
         )
-        for token in ("<a>", "<a><b>", "a><", "tao", "é", " <x>", "中 文")
+        for token in distinct.values()
     ]
     model = {"unk_token": rng.choice(["<unk>", "<unk>", None]), "fuse_unk": flag()}
     return train(
@@ -150,7 +154,7 @@ def mixture(rng: random.Random) -> Tokenizer:
         model | {"byte_fallback": flag(), "ignore_merges": flag()},
         [*added, AddedToken("\n\n", normalized=False)],
         rng.choice([0xE0, 256]),
-        normalizer=norm.Sequence(normalizers),
+        normalizer=normalizer,
         pre_tokenizer=pre.Sequence(steps),
         decoder=decoder,
         post_processor=rng.choice([None, processors.RobertaProcessing(("</s>", 2), ("<s>", 1))]),
