@@ -5,6 +5,11 @@ local gk = require("gk")
 local models = dofile(here .. "/../support/models.lua")
 local dist = gk.dist
 
+local last = gk.tensor(dist.local_rank(), { dtype = "i64", device = "cpu" })
+if dist.all_reduce(last, { reduce = "max" }):item() < dist.size() - 1 then
+  return dist.rank() == 0 and print("skipped the models: the ranks are on several machines")
+end
+
 local DIVIDED = { parallel = "experts" }
 
 local function assert_same_state(got, want)

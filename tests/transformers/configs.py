@@ -87,7 +87,9 @@ def qwen3_moe(rng: random.Random, _: Config) -> Config:
     )
 
 
-def mixtral(rng: random.Random, _: Config) -> Config:
+def mixtral(rng: random.Random, config: Config) -> Config:
+    if "yarn" in str(config):  # which fails in transformers without this
+        config.setdefault("head_dim", 8)
     return experts(rng, "num_local_experts", "num_experts") | draw(
         rng, sliding_window=(ABSENT, None, 1, 6), router_jitter_noise=(ABSENT, 0.1)
     )
