@@ -182,6 +182,8 @@ static void access_can_be_left_out(void **state) {
       "gk.json.load('x')",
       "gk.json.save('x', {})",
       "gk.png.save('x', gk.ones{1})",
+      "gk.models.load('x')",
+      "gk.models.new{model_type = 'llama', num_hidden_layers = 0, vocab_size = 1}:save('x')",
       "gk.tokenizer.load('x')",
       "gk.layout.causal{rows = 16, cols = 16, block = 8}:save_svg('x.svg')"};
   gk_interpreter *lua = start(

@@ -3,6 +3,7 @@
 local gk = require("gk")
 local launch = require("support.launch")
 local lfs = require("lfs")
+local models = require("support.models")
 local scratch = require("support.scratch")
 local support = require("support")
 
@@ -84,6 +85,7 @@ local function write_files(path)
     gk.save(path(folder .. "/model.safetensors"), tensors)
     scratch.write(path(folder .. "/config.json"), '{"model_type": "qwen3_moe"}')
   end
+  models.write(path("SmolLM2-135M-Instruct"), "llama", { vocab_size = 300 }, { device = "cpu" })
   gk.save(path("model.safetensors"), tensors)
   scratch.write(path("config.json"), "{}") -- so a save that transformers would refuse warns
   gk.save(path("x.npy"), tensors[prefix .. "gate.weight"])
