@@ -35,6 +35,7 @@
 ---@field gradcheck function
 ---@field op fun(definition: table): gk.Op an op of your own, from a forward and a backward function
 ---@field dist gk.dist
+---@field models gk.models
 ---@field nn gk.nn layers, and the class from which to make your own
 ---@field optim gk.optim optimisers
 local gk = {}

@@ -9,6 +9,7 @@
 ---@field Embedding gk.Embedding|fun(count: integer, width: integer, options?: gk.EmbeddingOptions): gk.Embedding
 ---@field GroupNorm gk.GroupNorm|fun(n_groups: integer, channels: integer, options?: gk.GroupNormLayerOptions): gk.GroupNorm
 ---@field GroupedLinear gk.GroupedLinear|fun(in_features: integer, out_features: integer, n_groups: integer, options?: {bias: boolean?, act: string?, dtype: string?, device: string?}): gk.GroupedLinear
+---@field LatentAttention gk.LatentAttention|fun(width: integer, heads: integer, options?: gk.LatentAttentionOptions): gk.LatentAttention
 ---@field LayerNorm gk.LayerNorm|fun(width: integer, options?: {eps: number?, bias: boolean?, dtype: string?, device: string?}): gk.LayerNorm
 ---@field Linear gk.Linear|fun(in_features: integer, out_features: integer, options?: {bias: boolean?, dtype: string?, device: string?}): gk.Linear
 ---@field LoRA gk.LoRA|fun(layer: gk.Module, options?: gk.LoRAOptions): gk.LoRA

@@ -10,7 +10,7 @@ local tree = internal.load("nn/tree")
 ---@class gk.Checkpoint
 ---@field who string
 ---@field folder string
----@field reader userdata
+---@field reader any
 ---@field names string[] in order
 ---@field is_expected table<string, boolean> by stored name, whether a piece has claimed it
 ---@field pieces gk.Piece[] those that have been claimed
@@ -72,22 +72,22 @@ end
 ---@return string router the name of that tensor
 ---@return string down the name of the first down projection
 function Checkpoint:find_naming(layer, namings)
-  local routers, best = {}, nil
+  local routers, best = {}, {} ---@type string[], any[]
   for _, naming in ipairs(namings) do
     local prefix = ("%s.%s."):format(layer, naming.block)
     local router, down = prefix .. naming.router .. ".weight", prefix .. first_expert(naming)
     routers[#routers + 1] = router ~= routers[#routers] and router or nil
     local has_experts = self:has(down) or naming.up and self:has(prefix .. naming.up)
-    if self:has(router) and (has_experts or not best) then
+    if self:has(router) and (has_experts or not best[1]) then
       best = { naming, router, down }
     end
   end
-  if not best and self:has(layer .. ".mlp.down_proj.weight") then
+  if not best[1] and self:has(layer .. ".mlp.down_proj.weight") then
     self:fail("%s is a dense layer, with no experts", layer)
-  elseif not best then
+  elseif not best[1] then
     self:fail("there is no tensor %s", table.concat(routers, " or "))
   end
-  return table.unpack(best)
+  return best[1], best[2], best[3]
 end
 
 ---Checks a piece against the header, and lists it for `read`.

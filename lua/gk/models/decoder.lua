@@ -9,7 +9,7 @@ local scopes = internal.load("models/scopes")
 ---A language model, as gk.models.load and gk.models.new give it.
 ---@class gk.Model: gk.Module
 ---@field embed gk.Embedding
----@field blocks gk.Block[]
+---@field blocks (gk.Block|any)[]
 ---@field norm gk.RMSNorm
 ---@field head gk.Linear
 ---@field windows (integer|false)[] for each block, the keys that a query sees, its own included

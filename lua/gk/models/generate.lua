@@ -36,6 +36,7 @@ local OPTIONS = {
 -- ---- Arguments ----
 
 ---@return integer[] ids a copy
+---@return integer count of new tokens
 local function read_prompt(model, name, prompt, options)
   local ids = {}
   prompt = gk.type(prompt) == "tensor" and prompt:totable() or prompt

@@ -7,7 +7,7 @@ local gk, internal = ...
 local check = internal.load("check")
 local configs = internal.load("models/config")
 
----Whole language models: load one from a Hugging Face folder, run it, train it and save it.
+---Whole language models, from Hugging Face folders.
 ---@class gk.models
 local models = {}
 

@@ -89,7 +89,7 @@ local function describe(member)
   return "a tensor of shape " .. check.shape_text(shape)
 end
 
----@return table<gk.Module, gk.Module> counterparts the model's layer for each of the plan's
+---@return table<gk.Module, any> counterparts the model's layer for each of the plan's
 ---@return table<gk.Module, gk.LoRA> adapters by the model's layer
 local function match(model, plan)
   local own, adapters = members_of(model)

@@ -74,7 +74,7 @@ end
 ---@param sublayer gk.Module
 ---@param x gk.Tensor
 ---@param saves boolean
----@return gk.Tensor y
+---@return any y
 ---@return any ctx
 function qkv.run(sublayer, x, saves)
   if saves then

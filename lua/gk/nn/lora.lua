@@ -215,8 +215,6 @@ end
 -- ---- Merging ----
 
 ---In f32, with one rounding at the end.
----@param adapter gk.LoRA
----@return gk.Tensor
 local function merged_weight(adapter)
   local weight = adapter.layer.weight
   local sum = gk.matmul(adapter.lora_b:to("f32"), adapter.lora_a:to("f32"))

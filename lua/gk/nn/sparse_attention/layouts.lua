@@ -1,29 +1,11 @@
--- The fixed layouts of the layers that choose blocks. Each is built once, so that a step does no
--- work on the host. Layers with the same sizes share it, and it lives while among one's latest.
+-- The fixed layouts of the layers that choose blocks. Each is built once.
 local gk, internal = ...
+local cached = internal.load("nn/cached_layout")
 local pooling = internal.load("nn/sparse_attention/pooling")
 
 local layouts = {}
 
-local LATEST = 16 -- layouts that a layer keeps
 local BLOCK = 128 -- of those whose block size does not matter
-
-local by_key = setmetatable({}, { __mode = "v" })
-local by_layer = setmetatable({}, { __mode = "k" }) -- an array, with the latest first
-
----The layout that build(...) gives. The arguments are integers.
-local function cached(layer, build, ...)
-  local key = tostring(build) .. " " .. table.concat({ ... }, " ")
-  local layout = by_key[key] or build(...)
-  local latest = { layout }
-  for _, other in ipairs(by_layer[layer] or {}) do
-    if #latest < LATEST and not rawequal(other, layout) then
-      latest[#latest + 1] = other
-    end
-  end
-  by_key[key], by_layer[layer] = layout, latest
-  return layout
-end
 
 local function causal(rows, cols, block)
   return gk.layout.causal({ rows = rows, cols = cols, offset = cols - rows, block = block })
