@@ -58,7 +58,7 @@ end
 ---By name, the layers and the tensors of a tree. A wrapper's layer hides the wrapper, whose adapter
 ---is listed by the weight's place.
 local function members_of(model)
-  local layers, adapters = { [""] = model }, {}
+  local layers, adapters, is_open = {}, {}, {}
   local function add(name, layer)
     local inner = scopes.unwrapped(layer)
     while layer ~= inner do
@@ -68,6 +68,10 @@ local function members_of(model)
       layer = tree.wrapped(layer)
     end
     layers[name] = inner
+    if is_open[inner] then -- a layer that refers back to one around it
+      return
+    end
+    is_open[inner] = true
     tree.each_member(inner, name == "" and "" or name .. ".", function(path, value)
       if tree.is_layer(value) then
         add(path, value)
@@ -75,6 +79,7 @@ local function members_of(model)
         layers[path] = value
       end
     end, {})
+    is_open[inner] = nil
   end
   add("", model)
   return layers, adapters

@@ -324,6 +324,9 @@ support.on_each_device("a model's folder", function(device)
         refuses(case[3], model.save, model, path("new"))
       end
       local model = models.new("mixtral")
+      model.blocks[1].owner = model
+      refuses("blocks.1.owner has no place", model.save, model, path("new"))
+      model.blocks[1].owner = nil
       model.windows[1], model.windows[2] = 3, 3
       refuses("windows[1] is 3", model.save, model, path("new"))
       model.blocks[2], model.blocks[1].mlp.top_k, model.blocks[1].mlp.balance = nil, 1, 0.1
