@@ -70,7 +70,7 @@ support.on_each_device("generate.lua", function(device)
 
   it("samples as the flags or the folder say, and repeats a seed", function()
     local function sample(...)
-      return generate({ "m", "a", "--max-tokens=20", ... })
+      return generate({ "m", "a", "--max-tokens=20", "--dtype=f32", ... })
     end
     text.write_model(path("m"))
     local greedy, drawn = sample(), sample("--seed=1")
