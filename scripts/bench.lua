@@ -14,6 +14,7 @@ local FAMILIES = {
   "gmm",
   "group_gemm",
   "group_norm",
+  "model",
   "moe",
   "selected_attention",
   "sparse",
@@ -32,8 +33,8 @@ usage: gk scripts/bench.lua [FAMILY ...] [--json FILE] [--match TEXT] [--samples
 
 Before each sample the caches are emptied, and the GPU idles while the host queues the work. The
 median is reported. The cases are sized for a GPU; on a CPU they take minutes each. The family cpu
-is for the CPU alone, and leaves the caches warm. In attention_dynamic the GPU does not idle first,
-so the host's time counts.]]):format(table.concat(FAMILIES, ", "))
+is for the CPU alone, and leaves the caches warm. In attention_dynamic and model the GPU does not
+idle first, so the host's time counts.]]):format(table.concat(FAMILIES, ", "))
 
 ---@param message string
 local function refuse(message)

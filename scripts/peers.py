@@ -2,11 +2,11 @@
 
 Before each sample a 256 MiB buffer is read, which empties L2, and the GPU then idles while the
 host queues the work, so that launch overhead is hidden. The median is reported. In
-attention_dynamic the GPU does not idle first, so the host's time counts.
+attention_dynamic and model the GPU does not idle first, so the host's time counts.
 
 OUT.json gets {case: {peer: microseconds}}, and keeps the times that are not measured again. A peer
 whose name starts with "limit" is a yardstick that does not do the case's work. blksprs and apex's
-GroupNorm are timed if they are installed.
+GroupNorm are timed if they are installed. The family model needs transformers.
 """
 
 import argparse
@@ -502,6 +502,49 @@ def transformer(bench: Bench) -> None:
     list(transformer_peers(bench))
 
 
+# ---- model ----
+
+MODEL_LENGTH = 2048
+
+
+def random_model(name: str) -> Any:
+    transformers = importlib.import_module("transformers")
+    fields = json.loads((Path(__file__).parent / "bench/models.json").read_text())[name]
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(**fields)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def model_prefill(bench: Bench, name: str) -> None:
+    decoder = random_model(name).eval()
+    ids = torch.randint(decoder.config.vocab_size, (1, MODEL_LENGTH), device="cuda")
+    with torch.no_grad():
+        work = partial(decoder, ids, use_cache=False, logits_to_keep=1)
+        bench.time(f"model/{name}-prefill", "transformers", work, lead=0)
+
+
+def model_training(bench: Bench, name: str) -> None:
+    """f32 weights under autocast, which is the precision of gk's bf16 weights with f32 masters."""
+    decoder = random_model(name).float()
+    optimizer = torch.optim.AdamW(decoder.parameters(), lr=1e-7, fused=True)
+    ids = torch.randint(decoder.config.vocab_size, (4, MODEL_LENGTH), device="cuda")
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = decoder(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    bench.time(f"model/{name}-train", "transformers", step, lead=0)
+
+
+def model(bench: Bench) -> None:
+    model_prefill(bench, "qwen3-30b-a3b")
+    torch.cuda.empty_cache()
+    model_training(bench, "granite-1b-a400m")
+
+
 # ---- group_norm ----
 
 
@@ -588,6 +631,7 @@ FAMILIES = {
         gmm,
         group_gemm,
         group_norm,
+        model,
         moe,
         sparse,
         sparse_linear,

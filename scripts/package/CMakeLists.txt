@@ -46,7 +46,7 @@ endforeach()
 
 # The shell scripts, which have no such ending, work on a checkout only.
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/scripts/ DESTINATION ${scripts_dir}
-        FILES_MATCHING REGEX "\\.(lua|py|c|cpp|h)$"
+        FILES_MATCHING REGEX "\\.(lua|py|c|cpp|h|json)$"
         PATTERN package EXCLUDE PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/lua/meta DESTINATION ${CMAKE_INSTALL_DATADIR}/gk)
 # The parts written in Lua carry their own annotations. Only editors read this copy, whose folder
