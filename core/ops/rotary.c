@@ -3,6 +3,7 @@
 
 #include <float.h>
 
+#include "gk/layer_bindings.h"
 #include "ops/saved.h"
 
 #define DEFAULT_BASE 10000
@@ -11,6 +12,8 @@
 typedef struct {
   gk_rotary_options options;
   int axis;
+  const gk_tensor *norm;  // the contiguous weight of an RMSNorm that comes first, or NULL
+  double eps;
 } rotary_params;
 
 // Whether the position changes along an axis of x.
@@ -54,7 +57,9 @@ static void run_rotary(op_frame *op, const rotary_params *p, gk_tensor *y, const
          .interleaved = o->interleaved, .turns_per_radian = (o->inverse ? -1 : 1) / TURN,
          .frequencies = table ? table->data : NULL,
          .log2_ratio = -2 * log2(o->base) / (double)o->features,
-         .scale = (float)(o->inverse ? 1 / o->scale : o->scale));
+         .scale = (float)(o->inverse ? 1 / o->scale : o->scale),
+         .norm_weight = data_or_null(p->norm), .norm_dtype = p->norm ? p->norm->dtype : GK_F32,
+         .norm_eps = (float)p->eps);
   copy_unturned(op, y, x, o->features);
 }
 
@@ -172,6 +177,24 @@ gk_status gk_rotary_sized(gk_context *cx, const gk_tensor *x, int axis,
     save_gradient(&op, &slots->dx, "x", x);
     save_tensor(&op, &slots->params.options.positions, "positions", p.options.positions);
     save_tensor(&op, &slots->params.options.frequencies, "frequencies", p.options.frequencies);
+  }
+  return op_end(&op);
+}
+
+gk_status gk_normed_rotary(gk_context *cx, const gk_tensor *x, int axis,
+                           const gk_rotary_options *options, const gk_tensor *weight, double eps,
+                           gk_tensor **y) {
+  op_frame op = op_begin(cx, "rotary");
+  rotary_params p = {*options, axis, .eps = eps};
+  if (check_arguments(&op, &p, x) && op_input(&op, "the norm's weight", weight, FLOAT_TYPES) &&
+      op_shape(&op, "the norm's weight", weight, SHAPE(shape_last(x->shape))) &&
+      OP_REQUIRE(&op, p.options.features == shape_last(x->shape), "all features must turn") &&
+      OP_REQUIRE(&op, eps >= 0 && eps <= FLT_MAX, "eps must be finite and not negative, got %g",
+                 eps)) {
+    p.norm = op_contiguous(&op, weight);
+    gk_tensor *out = op_result(&op, "y", y, x->dtype, x->shape);
+    op_order_like(&op, out, x);
+    run_rotary(&op, &p, out, x);
   }
   return op_end(&op);
 }

@@ -18,3 +18,15 @@ __device__ inline void pdl_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// For a short kernel that starts with both of the above, and is launched with `with_pdl`: the
+// launch's latency then passes while the kernel before it runs.
+__device__ inline void pdl_wait_and_pass() {
+  pdl_wait();
+  pdl_launch_dependents();
+}
+
+static inline launch_shape with_pdl(queue *q, launch_shape shape) {
+  shape.pdl = cuda_of(q)->hopper;
+  return shape;
+}

@@ -68,6 +68,7 @@
   X(SQUARED_GAP,   2, (a - b) * (a - b))                                     \
   X(ABS_POW,       2, power(fabsf(a), b))                                    \
   X(SIGN_AT,       2, fabsf(a) == b ? sign_of(a) : 0)                        \
+  X(ADD_SCALED,    3, a + b * c)                                             \
   X(SUB_MUL,       3, (a - b) * c)                                           \
   X(MUL_MUL,       3, a * b * c)                                             \
   X(DIV_MUL,       3, b == 0 ? 0 : a / b * c)                                \

@@ -5,7 +5,11 @@
 // or scalar loads. So a broadcast or unaligned operand does not slow the others. The formula and
 // the dtypes are chosen at run time, which costs little beside the memory traffic, so there is one
 // kernel for each number of inputs. For integers, a thread takes one element.
+//
+// Sums and products of 16-bit arrays, such as a residual stream, are so cheap that those choices
+// would set their pace, so they have kernels of their own.
 #include "cuda/chunk.cuh"
+#include "cuda/pdl.cuh"
 #include "cuda/vector.cuh"
 #include "ops/elementwise/common.h"
 
@@ -120,6 +124,44 @@ __global__ void elementwise_float(const __grid_constant__ map_reals_args args,
   }
 }
 
+// Every input is a number, or a contiguous and aligned array like the result.
+template <gk_dtype DTYPE, formula FORMULA, int INPUTS>
+__global__ void elementwise_flat(const __grid_constant__ map_reals_args args) {
+  pdl_wait_and_pass();
+  const strided *input = args.walk.operand + 1;
+  GRID_LOOP(vector, args.walk.count / VECTOR) {
+    uint4 raw[INPUTS] = {};
+#pragma unroll
+    for (int i = 0; i < INPUTS; i++) {
+      if (input[i].data) raw[i] = static_cast<const uint4 *>(input[i].data)[vector];
+    }
+    float8 in[MAP_INPUTS] = {};
+#pragma unroll
+    for (int i = 0; i < INPUTS; i++) {
+      in[i] = input[i].data ? unpack_vector(DTYPE, raw[i]) : read_elements({}, 0, args.number[i]);
+    }
+    store_vector(args.walk.operand[0].data, DTYPE, vector * VECTOR,
+                 apply_real<INPUTS>(FORMULA, in));
+  }
+}
+
+// NULL if there is none for these arguments.
+decltype(&elementwise_flat<GK_F16, REAL_ADD, 2>) flat_kernel(const map_reals_args &args) {
+  const walk &w = args.walk;
+  const gk_dtype dtype = w.operand[0].dtype;
+  bool is_flat = w.rank == 1 && w.count % VECTOR == 0 && dtype_is_half(dtype);
+  for (const strided *s = w.operand; s < w.operand + w.operands; s++) {
+    is_flat &= !s->data || (s->dtype == dtype && s->stride[0] == 1 && is_aligned(s->data, 16));
+  }
+  if (!is_flat) return nullptr;
+  return with_half(dtype, [&](auto type) {
+    return args.formula == REAL_ADD          ? elementwise_flat<type.value, REAL_ADD, 2>
+           : args.formula == REAL_MUL        ? elementwise_flat<type.value, REAL_MUL, 2>
+           : args.formula == REAL_ADD_SCALED ? elementwise_flat<type.value, REAL_ADD_SCALED, 3>
+                                             : nullptr;
+  });
+}
+
 #define INTEGER_CASE(name, value) \
   case INTEGER_##name: return int64_t(value);
 
@@ -152,6 +194,9 @@ __global__ void elementwise_integer(const __grid_constant__ map_integers_args ar
 
 gk_status cuda_map_reals(queue *q, const map_reals_args *args) {
   static constexpr decltype(&elementwise_float<1>) kernels[] = {nullptr, REAL_FORMULAS(KERNEL_OF)};
+  if (auto flat = flat_kernel(*args)) {
+    return launch(q, flat, with_pdl(q, grid_for(q, args->walk.count / VECTOR)), *args);
+  }
   chunk_plan plan = plan_chunks(args->walk, VECTOR);
   return launch(q, kernels[args->formula], grid_for(q, plan.count), *args, plan);
 }

@@ -163,11 +163,6 @@ __global__ __launch_bounds__(FINALISE_THREADS, 1) void group_norm_finalise(
   if (threadIdx.x == 0) plan.stats[blockIdx.x] = group_stats;
 }
 
-launch_shape with_pdl(queue *q, launch_shape shape) {
-  shape.pdl = cuda_of(q)->hopper;
-  return shape;
-}
-
 int threads_for(int64_t entries) {
   int threads = WARP;
   while (threads < FINALISE_THREADS && threads * FINALISE_ENTRIES < entries) threads *= 2;

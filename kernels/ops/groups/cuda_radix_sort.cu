@@ -5,6 +5,7 @@
 // radix_sort_scatter every block sums and scans those histograms for itself, which costs less than
 // a separate launch for the scan, and then its warps scatter their ids in order, ranking equal
 // digits with match.any. A sort that fits one block skips the histogram kernel.
+#include "cuda/pdl.cuh"
 #include "cuda/scan.cuh"
 #include "ops/groups/common.h"
 
@@ -70,6 +71,7 @@ __global__ void __launch_bounds__(MAX_THREADS, 1)
     radix_sort_histogram(const __grid_constant__ sort_pass pass) {
   __shared__ int32_t counters[MAX_BINS];
   clear(counters, pass.bins());
+  pdl_wait_and_pass();
   __syncthreads();
   count_run(pass, counters);
   __syncthreads();
@@ -146,6 +148,7 @@ __global__ void __launch_bounds__(MAX_THREADS, 1)
   clear(counters, blockDim.x / WARP * pass.bins());
   clear(before, pass.bins());
   clear(starts, pass.bins());
+  pdl_wait_and_pass();
   __syncthreads();
   count_run(pass, own_counters);
   if (pass.counts) count_other_blocks(pass, before, starts);
@@ -185,8 +188,8 @@ __global__ void radix_sort_find_offsets(const __grid_constant__ sort_ids_args ar
 }
 
 gk_status run_pass(queue *q, const sort_pass &pass, launch_shape shape) {
-  if (pass.counts) TRY(launch(q, radix_sort_histogram, shape, pass));
-  return launch(q, radix_sort_scatter, shape, pass);
+  if (pass.counts) TRY(launch(q, radix_sort_histogram, with_pdl(q, shape), pass));
+  return launch(q, radix_sort_scatter, with_pdl(q, shape), pass);
 }
 
 // The passes ping-pong between the outputs and scratch memory, and the last writes the outputs.

@@ -25,9 +25,12 @@ struct parameter_batch {
 };
 static_assert(sizeof(parameter_batch) <= 4000, "a kernel's arguments must fit 4 KiB");
 
-// Calls visit(parameter, index, elements left) on this thread's vectors of this block's chunk.
-template <typename Visit>
-__device__ void for_each_vector(const parameter_batch &batch, Visit visit) {
+struct parameter_chunk {
+  const parameter_arrays &p;
+  int64_t first, end;
+};
+
+__device__ parameter_chunk own_chunk(const parameter_batch &batch) {
   int low = 0, high = batch.count;
   while (high - low > 1) {
     int middle = (low + high) / 2;
@@ -37,9 +40,14 @@ __device__ void for_each_vector(const parameter_batch &batch, Visit visit) {
       high = middle;
     }
   }
-  const parameter_arrays &p = batch.parameter[low];
-  int64_t first = (blockIdx.x - batch.first_chunk[low]) * CHUNK,
-          end = min64(first + CHUNK, p.count);
+  int64_t first = (blockIdx.x - batch.first_chunk[low]) * CHUNK;
+  return {batch.parameter[low], first, min64(first + CHUNK, batch.parameter[low].count)};
+}
+
+// Calls visit(parameter, index, elements left) on this thread's vectors of this block's chunk.
+template <typename Visit>
+__device__ void for_each_vector(const parameter_batch &batch, Visit visit) {
+  const auto [p, first, end] = own_chunk(batch);
 #pragma unroll 1
   for (int64_t at = first + threadIdx.x * VECTOR; at < end; at += THREADS * VECTOR) {
     visit(p, at, end - at);
@@ -160,7 +168,15 @@ __global__ void touched_rows_update(const __grid_constant__ optim_parameter tabl
   });
 }
 
+// A vector of f32 would take two stores, each to half of every sector, at half the speed.
 __global__ void multi_tensor_zero_grad(const __grid_constant__ parameter_batch batch) {
+  const parameter_chunk c = own_chunk(batch);
+  if (c.p.grad_dtype == GK_F32 && c.end - c.first == CHUNK && is_aligned(c.p.grad, 16)) {
+    float4 *to = static_cast<float4 *>(c.p.grad) + c.first / 4 + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < CHUNK / 4; i += THREADS) to[i] = {};
+    return;
+  }
   for_each_vector(batch, [](const parameter_arrays &p, int64_t at, int64_t left) {
     store_some(p.grad, p.grad_dtype, at, left, float8{});
   });

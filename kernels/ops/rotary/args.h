@@ -18,6 +18,12 @@ typedef struct {
   double log2_ratio;                  // pair i has the frequency 2^(i log2_ratio)
   double turns_per_radian;            // negative to rotate the other way
   float scale;                        // of the result
+
+  // Unless it is NULL, each row of x first goes through an RMSNorm with this weight, [2 pairs]. y
+  // and x then do not overlap.
+  const void *norm_weight;
+  gk_dtype norm_dtype;
+  float norm_eps;
 } rotary_args;
 
 #define ROTARY_KERNELS(X) X(rotary)

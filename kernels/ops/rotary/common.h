@@ -6,6 +6,7 @@
 
 #include "common/numeric.h"
 #include "ops/rotary/args.h"
+#include "ops/rowwise/common.h"
 
 #define TURN 6.283185307179586
 
@@ -53,6 +54,21 @@ HOST_DEVICE rotation rotation_by(double turns, float scale) {
   float along = 1 - fabsf(quarter), across = quarter * (1 + along);  // of that quarter, -2 .. 2
   rotation r = {scale * (cosine * along - sine * across), scale * (sine * along + cosine * across)};
   return r;
+}
+
+// What the RMSNorm multiplies a row by, besides its weight.
+HOST_DEVICE float norm_factor(const rotary_args *args, float squares) {
+  return inverse_deviation(squares / (float)(2 * args->pairs) + args->norm_eps);
+}
+
+HOST_DEVICE float row_squares(const rotary_args *args, int64_t start) {
+  const strided *x = &args->tokens.operand[ROTARY_X];
+  float sum = 0;
+  for (int64_t i = 0; i < 2 * args->pairs; i++) {
+    float value = load_float(x->data, x->dtype, start + i * args->x_stride);
+    sum += value * value;
+  }
+  return sum;
 }
 
 HOST_DEVICE void rotate(rotation r, float *first, float *second) {

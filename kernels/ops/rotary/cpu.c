@@ -23,6 +23,14 @@ VECTORISED static void rotate_all(const rotation *r, int64_t count, float *restr
   for (int64_t i = 0; i < count; i++) rotate(r[i], &first[i], &second[i]);
 }
 
+VECTORISED static void norm_side(const rotary_args *args, float *side, int64_t count, float factor,
+                                 int64_t start, int64_t step) {
+  float weight[CHUNK];
+  load_span(weight, element_at(args->norm_weight, args->norm_dtype, start), args->norm_dtype, step,
+            count);
+  for (int64_t i = 0; i < count; i++) side[i] = side[i] * factor * weight[i];
+}
+
 static void rotate_token(const rotary_args *args, const pair_chunk *p, int64_t number) {
   const strided *y = &args->tokens.operand[ROTARY_Y], *x = &args->tokens.operand[ROTARY_X];
   int64_t step = args->interleaved ? 2 : 1, partner = args->interleaved ? 1 : args->pairs;
@@ -34,9 +42,11 @@ static void rotate_token(const rotary_args *args, const pair_chunk *p, int64_t n
   for (int64_t head = 0; head < args->heads.count; head++) {
     int64_t at[2];
     rotary_row(args, &token, head, at);
+    float factor = args->norm_weight ? norm_factor(args, row_squares(args, at[ROTARY_X])) : 1;
     for (int s = 0; s < 2; s++) {
       const void *from = element_at(x->data, x->dtype, at[ROTARY_X] + start[s] * args->x_stride);
       load_span(side[s], from, x->dtype, step * args->x_stride, p->count);
+      if (args->norm_weight) norm_side(args, side[s], p->count, factor, start[s], step);
     }
     rotate_all(r, p->count, side[0], side[1]);
     for (int s = 0; s < 2; s++) {

@@ -4,6 +4,9 @@
 // computes the angles of eight pairs of one token, and applies them to HEADS_PER_THREAD heads with
 // 16-byte loads and stores. That reuse hides the cost of the angles behind the memory traffic.
 // rope_scalar takes one pair a thread, for rows that are strided, unaligned or not whole vectors.
+//
+// With an RMSNorm in front, the threads of a row are neighbouring lanes, which sum its squares.
+#include "cuda/pdl.cuh"
 #include "cuda/vector.cuh"
 #include "ops/rotary/common.h"
 
@@ -41,9 +44,26 @@ __device__ void find_rotations(rotation (&r)[VECTOR], const rotary_args &args, d
   for (int p = 0; p < VECTOR; p++) r[p] = rotation_by(turns[p], args.scale);
 }
 
-template <gk_dtype DTYPE>
+// `lanes`, a power of two, have the row between them.
+__device__ void norm_row(const rotary_args &args, int lanes, float8 &a, float8 &b,
+                         const float8 (&weight)[2]) {
+  const unsigned own = ALL_LANES >> (WARP - lanes) << (threadIdx.x % WARP & -lanes);
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) squares += a.at[i] * a.at[i] + b.at[i] * b.at[i];
+  for (int step = lanes / 2; step > 0; step /= 2) squares += __shfl_xor_sync(own, squares, step);
+  const float factor = norm_factor(&args, squares);
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) {
+    a.at[i] = a.at[i] * factor * weight[0].at[i];
+    b.at[i] = b.at[i] * factor * weight[1].at[i];
+  }
+}
+
+template <gk_dtype DTYPE, bool NORMS>
 __global__ void rope_vectorised(const __grid_constant__ rotary_args args, int64_t groups,
                                 double ratio) {
+  pdl_wait_and_pass();
   void *y = args.tokens.operand[ROTARY_Y].data;
   const void *x = args.tokens.operand[ROTARY_X].data;
   int64_t chunks = args.pairs / VECTOR, apart = args.interleaved ? VECTOR : args.pairs;
@@ -53,9 +73,15 @@ __global__ void rope_vectorised(const __grid_constant__ rotary_args args, int64_
     rotary_token token = rotary_token_at(&args, number);
     rotation r[VECTOR];
     find_rotations(r, args, token.position, pair, ratio);
+    float8 weight[2] = {};
+    if (NORMS) {
+      weight[0] = load_vector(args.norm_weight, args.norm_dtype, start);
+      weight[1] = load_vector(args.norm_weight, args.norm_dtype, start + apart);
+    }
     for_heads(args, token, row - number * groups, [&](int64_t to, int64_t from) {
       float8 a = load_vector(x, DTYPE, from + start);
       float8 b = load_vector(x, DTYPE, from + start + apart);
+      if (NORMS) norm_row(args, int(chunks), a, b, weight);
       if (args.interleaved) {
 #pragma unroll
         for (int p = 0; p < VECTOR / 2; p++) {
@@ -83,6 +109,11 @@ __global__ void rope_scalar(const __grid_constant__ rotary_args args, int64_t gr
     for_heads(args, token, row - number * groups, [&](int64_t to, int64_t from) {
       float a = load_float(x.data, x.dtype, from + first * args.x_stride);
       float b = load_float(x.data, x.dtype, from + second * args.x_stride);
+      if (args.norm_weight) {
+        const float factor = norm_factor(&args, row_squares(&args, from));
+        a = a * factor * load_float(args.norm_weight, args.norm_dtype, first);
+        b = b * factor * load_float(args.norm_weight, args.norm_dtype, second);
+      }
       rotate(r, &a, &b);
       store_float(y.data, y.dtype, to + first * args.y_stride, a);
       store_float(y.data, y.dtype, to + second * args.y_stride, b);
@@ -104,11 +135,16 @@ bool rows_are_aligned(const walk &w) {
 gk_status cuda_rotary(queue *q, const rotary_args *args) {
   int64_t groups = ceil_div(args->heads.count, HEADS_PER_THREAD);
   int64_t pairs = args->tokens.count * groups * args->pairs;
-  if (args->pairs % VECTOR != 0 || args->y_stride != 1 || args->x_stride != 1 ||
-      !rows_are_aligned(args->tokens) || !rows_are_aligned(args->heads)) {
+  const bool suits_norm = WARP * VECTOR % args->pairs == 0 && is_aligned(args->norm_weight, 16);
+  if (args->pairs % VECTOR != 0 || (args->norm_weight && !suits_norm) || args->y_stride != 1 ||
+      args->x_stride != 1 || !rows_are_aligned(args->tokens) || !rows_are_aligned(args->heads)) {
     return launch(q, rope_scalar, grid_for(q, pairs), *args, groups);
   }
   gk_dtype dtype = args->tokens.operand[ROTARY_X].dtype;
-  auto kernel = with_float(dtype, [](auto type) { return &rope_vectorised<type.value>; });
-  return launch(q, kernel, grid_for(q, pairs / VECTOR), *args, groups, exp2(args->log2_ratio));
+  auto kernel = with_float(dtype, [&](auto type) {
+    return args->norm_weight ? rope_vectorised<type.value, true>
+                             : rope_vectorised<type.value, false>;
+  });
+  return launch(q, kernel, with_pdl(q, grid_for(q, pairs / VECTOR)), *args, groups,
+                exp2(args->log2_ratio));
 }

@@ -5,6 +5,7 @@
 // needs no atomics. In the combine's backward pass a warp owns an assignment. It writes the token's
 // gradient times the weight to that assignment's row, and in the same loop takes the dot product of
 // the gradient and the row, which is the weight's gradient.
+#include "cuda/pdl.cuh"
 #include "cuda/vector.cuh"
 #include "cuda/warp_reduce.cuh"
 #include "ops/routing/experts.h"
@@ -65,6 +66,7 @@ __device__ void add_assignments(float8 &sum, const expert_rows &rows, int64_t fi
 template <gk_dtype DTYPE>
 __global__ void __launch_bounds__(THREADS, 4)
     moe_combine_vectorised(const __grid_constant__ combine_args args, int64_t vectors) {
+  pdl_wait_and_pass();
   const expert_rows &rows = args.rows;
   GRID_LOOP(i, rows.tokens * vectors) {
     int64_t token = i / vectors, column = (i - token * vectors) * VECTOR;
@@ -150,7 +152,7 @@ gk_status cuda_combine(queue *q, const combine_args *args) {
   auto kernel =
       with_float(rows.dtype, [](auto type) { return &moe_combine_vectorised<type.value>; });
   int64_t vectors = rows.width / VECTOR;
-  return launch(q, kernel, grid_for(q, rows.tokens * vectors), *args, vectors);
+  return launch(q, kernel, with_pdl(q, grid_for(q, rows.tokens * vectors)), *args, vectors);
 }
 
 gk_status cuda_combine_backward(queue *q, const combine_backward_args *args) {

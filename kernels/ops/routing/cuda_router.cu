@@ -3,6 +3,7 @@
 // A warp takes one token, with its lanes spread over the experts, so routing needs only warp
 // reductions; router.h has the arithmetic. The loss is reduced within each block, and then by one
 // more block, so its order is fixed.
+#include "cuda/pdl.cuh"
 #include "ops/routing/router.h"
 
 namespace {
@@ -21,6 +22,7 @@ launch_shape warp_per_token(const router_logits &logits) {
 }
 
 __global__ void moe_topk_route(const __grid_constant__ route_args args) {
+  pdl_wait_and_pass();
   if (warp_number() < args.logits.tokens) route_token(&args, warp_number());
 }
 
@@ -66,7 +68,7 @@ __global__ void moe_balance_loss_final(const __grid_constant__ balance_loss_args
 }  // namespace
 
 gk_status cuda_route(queue *q, const route_args *args) {
-  return launch(q, moe_topk_route, warp_per_token(args->logits), *args);
+  return launch(q, moe_topk_route, with_pdl(q, warp_per_token(args->logits)), *args);
 }
 
 gk_status cuda_route_backward(queue *q, const route_backward_args *args) {

@@ -58,6 +58,7 @@ __device__ __forceinline__ row_moments moments_of(Cache &cache, const row_norm_a
 
 template <typename Io>
 NORM_KERNEL void layer_rms_norm_forward(const __grid_constant__ row_norm_args args, int team_size) {
+  pdl_wait_and_pass();
   team t(args.rows, team_size);
   row_cache<Io, team> cache(t, args.rows.dtype, args.x);
   row_moments m = moments_of(cache, args);
@@ -347,8 +348,7 @@ gk_status with_column_gradients(queue *q, const row_norm_backward_args &args) {
     TRY(launch(q, layer_rms_norm_dweight_partial, grid_for(q, splits * vectors), args, sums));
   }
   launch_shape shape = {ceil_div(args.rows.length, WARP), WARP * WARP};
-  shape.pdl = cuda_of(q)->hopper;
-  return launch(q, layer_rms_norm_dweight_final, shape, args, sums);
+  return launch(q, layer_rms_norm_dweight_final, with_pdl(q, shape), args, sums);
 }
 
 }  // namespace
@@ -358,7 +358,7 @@ gk_status cuda_row_norm(queue *q, const row_norm_args *args) {
   bool whole = has_whole_vectors(args->rows, args->x, args->y, args->weight.data, args->bias.data);
   return with_io(args->rows.dtype, whole, [&](auto io) {
     using Io = decltype(io);
-    return launch_teams<CACHED_ELEMENTS<Io>>(q, layer_rms_norm_forward<Io>, *args);
+    return launch_teams<CACHED_ELEMENTS<Io>, true>(q, layer_rms_norm_forward<Io>, *args);
   });
 }
 

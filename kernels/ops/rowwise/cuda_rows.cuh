@@ -15,6 +15,7 @@
 //   are_full<MOST>(step, count)  a quick test that `count` whole vectors have no absent element
 #pragma once
 
+#include "cuda/pdl.cuh"
 #include "cuda/vector.cuh"
 #include "cuda/warp_reduce.cuh"
 
@@ -217,12 +218,14 @@ struct team {
 // Launches `kernel(args, team size, rest...)` with a team for each of `args.rows`. The team is
 // large enough, up to LARGEST_TEAM, that a thread takes at most PER_THREAD elements. Until the team
 // is a whole warp, a thread takes at most two vectors, so that loads cover whole cache lines.
-template <int PER_THREAD = 2 * VECTOR, typename Kernel, typename Args, typename... Rest>
+template <int PER_THREAD = 2 * VECTOR, bool PDL = false, typename Kernel, typename Args,
+          typename... Rest>
 gk_status launch_teams(queue *q, Kernel kernel, const Args &args, const Rest &...rest) {
   int size = 1;
   while (size < WARP && size * min64(PER_THREAD, 2 * VECTOR) < args.rows.length) size *= 2;
   while (size < LARGEST_TEAM && size * PER_THREAD < args.rows.length) size *= 2;
-  return launch(q, kernel, grid_of_teams(args.rows.count, size), args, size, rest...);
+  const launch_shape grid = grid_of_teams(args.rows.count, size);
+  return launch(q, kernel, PDL ? with_pdl(q, grid) : grid, args, size, rest...);
 }
 
 // The elements of each matrix that a thread can cache, as PER_THREAD for launch_teams.

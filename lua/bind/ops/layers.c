@@ -107,6 +107,14 @@ static int restore_rng_state(call *c) {
   return 0;
 }
 
+static int add_scaled(call *c) {
+  const gk_tensor *a = arg_tensor(c, 1, "a"), *b = arg_tensor(c, 2, "b");
+  double scale = arg_number(c, 3, "scale");
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_add_scaled(c->cx, a, b, scale, y));
+  return 1;
+}
+
 // swap_random_state(math.random, [state]) returns the generator's state as a string, and then sets
 // it to `state`. Lua has no call for that, but keeps the state in the function's only upvalue. For
 // a function that is not Lua's own it does nothing.
@@ -133,6 +141,7 @@ void open_layers(const tables *t) {
       {"tensor_version", tensor_version},
       {"store_rng_state", store_rng_state},
       {"restore_rng_state", restore_rng_state},
+      {"add_scaled", add_scaled},
       {"swap_random_state", swap_random_state},
       {0},
   };

@@ -1,5 +1,6 @@
 // Rotary positions.
 #include "bind/bind.h"
+#include "gk/layer_bindings.h"
 
 // In the core, a 0 stands for the default. In Lua, nil does.
 static double arg_base(call *c, int index, const char *name) {
@@ -60,8 +61,21 @@ static int rotary_into(call *c) {
   return 0;
 }
 
+// internal.normed_rotary(x, weight, eps, options)
+static int normed_rotary(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x"), *weight = arg_tensor(c, 2, "weight");
+  double eps = arg_number(c, 3, "eps");
+  int axis;
+  gk_rotary_options options = arg_rotary_options(c, 4, x, &axis);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_normed_rotary(c->cx, x, axis, &options, weight, eps, y));
+  return 1;
+}
+
 void open_rotary(const tables *t) {
-  static const binding ops[] = {{"rotary", rotary}, {0}}, into = {"rotary", rotary_into};
+  static const binding ops[] = {{"rotary", rotary}, {0}}, into = {"rotary", rotary_into},
+                       normed = {"rotary", normed_rotary};
   add_ops(t->L, t->module, ops);
   set_binding(t->L, t->internal, "rotary_into", &into);
+  set_binding(t->L, t->internal, "normed_rotary", &normed);
 }

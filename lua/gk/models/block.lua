@@ -29,6 +29,10 @@ local function scaled(self, t)
   return self.residual_scale == 1 and t or t * self.residual_scale
 end
 
+local function plus_scaled(self, x, t)
+  return self.residual_scale == 1 and x + t or internal.add_scaled(x, t, self.residual_scale)
+end
+
 ---A layer that chooses its own blocks takes no layout. It is causal, and refuses a caller's.
 local function layout_for(attention, layout)
   return not (methods.of(attention).chooses_blocks and layouts.is_plain[layout]) and layout or nil
@@ -44,14 +48,14 @@ function Block:forward(x, layout, options)
   local t
   t, ctx.attention_norm = self.attention_norm:forward(x)
   t, ctx.attention = self.attention:forward(t, layout_for(self.attention, layout), options)
-  local h = x + scaled(self, t)
+  local h = plus_scaled(self, x, t)
   t, ctx.mlp_norm = self.mlp_norm:forward(h)
   if self.training and self.jitter > 0 then
     ctx.noise = gk.rand_like(t):mul_(2 * self.jitter):add_(1 - self.jitter)
     t = t * ctx.noise
   end
   t, ctx.mlp = self.mlp:forward(t)
-  return h + scaled(self, t), ctx
+  return plus_scaled(self, h, t), ctx
 end
 
 ---@param ctx table
@@ -80,8 +84,8 @@ end
 ---@return gk.Tensor y like x
 function Block:decode(x, layout, cache)
   local t = self.attention:decode(self.attention_norm(x), layout_for(self.attention, layout), cache)
-  local h = x + scaled(self, t)
-  return h + scaled(self, self.mlp(self.mlp_norm(h)))
+  local h = plus_scaled(self, x, t)
+  return plus_scaled(self, h, self.mlp(self.mlp_norm(h)))
 end
 
 function Block:settings(...)

@@ -1,10 +1,12 @@
 -- The decoder that every architecture is: embeddings, blocks, a norm and a head.
 local gk, internal = ...
+local calls = internal.load("nn/calls")
 local check = internal.load("check")
 local common = internal.load("nn/common")
 local layouts = internal.load("models/layouts")
 local loss = internal.load("models/loss")
 local scopes = internal.load("models/scopes")
+local tree = internal.load("nn/tree")
 
 ---A language model, as gk.models.load and gk.models.new give it.
 ---@class gk.Model: gk.Module
@@ -107,16 +109,17 @@ local function embed(self, given, ids, ctx)
   return times(x, self.embedding_scale)
 end
 
-local function forward(self, given, ids, call)
-  local ctx, length = {}, ids:size(2)
-  local x = embed(self, given, ids, ctx)
-  local by_block = layouts.of_blocks(self, length, call.layout)
-  local options = { positions = call.positions, per = call.per }
-  x, ctx.blocks = scopes.chain(self.blocks, 1, #self.blocks, 1, x, function(block, i, input)
-    return block:forward(input, by_block[i], options)
-  end)
+---In a plain call, a built-in block saves nothing, and its ctx is a stand-in.
+local function through_block(self, block, is_built_in, ...)
+  if self:needs_ctx() or not is_built_in or tree.wrapped(block) then
+    return block:forward(...)
+  end
+  return calls.run(false, "unsaved", block.forward, block, ...), internal.stand_in()
+end
+
+local function through_head(self, x, call, ctx)
   if call.last then
-    ctx.shape, x = x:shape(), x:narrow(2, length, 1)
+    ctx.shape, x = x:shape(), x:narrow(2, x:size(2), 1)
   end
   x, ctx.norm = self.norm:forward(x)
   x = times(x, self.logit_scale)
@@ -126,7 +129,34 @@ local function forward(self, given, ids, call)
   else
     x, ctx.head = self.head:forward(x)
   end
-  return x, ctx
+  return x
+end
+
+-- Each stage has its own scope. To ask first whether all layers are built in would leave a GPU idle.
+local function forward(self, given, ids, call)
+  local ctx, is_own = {}, scopes.is_built_in(self.embed)
+  local x = scopes.call(is_own, function()
+    return embed(self, given, ids, ctx), ctx
+  end)
+  local by_block = layouts.of_blocks(self, ids:size(2), call.layout)
+  local options = { positions = call.positions, per = call.per }
+  x, ctx.blocks, is_own = scopes.chain(
+    self.blocks,
+    1,
+    x,
+    is_own,
+    function(block, i, input, is_built_in)
+      return through_block(self, block, is_built_in, input, by_block[i], options)
+    end
+  )
+  local is_scoped = scopes.is_built_in(self.norm) and scopes.is_built_in(self.head)
+  local y = scopes.call(is_scoped, function()
+    return through_head(self, x, call, ctx), ctx
+  end)
+  if is_own and is_scoped then
+    x:free()
+  end
+  return y, ctx
 end
 
 ---The logits of the next token at each position or, with `labels`, their loss.
@@ -138,7 +168,7 @@ function Decoder:forward(ids, options, ...)
   check.arity(self.name, options, ...)
   local tensor = matrix(self.name, "ids", ids)
   local call = read_call(self, tensor, options)
-  return scopes.call(scopes.is_built_in(self), forward, self, ids, tensor, call)
+  return forward(self, ids, tensor, call)
 end
 
 local function backward(self, ctx, dy)
@@ -147,7 +177,7 @@ local function backward(self, ctx, dy)
   if ctx.shape then
     dx = dx:pad({ 0, 0, ctx.shape[2] - 1, 0 })
   end
-  dx = scopes.chain(self.blocks, #self.blocks, 1, -1, dx, function(block, i, grad)
+  dx = scopes.chain(self.blocks, -1, dx, false, function(block, i, grad)
     return (block:backward(ctx.blocks[i], grad))
   end)
   dx = times(dx, self.embedding_scale)

@@ -123,7 +123,7 @@ local function decoding(model, layout, capacity, caches)
     end
     done = #rows[1]
     local x = model.embed(fresh) * model.embedding_scale
-    x = scopes.chain(model.blocks, 1, #model.blocks, 1, x, decode)
+    x = scopes.chain(model.blocks, 1, x, false, decode)
     return model.head(model.norm(x:narrow(2, #fresh[1], 1)) * model.logit_scale)
   end
 end

@@ -43,28 +43,28 @@ function scopes.call(is_scoped, fn, ...)
   return fn(...)
 end
 
----Passes x through the blocks from `first` to `last`, as x = step(block, i, x). What a step returns
----second is collected. Each x but the given one is freed once it has been read.
+---Passes x through the blocks, forwards or backwards, as x = step(block, i, x, is_built_in). What a
+---step returns second is collected. An x that no script has seen is freed once it has been read.
 ---@param blocks gk.Module[]
----@param first integer
----@param last integer
 ---@param direction 1|-1
 ---@param x gk.Tensor
----@param step fun(block: any, i: integer, x: gk.Tensor): gk.Tensor, any
----@return gk.Tensor
+---@param is_own boolean whether the given x is such a one
+---@param step fun(block: any, i: integer, x: gk.Tensor, is_built_in: boolean): gk.Tensor, any
+---@return gk.Tensor y
 ---@return any[] seconds by block
-function scopes.chain(blocks, first, last, direction, x, step)
-  local seconds, is_own = {}, false
-  for i = first, last, direction do
+---@return boolean is_own whether y is such a one
+function scopes.chain(blocks, direction, x, is_own, step)
+  local seconds = {}
+  for i = direction > 0 and 1 or #blocks, direction > 0 and #blocks or 1, direction do
     local is_scoped = scopes.is_built_in(blocks[i])
     local y
-    y, seconds[i] = scopes.call(is_scoped, step, blocks[i], i, x)
+    y, seconds[i] = scopes.call(is_scoped, step, blocks[i], i, x, is_scoped)
     if is_scoped and is_own then
       x:free()
     end
     x, is_own = y, is_scoped
   end
-  return x, seconds
+  return x, seconds, is_own
 end
 
 return scopes

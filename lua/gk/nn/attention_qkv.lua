@@ -2,11 +2,14 @@
 -- Then come the norms on q and k, the clamp and rotary positions, each if the layer has it.
 --
 -- Without norms the three stay in the GEMM's result, so the clamp and the rotation are one launch
--- each. With norms, q and k become tensors of their own and go through those steps apart.
+-- each. With norms, q and k become tensors of their own and go through those steps apart, or
+-- through one kernel for the norm and the rotation. Backward then runs that norm again.
 local gk, internal = ...
 local check = internal.load("check")
 local methods = internal.load("nn/attention_methods")
-local rotate = internal.load("nn/attention_rotary").rotate
+local plain = internal.load("nn/plain")
+local RMSNorm = internal.load("nn/rms_norm")
+local rotary = internal.load("nn/attention_rotary")
 
 local qkv = {}
 
@@ -18,6 +21,7 @@ local Q, K, V = 1, 2, 3
 ---@field linear any
 ---@field clamp gk.Ctx? of all three at once
 ---@field norms table<integer, any> by part
+---@field unnormed table<integer, gk.Tensor> by part, where the norm has left no ctx
 ---@field clamps table<integer, gk.Ctx> by part
 
 ---[batch, length, heads size] as [batch, heads, length, size]
@@ -98,19 +102,40 @@ end
 
 -- ---- The two passes ----
 
+---Whether one kernel can norm a part and turn it. It is fast for heads of a power of two.
+local function turns_with_norm(layer, norm)
+  local size = layer.head_size
+  return layer.qk_norm == "head"
+    and not layer.clamp
+    and layer.rotary
+    and (layer.rotary.features or size) == size
+    and size & (size - 1) == 0
+    and getmetatable(norm) == RMSNorm
+    and plain.is_built_in(norm)
+end
+
+local function step_by_step(layer, part, i, norm, call, ctx, saves)
+  local rows = as_rows(layer, part)
+  if norm then
+    rows, ctx.norms[i] = qkv.run(norm, rows, saves)
+  end
+  if layer.clamp then
+    rows, ctx.clamps[i] = clamp(layer, rows, saves)
+  end
+  part = as_part(rows, part)
+  if layer.rotary and i ~= V then
+    rotary.rotate(layer, part, part, call, false)
+  end
+  return part
+end
+
 local function normalised_parts(layer, fused, call, ctx, saves)
   local parts, norms = split(layer, fused), { layer.q_norm, layer.k_norm }
   for i = Q, layer.clamp and V or K do
-    local rows = as_rows(layer, parts[i])
-    if norms[i] then
-      rows, ctx.norms[i] = qkv.run(norms[i], rows, saves)
-    end
-    if layer.clamp then
-      rows, ctx.clamps[i] = clamp(layer, rows, saves)
-    end
-    parts[i] = as_part(rows, parts[i])
-    if layer.rotary and i ~= V then
-      rotate(layer, parts[i], parts[i], call, false)
+    if turns_with_norm(layer, norms[i]) then
+      ctx.unnormed[i], parts[i] = parts[i], rotary.after_norm(layer, norms[i], parts[i], call)
+    else
+      parts[i] = step_by_step(layer, parts[i], i, norms[i], call, ctx, saves)
     end
   end
   return parts
@@ -122,7 +147,7 @@ local function fused_parts(layer, fused, call, ctx, saves)
   end
   local parts, both = split(layer, fused)
   if layer.rotary then
-    rotate(layer, both, both, call, false)
+    rotary.rotate(layer, both, both, call, false)
   end
   return parts
 end
@@ -137,16 +162,20 @@ end
 ---@return gk.QkvCtx
 function qkv.forward(layer, x, call, saves)
   local fused, linear = qkv.run(layer.qkv, x, saves)
-  local ctx = { shape = fused:shape(), linear = linear, norms = {}, clamps = {} }
+  local ctx = { shape = fused:shape(), linear = linear, norms = {}, clamps = {}, unnormed = {} }
   local parts = (layer.qk_norm and normalised_parts or fused_parts)(layer, fused, call, ctx, saves)
   return parts[Q], parts[K], parts[V], ctx
 end
 
 ---Takes the gradient of one part back through that part's own steps, and into `target`.
 local function part_backward(layer, ctx, call, i, target, grad)
-  local has_steps = ctx.norms[i] or ctx.clamps[i]
+  local norm, norm_ctx = i == Q and layer.q_norm or layer.k_norm, ctx.norms[i]
+  if ctx.unnormed[i] then
+    norm_ctx = select(2, norm:forward(as_rows(layer, ctx.unnormed[i])))
+  end
+  local has_steps = norm_ctx or ctx.clamps[i]
   if layer.rotary and i ~= V then
-    rotate(layer, has_steps and grad or target, grad, call, true)
+    rotary.rotate(layer, has_steps and grad or target, grad, call, true)
   elseif not has_steps then
     target:copy_(grad)
   end
@@ -155,8 +184,8 @@ local function part_backward(layer, ctx, call, i, target, grad)
     if ctx.clamps[i] then
       rows = gk.clamp.backward(ctx.clamps[i], rows)
     end
-    if ctx.norms[i] then
-      rows = (i == Q and layer.q_norm or layer.k_norm):backward(ctx.norms[i], rows)
+    if norm_ctx then
+      rows = norm:backward(norm_ctx, rows)
     end
     target:copy_(as_part(rows, target))
   end

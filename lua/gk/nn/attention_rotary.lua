@@ -52,16 +52,10 @@ local function frequencies_for(layer, x)
   return frequencies
 end
 
----Writes the rotation of x to `target`, which may be x. Its transpose is the inverse rotation at
----the same scale, and gk.rotary's inverse divides by the scale.
----@param layer gk.Attention
----@param target gk.Tensor
----@param x gk.Tensor
----@param call gk.AttentionCall
----@param is_transposed boolean
-function rotary.rotate(layer, target, x, call, is_transposed)
+---The transpose is the inverse rotation at the same scale, and gk.rotary's inverse divides by it.
+local function options_for(layer, x, call, is_transposed)
   local own, frequencies = layer.rotary, frequencies_for(layer, x)
-  internal.rotary_into(target, x, {
+  return {
     base = not frequencies and own.base or nil,
     frequencies = frequencies,
     scale = own.scale and (is_transposed and 1 / own.scale or own.scale),
@@ -70,7 +64,27 @@ function rotary.rotate(layer, target, x, call, is_transposed)
     offset = call.offset,
     positions = call.positions,
     inverse = is_transposed,
-  })
+  }
+end
+
+---Writes the rotation of x, or its transpose, to `target`, which may be x.
+---@param layer gk.Attention
+---@param target gk.Tensor
+---@param x gk.Tensor
+---@param call gk.AttentionCall
+---@param is_transposed boolean
+function rotary.rotate(layer, target, x, call, is_transposed)
+  internal.rotary_into(target, x, options_for(layer, x, call, is_transposed))
+end
+
+---The rotation of norm(x) in one pass, where all features turn.
+---@param layer gk.Attention
+---@param norm gk.RMSNorm
+---@param x gk.Tensor
+---@param call gk.AttentionCall
+---@return gk.Tensor
+function rotary.after_norm(layer, norm, x, call)
+  return internal.normed_rotary(x, norm.weight, norm.eps, options_for(layer, x, call, false))
 end
 
 return rotary
