@@ -13,13 +13,11 @@ static void read_file(op_frame *op, const char *path, const gk_json *json, gk_to
   FILE_REQUIRE(op, path, object_member(json, "model"),
                "it is not a tokenizer: it has no \"model\"");
   section file = open_section(&(section){op, path}, "tokenizer", json);
+  // Truncation and padding are left over from a training run's batches. transformers ignores them
+  // too.
   only_fields(&file, WORDS("version", "truncation", "padding", "added_tokens", "normalizer",
                            "pre_tokenizer", "model", "post_processor", "decoder"));
   if (optional_field(&file, "version")) choice_field(&file, "version", WORDS("1.0"));
-  for (const char *const *key = WORDS("truncation", "padding"); *key; key++) {
-    FILE_REQUIRE(op, path, !optional_field(&file, *key),
-                 "%s is not supported; to encode texts whole and unpadded, set it to null", *key);
-  }
   const gk_json *added = optional_field(&file, "added_tokens");
   read_model(&file, t, added ? added->count : 0);
   read_steps(&file, t);

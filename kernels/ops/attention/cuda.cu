@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(PREPROCESS_THREADS)
 }
 
 gk_status preprocess(queue *q, const attention_args &a) {
-  launch_shape shape = {attention_lse_offset(&a, a.batch, 0) / PREPROCESS_ROWS, PREPROCESS_THREADS};
-  shape.pdl = cuda_of(q)->hopper;
+  launch_shape shape =
+      with_pdl(q, {attention_lse_offset(&a, a.batch, 0) / PREPROCESS_ROWS, PREPROCESS_THREADS});
   return with_float(a.dtype,
                     [&](auto type) { return launch(q, preprocess_kernel<type.value>, shape, a); });
 }
@@ -159,9 +159,7 @@ __global__ void __launch_bounds__(SINK_THREADS)
 }
 
 gk_status sinks_gradient(queue *q, const attention_args &a) {
-  launch_shape shape = {attention_sink_count(&a), SINK_THREADS};
-  shape.pdl = cuda_of(q)->hopper;
-  return launch(q, dsinks_kernel, shape, a);
+  return launch(q, dsinks_kernel, with_pdl(q, {attention_sink_count(&a), SINK_THREADS}), a);
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ struct dense_params : gemm_params {
   gemm_problem single;         // a grouped GEMM
   const gemm_problem *listed;  // or a list, in global memory
   const operand_maps *listed_maps;
+  bool reads_b_once;  // most groups have one row of tiles
 };
 
 // A short list in FORM_NT is passed in the kernel's parameters, since uploading it would take as

@@ -4,7 +4,7 @@
 // contiguous run of the ids. radix_sort_histogram counts the digits of each block. In
 // radix_sort_scatter every block sums and scans those histograms for itself, which costs less than
 // a separate launch for the scan, and then its warps scatter their ids in order, ranking equal
-// digits with match.any. A sort that fits one block skips the histogram kernel.
+// digits by a ballot on each bit. A sort that fits one block skips the histogram kernel.
 #include "cuda/pdl.cuh"
 #include "cuda/scan.cuh"
 #include "ops/groups/common.h"
@@ -14,7 +14,7 @@ namespace {
 constexpr int MAX_THREADS = 1024;
 constexpr int DIGIT_BITS = 10, MAX_BINS = 1 << DIGIT_BITS;
 constexpr int COUNTERS = 8192;  // of a block: one for each warp and digit
-constexpr int IDS_PER_BLOCK = 2048, MAX_BLOCKS = 128;
+constexpr int FEW_IDS = 16384, MAX_BLOCKS = 128;
 
 static_assert(MAX_BINS == MAX_RANKED_GROUPS, "one pass ranks its groups, and several do not");
 
@@ -121,7 +121,11 @@ __device__ void scatter_run(const sort_pass &pass, const int32_t *starts, int32_
     bool live = i < pass.run_end();
     int32_t id = live ? checked_id(&pass.args, pass.faults, i) : 0;
     int bin = live ? pass.digit(id) : -1;
-    unsigned peers = __match_any_sync(ALL_LANES, bin);
+    unsigned peers = __ballot_sync(ALL_LANES, live);
+    for (int bit = 0; bit < pass.bits; bit++) {
+      unsigned set = __ballot_sync(ALL_LANES, bin >> bit & 1);
+      peers &= bin >> bit & 1 ? set : ~set;
+    }
     int ahead = __popc(peers & ((1U << lane) - 1));
     if (live) {
       int32_t position = pass.positions ? pass.positions[i] : int32_t(i);
@@ -227,8 +231,11 @@ gk_status cuda_sort_ids(queue *q, const sort_ids_args *args) {
   pass.single_pass = passes == 1;
   pass.faults = queue_faults(q, args->name);
 
-  int64_t rows = args->table.rows, warps = min64(COUNTERS / pass.bins(), MAX_THREADS / WARP);
-  int64_t blocks = min64(max64(ceil_div(rows, IDS_PER_BLOCK), 1), MAX_BLOCKS);
+  // A block's scattered stores are slow, but every block reads all the others' histograms.
+  int64_t rows = args->table.rows;
+  int64_t per_block = max64(rows <= FEW_IDS ? MAX_THREADS / 2 : MAX_THREADS, 2 * pass.bins());
+  int64_t warps = min64(COUNTERS / pass.bins(), min64(per_block, MAX_THREADS) / WARP);
+  int64_t blocks = min64(max64(ceil_div(rows, per_block), 1), MAX_BLOCKS);
   pass.run = round_up(ceil_div(rows, blocks * warps), WARP);
   if (blocks > 1) {
     pass.counts = static_cast<int32_t *>(queue_scratch(q, blocks * pass.bins() * sizeof(int32_t)));

@@ -286,9 +286,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 // The two short kernels cost little but their launch latency, which programmatic dependent launch
 // (PDL) hides on sm_90.
 launch_shape pdl_grid(queue *q, int64_t count) {
-  launch_shape shape = grid_for(q, count, SHORT_THREADS);
-  shape.pdl = cuda_of(q)->hopper;
-  return shape;
+  return with_pdl(q, grid_for(q, count, SHORT_THREADS));
 }
 
 __global__ void __launch_bounds__(SHORT_THREADS)

@@ -12,20 +12,7 @@
 
 namespace {
 
-constexpr int HEADS_PER_THREAD = 4;
-
-// Calls visit(offset of y's row, offset of x's row) for each head of a thread's group of heads.
-template <typename Visit>
-__device__ void for_heads(const rotary_args &args, const rotary_token &token, int64_t group,
-                          Visit visit) {
-  int64_t end = min64((group + 1) * HEADS_PER_THREAD, args.heads.count);
-#pragma unroll 1
-  for (int64_t head = group * HEADS_PER_THREAD; head < end; head++) {
-    int64_t at[2];
-    rotary_row(&args, &token, head, at);
-    visit(at[ROTARY_Y], at[ROTARY_X]);
-  }
-}
+constexpr int THREADS = 128, HEADS_PER_THREAD = 4;
 
 // The rotations of VECTOR pairs, from `pair` on. Without a table the frequencies are a geometric
 // series with this `ratio`, so one exp2 serves them all.
@@ -60,9 +47,31 @@ __device__ void norm_row(const rotary_args &args, int lanes, float8 &a, float8 &
   }
 }
 
+__device__ void rotate_vectors(const rotation (&r)[VECTOR], bool interleaved, float8 &a,
+                               float8 &b) {
+  if (interleaved) {
+#pragma unroll
+    for (int p = 0; p < VECTOR / 2; p++) {
+      rotate(r[p], &a.at[2 * p], &a.at[2 * p + 1]);
+      rotate(r[VECTOR / 2 + p], &b.at[2 * p], &b.at[2 * p + 1]);
+    }
+  } else {
+#pragma unroll
+    for (int p = 0; p < VECTOR; p++) rotate(r[p], &a.at[p], &b.at[p]);
+  }
+}
+
+// A vector as it lies in memory, so that a 16-bit one waits for its turn in half the registers.
+template <gk_dtype DTYPE>
+struct stored_vector {
+  uint4 words[DTYPE == GK_F32 ? 2 : 1];
+};
+
+// The rows of all a thread's heads are requested first, and arrive while it computes the angles.
 template <gk_dtype DTYPE, bool NORMS>
-__global__ void rope_vectorised(const __grid_constant__ rotary_args args, int64_t groups,
-                                double ratio) {
+__global__ void __launch_bounds__(THREADS, DTYPE == GK_F32 ? 2 : 4)
+    rope_vectorised(const __grid_constant__ rotary_args args, int64_t groups, double ratio) {
+  using stored = stored_vector<DTYPE>;
   pdl_wait_and_pass();
   void *y = args.tokens.operand[ROTARY_Y].data;
   const void *x = args.tokens.operand[ROTARY_X].data;
@@ -70,31 +79,34 @@ __global__ void rope_vectorised(const __grid_constant__ rotary_args args, int64_
   GRID_LOOP(i, args.tokens.count * groups * chunks) {
     int64_t row = i / chunks, pair = (i - row * chunks) * VECTOR, number = row / groups;
     int64_t start = args.interleaved ? 2 * pair : pair;
+    int64_t first_head = (row - number * groups) * HEADS_PER_THREAD, to[HEADS_PER_THREAD];
     rotary_token token = rotary_token_at(&args, number);
-    rotation r[VECTOR];
-    find_rotations(r, args, token.position, pair, ratio);
+    stored sides[HEADS_PER_THREAD][2];
+#pragma unroll
+    for (int h = 0; h < HEADS_PER_THREAD; h++) {
+      int64_t at[2];
+      rotary_row(&args, &token, min64(first_head + h, args.heads.count - 1), at);
+      to[h] = at[ROTARY_Y] + start;
+      sides[h][0] = *static_cast<const stored *>(element_at(x, DTYPE, at[ROTARY_X] + start));
+      sides[h][1] =
+          *static_cast<const stored *>(element_at(x, DTYPE, at[ROTARY_X] + start + apart));
+    }
     float8 weight[2] = {};
     if (NORMS) {
       weight[0] = load_vector(args.norm_weight, args.norm_dtype, start);
       weight[1] = load_vector(args.norm_weight, args.norm_dtype, start + apart);
     }
-    for_heads(args, token, row - number * groups, [&](int64_t to, int64_t from) {
-      float8 a = load_vector(x, DTYPE, from + start);
-      float8 b = load_vector(x, DTYPE, from + start + apart);
+    rotation r[VECTOR];
+    find_rotations(r, args, token.position, pair, ratio);
+#pragma unroll
+    for (int h = 0; h < HEADS_PER_THREAD; h++) {
+      if (first_head + h >= args.heads.count) break;
+      float8 a = load_vector(&sides[h][0], DTYPE, 0), b = load_vector(&sides[h][1], DTYPE, 0);
       if (NORMS) norm_row(args, int(chunks), a, b, weight);
-      if (args.interleaved) {
-#pragma unroll
-        for (int p = 0; p < VECTOR / 2; p++) {
-          rotate(r[p], &a.at[2 * p], &a.at[2 * p + 1]);
-          rotate(r[VECTOR / 2 + p], &b.at[2 * p], &b.at[2 * p + 1]);
-        }
-      } else {
-#pragma unroll
-        for (int p = 0; p < VECTOR; p++) rotate(r[p], &a.at[p], &b.at[p]);
-      }
-      store_vector(y, DTYPE, to + start, a);
-      store_vector(y, DTYPE, to + start + apart, b);
-    });
+      rotate_vectors(r, args.interleaved, a, b);
+      store_vector(y, DTYPE, to[h], a);
+      store_vector(y, DTYPE, to[h] + apart, b);
+    }
   }
 }
 
@@ -104,20 +116,23 @@ __global__ void rope_scalar(const __grid_constant__ rotary_args args, int64_t gr
     int64_t row = i / args.pairs, pair = i - row * args.pairs, number = row / groups;
     int64_t first = args.interleaved ? 2 * pair : pair;
     int64_t second = first + (args.interleaved ? 1 : args.pairs);
+    int64_t head = (row - number * groups) * HEADS_PER_THREAD, at[2];
     rotary_token token = rotary_token_at(&args, number);
     rotation r = rotation_by(token.position * rotary_frequency(&args, pair), args.scale);
-    for_heads(args, token, row - number * groups, [&](int64_t to, int64_t from) {
-      float a = load_float(x.data, x.dtype, from + first * args.x_stride);
-      float b = load_float(x.data, x.dtype, from + second * args.x_stride);
+#pragma unroll 1
+    for (int64_t end = min64(head + HEADS_PER_THREAD, args.heads.count); head < end; head++) {
+      rotary_row(&args, &token, head, at);
+      float a = load_float(x.data, x.dtype, at[ROTARY_X] + first * args.x_stride);
+      float b = load_float(x.data, x.dtype, at[ROTARY_X] + second * args.x_stride);
       if (args.norm_weight) {
-        const float factor = norm_factor(&args, row_squares(&args, from));
+        const float factor = norm_factor(&args, row_squares(&args, at[ROTARY_X]));
         a = a * factor * load_float(args.norm_weight, args.norm_dtype, first);
         b = b * factor * load_float(args.norm_weight, args.norm_dtype, second);
       }
       rotate(r, &a, &b);
-      store_float(y.data, y.dtype, to + first * args.y_stride, a);
-      store_float(y.data, y.dtype, to + second * args.y_stride, b);
-    });
+      store_float(y.data, y.dtype, at[ROTARY_Y] + first * args.y_stride, a);
+      store_float(y.data, y.dtype, at[ROTARY_Y] + second * args.y_stride, b);
+    }
   }
 }
 
@@ -145,6 +160,6 @@ gk_status cuda_rotary(queue *q, const rotary_args *args) {
     return args->norm_weight ? rope_vectorised<type.value, true>
                              : rope_vectorised<type.value, false>;
   });
-  return launch(q, kernel, with_pdl(q, grid_for(q, pairs / VECTOR)), *args, groups,
+  return launch(q, kernel, with_pdl(q, grid_for(q, pairs / VECTOR, THREADS)), *args, groups,
                 exp2(args->log2_ratio));
 }

@@ -18,8 +18,7 @@ __global__ void __launch_bounds__(STEP_THREADS, 4)
 
 template <typename Args, void STEP(const Args *, fault_sink, int64_t)>
 gk_status run_step(queue *q, const Args *args, const char *argument, int64_t count) {
-  launch_shape grid = grid_for(q, count, STEP_THREADS);
-  grid.pdl = cuda_of(q)->hopper;
+  launch_shape grid = with_pdl(q, grid_for(q, count, STEP_THREADS));
   return launch(q, selection_step<Args, STEP>, grid, *args, queue_faults(q, argument), count);
 }
 

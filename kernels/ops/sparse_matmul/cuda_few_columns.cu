@@ -96,8 +96,7 @@ gk_status few_columns_gemm(queue *q, const sparse_gemm_args &p) {
   q->path = "portable";
   launch_shape shape = {int64_t(p.task_count) * (p.block / SIDE) * ceil_div(p.n, SIDE),
                         WARPS * WARP};
-  shape.pdl = cuda_of(q)->hopper;
   return with_half(p.dtype, [&](auto type) {
-    return launch(q, sparse_few_columns_kernel<type.value>, shape, p);
+    return launch(q, sparse_few_columns_kernel<type.value>, with_pdl(q, shape), p);
   });
 }

@@ -41,13 +41,17 @@ end
 ---@param x gk.Tensor [batch, length, width]
 ---@param layout gk.Layout?
 ---@param options gk.AttentionCall?
+---@param is_last_only boolean? gives y at the last position alone, and a ctx that is of no use
 ---@return gk.Tensor y like x
 ---@return table ctx with the ctx of each layer under its name
-function Block:forward(x, layout, options)
+function Block:forward(x, layout, options, is_last_only)
   local ctx = {}
   local t
   t, ctx.attention_norm = self.attention_norm:forward(x)
   t, ctx.attention = self.attention:forward(t, layout_for(self.attention, layout), options)
+  if is_last_only then
+    x, t = x:narrow(2, x:size(2), 1), t:narrow(2, t:size(2), 1)
+  end
   local h = plus_scaled(self, x, t)
   t, ctx.mlp_norm = self.mlp_norm:forward(h)
   if self.training and self.jitter > 0 then

@@ -109,12 +109,14 @@ local function embed(self, given, ids, ctx)
   return times(x, self.embedding_scale)
 end
 
----In a plain call, a built-in block saves nothing, and its ctx is a stand-in.
-local function through_block(self, block, is_built_in, ...)
+---In a plain call, a built-in block saves nothing, and its ctx is a stand-in. If only the last
+---position is wanted of it, its mlp is spared the others.
+local function through_block(self, block, is_built_in, is_last_only, x, layout, options)
   if self:needs_ctx() or not is_built_in or tree.wrapped(block) then
-    return block:forward(...)
+    return block:forward(x, layout, options)
   end
-  return calls.run(false, "unsaved", block.forward, block, ...), internal.stand_in()
+  local y = calls.run(false, "unsaved", block.forward, block, x, layout, options, is_last_only)
+  return y, internal.stand_in()
 end
 
 local function through_head(self, x, call, ctx)
@@ -146,7 +148,8 @@ local function forward(self, given, ids, call)
     x,
     is_own,
     function(block, i, input, is_built_in)
-      return through_block(self, block, is_built_in, input, by_block[i], options)
+      local is_last_only = call.last and i == #self.blocks
+      return through_block(self, block, is_built_in, is_last_only, input, by_block[i], options)
     end
   )
   local is_scoped = scopes.is_built_in(self.norm) and scopes.is_built_in(self.head)

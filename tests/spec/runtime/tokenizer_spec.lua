@@ -96,8 +96,6 @@ describe("gk.tokenizer.load", function()
       ["merge 2 is not two tokens"] = { model = { merges = { "▁ a", "a b a" } } },
       ["both have the id 0"] = { model = { vocab = { a = 0, b = 0 } } },
       ["from 0 to 2097151, got -1"] = { model = { vocab = { a = -1 } } },
-      ["truncation is not supported"] = { truncation = { max_length = 8 } },
-      ["padding is not supported"] = { padding = { pad_id = 0 } },
       ["normalizer Lowercase is not supported"] = { normalizer = { type = "Lowercase" } },
       ["pre_tokenizer Whitespace is not supported"] = { pre_tokenizer = { type = "Whitespace" } },
       ['behavior "Other" is not supported'] = { pre_tokenizer = split_on("a", "Other") },
@@ -116,6 +114,14 @@ describe("gk.tokenizer.load", function()
       end
       refuses(message, tiny.load, contents)
     end
+  end)
+
+  it("encodes a text whole, whatever the file says of truncation and padding", function()
+    local contents = tiny.fallback_contents()
+    local want = tiny.load(contents):encode("a b a")
+    contents.truncation, contents.padding = { max_length = 1 }, { strategy = { Fixed = 64 } }
+    assert.is_true(#want > 1)
+    assert.same(want, tiny.load(contents):encode("a b a"))
   end)
 
   it("refuses a pattern that PCRE2 would read differently", function()
