@@ -78,6 +78,8 @@ return function(case)
     local rows, weight = randn({ 5, width }), positive({ width }, { dtype = "f32" })
     case("silu", { rows }, { family = "dense" })
     case("mul", { rows, weight }, { family = "dense" })
+    case("add mul", { rows, rows }, { family = "dense" })
+    case("add mul", { rows, 0.3 }, { family = "dense" })
     case("div", { rows, 8 }, { family = "dense" })
     case("where", { call("gt", rows, 0), rows, weight }, { family = "dense" })
   end

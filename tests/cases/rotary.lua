@@ -20,7 +20,31 @@ local function scaled(pairs, dtype)
   return { frequencies = inputs.view(frequencies, "to", dtype), scale = 1.25 }
 end
 
+-- The keys that a layer caches are normed and turned by one kernel. Its projection only copies x.
+local function cached_keys(x, weight)
+  local batch, length, width = table.unpack(x:shape())
+  local layer = gk.nn.Attention(width, width // #weight, { qk_norm = "head" })
+  local identity = gk.eq(gk.arange(width), gk.arange(width):unsqueeze(2))
+  layer.qkv.weight:copy_(gk.cat({ identity, identity, identity }, 1))
+  layer.k_norm.weight:copy_(weight)
+  local cache = layer:cache(batch, length)
+  layer:decode(x, nil, cache)
+  return cache.keys
+end
+
+local function normed_reference(x, weight)
+  local heads = x:reshape({ x:size(1), x:size(2), -1, #weight }):transpose(2, 3)
+  return reference(gk.rms_norm(heads, weight))
+end
+
 return function(case)
+  for _, size in ipairs({ 8, 16, 128 }) do
+    case(
+      "normed_rotary",
+      { randn({ 2, 9, 5 * size }), inputs.positive({ size }) },
+      { run = cached_keys, reference = normed_reference, dtypes = { "f32" }, family = "dense" }
+    )
+  end
   local small = { small = true, reference = reference, family = "dense" }
   case("rotary", { randn({ 2, 3, 4 }) }, small)
   case("rotary", { randn({ 2, 3, 4 }), { positions = inputs.below(9, { 2, 3 }) } }, small)

@@ -282,6 +282,29 @@ support.on_each_device("nn.Attention", function(device)
     close(layer:backward(ctx, x), layer:backward(ctx, x), 0)
   end)
 
+  it("norms and turns a head in one kernel as it does in two", function()
+    local OwnNorm = nn.RMSNorm:extend("OwnNorm") -- which the layer cannot fuse
+    for turn, size in ipairs({ 2, 8, 16, 32, 64, 128, 256 }) do
+      local dtype, rotary = support.FLOAT_TYPES[turn % 3 + 1], { interleaved = turn % 2 == 0 }
+      rotary.scaling = turn > 4 and YARN or nil
+      local options = { head_size = size, kv_heads = 1, qk_norm = "head", eps = 0.1 }
+      options.rotary = rotary
+      local fused, apart = new_layer(options), new_layer(options)
+      apart.q_norm, apart.k_norm = OwnNorm(size, { eps = 0.1 }), OwnNorm(size, { eps = 0.1 })
+      apart:load_state(fused:state())
+      local x, call = noise({ 2, 7, WIDTH }):to(dtype), { positions = gk.randint(99, { 2, 7 }) }
+      local function run(layer)
+        local y, ctx = layer:forward(x, nil, call)
+        return { y, layer:backward(ctx, x), layer.q_norm:grad("weight") }
+      end
+      local got, tolerance = run(fused), support.TOLERANCE[dtype]
+      for i, want in ipairs(run(apart)) do
+        local floor = compare.largest(want) / 2
+        close(got[i], want, { element = 2 * tolerance, l2 = tolerance, floor = floor })
+      end
+    end
+  end)
+
   it("follows a 16-bit input, with 16-bit parameters or f32 ones", function()
     -- Without a clamp, whose gradient jumps where a rounding crosses its bound.
     local options = settings_of(EVERYTHING)

@@ -76,6 +76,21 @@ support.on_each_device("a model", function(device)
     close(model(ids:totable(), { last = true }), model(ids):narrow(2, 5, 1), 1e-5)
   end)
 
+  it(
+    "keeps no ctx of a block in a plain call, but makes one for a forward that reads it",
+    function()
+      local Counting, ids = nn.Module:extend("Counting"), random_ids(2, 5)
+      Counting.uses_ctx = true
+      function Counting:init()
+        self.model = models.new("mixtral")
+      end
+      function Counting:forward(given)
+        return select(2, self.model:forward(given, { last = true })).blocks[2].mlp.counts, {}
+      end
+      assert.equal(20, Counting()(ids):sum():item())
+    end
+  )
+
   it("gives the pad token's embedding no gradient", function()
     for _, pad in ipairs({ 49, -1 }) do
       local grad =
@@ -136,6 +151,29 @@ support.on_each_device("a model", function(device)
           end)
         )
       end
+    end)
+
+    it("gives the same where it pads the classes of a 16-bit head", function()
+      local model = models.new("granitemoe", { num_hidden_layers = 1 }, { dtype = "bf16" })
+      local ids, labels = random_ids(2, 70), random_ids(2, 70)
+      labels[{ 1, { 3, 9 } }] = -100
+      local logits, ctx = model:forward(ids)
+      local loss, loss_ctx = gk.cross_entropy.forward(logits, labels, { ignore_index = -100 })
+      close(model(ids, { labels = labels }), loss, 1e-4)
+      local want = gradients(model, function()
+        model:backward(ctx, gk.cross_entropy.backward(loss_ctx, 1))
+      end)
+      for _, frozen in ipairs({ "embed", "head" }) do
+        for name, grad in pairs(step(model:unfreeze():freeze(frozen), ids, { labels = labels }, 1)) do
+          close(
+            grad,
+            want[name],
+            { element = 1e-2, l2 = 1e-2, floor = want[name]:abs():max():item() }
+          )
+        end
+      end
+      labels[{ 2, 2 }] = 50
+      refuses("holds 50, outside 0 .. 49", model, ids, { labels = labels })
     end)
 
     it("never holds all the logits", function()
