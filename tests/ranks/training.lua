@@ -41,7 +41,8 @@ local function compare_pass(single, layer, x, part)
   t.close(ctx.balance_loss, want_ctx.balance_loss, 1e-5)
   local parameters = layer:parameters()
   for i, whole in ipairs(single:parameters()) do
-    local is_part = layer.parallel == "experts" and (whole.name:find("^up") or whole.name:find("^down"))
+    local is_expert = whole.name:find("^up") or whole.name:find("^down")
+    local is_part = layer.parallel == "experts" and is_expert
     close_sums(parameters[i].grad, is_part and own(whole.grad) or whole.grad, dtype)
   end
   return ctx

@@ -134,7 +134,7 @@ local function through_head(self, x, call, ctx)
   return x
 end
 
--- Each stage has its own scope. To ask first whether all layers are built in would leave a GPU idle.
+-- Each stage has its own scope. A GPU would idle while one scope's many layers were checked.
 local function forward(self, given, ids, call)
   local ctx, is_own = {}, scopes.is_built_in(self.embed)
   local x = scopes.call(is_own, function()

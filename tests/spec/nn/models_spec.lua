@@ -76,20 +76,17 @@ support.on_each_device("a model", function(device)
     close(model(ids:totable(), { last = true }), model(ids):narrow(2, 5, 1), 1e-5)
   end)
 
-  it(
-    "keeps no ctx of a block in a plain call, but makes one for a forward that reads it",
-    function()
-      local Counting, ids = nn.Module:extend("Counting"), random_ids(2, 5)
-      Counting.uses_ctx = true
-      function Counting:init()
-        self.model = models.new("mixtral")
-      end
-      function Counting:forward(given)
-        return select(2, self.model:forward(given, { last = true })).blocks[2].mlp.counts, {}
-      end
-      assert.equal(20, Counting()(ids):sum():item())
+  it("gives whole ctxs to a forward that asks for them, even in a plain call", function()
+    local Counting, ids = nn.Module:extend("Counting"), random_ids(2, 5)
+    Counting.uses_ctx = true
+    function Counting:init()
+      self.model = models.new("mixtral")
     end
-  )
+    function Counting:forward(given)
+      return select(2, self.model:forward(given, { last = true })).blocks[2].mlp.counts, {}
+    end
+    assert.equal(20, Counting()(ids):sum():item())
+  end)
 
   it("gives the pad token's embedding no gradient", function()
     for _, pad in ipairs({ 49, -1 }) do
@@ -164,12 +161,10 @@ support.on_each_device("a model", function(device)
         model:backward(ctx, gk.cross_entropy.backward(loss_ctx, 1))
       end)
       for _, frozen in ipairs({ "embed", "head" }) do
-        for name, grad in pairs(step(model:unfreeze():freeze(frozen), ids, { labels = labels }, 1)) do
-          close(
-            grad,
-            want[name],
-            { element = 1e-2, l2 = 1e-2, floor = want[name]:abs():max():item() }
-          )
+        model:unfreeze():freeze(frozen)
+        for name, grad in pairs(step(model, ids, { labels = labels }, 1)) do
+          local floor = want[name]:abs():max():item()
+          close(grad, want[name], { element = 1e-2, l2 = 1e-2, floor = floor })
         end
       end
       labels[{ 2, 2 }] = 50
