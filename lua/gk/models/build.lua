@@ -70,11 +70,12 @@ end
 local function window_of(c, layer)
   local own = c.architecture.window
   local window, slides = own and own(c, layer), c:is_listed_sliding(layer)
+  local unknown = not own and c.fields.use_sliding_window ~= false and c.sliding_window
   if slides ~= nil and slides ~= (window ~= nil) then
     local format = "layer_types[%d] is %s, but the other fields give that layer %s window"
     c:fail(format, layer + 1, c.layer_types[layer + 1], window and "a" or "no")
-  elseif not own and (c.sliding_window or math.huge) < c.max_position_embeddings then
-    c:fail("a %s model cannot have a sliding_window, got %d", c.fields.model_type, c.sliding_window)
+  elseif unknown and unknown < c.max_position_embeddings then
+    c:fail("a %s model cannot have a sliding_window, got %d", c.fields.model_type, unknown)
   end
   return window or false
 end

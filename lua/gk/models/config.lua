@@ -60,13 +60,18 @@ local function array_of(reader)
   end
 end
 
-local token_list = array_of(check.size)
-
-local function tokens(who, name, value)
-  return type(value) == "table" and token_list(who, name, value) or { check.size(who, name, value) }
-end
-
 local an_integer = check.number_reader("an integer", math.tointeger)
+local integers = array_of(an_integer)
+
+---One id or several. Some files give -1 for none.
+local function tokens(who, name, value)
+  local given = type(value) == "table" and integers(who, name, value)
+  local ids = {}
+  for _, id in ipairs(given or { an_integer(who, name, value) }) do
+    ids[#ids + 1] = id >= 0 and math.tointeger(id) or nil
+  end
+  return ids
+end
 
 local LARGEST = 1 << 30 -- of a size, so that the product of two is exact
 
@@ -103,9 +108,9 @@ local FIELDS = {
   layer_types = { array_of(check.choice("full_attention", "sliding_attention")) },
   logits_scaling = { positive, 1 },
   max_position_embeddings = { check.count },
-  max_window_layers = { size },
+  max_window_layers = { an_integer },
   mlp_bias = { boolean, false },
-  mlp_only_layers = { array_of(an_integer), {} },
+  mlp_only_layers = { integers, {} },
   moe_intermediate_size = { count },
   moe_layer_freq = { count, 1 },
   n_group = { count, 1 },
@@ -113,7 +118,7 @@ local FIELDS = {
   norm_topk_prob = { boolean, false },
   num_attention_heads = { count, 32 },
   num_experts = { size, aliases = { "num_local_experts", "n_routed_experts" } },
-  num_experts_per_tok = { count, aliases = { "experts_per_token" } },
+  num_experts_per_tok = { count },
   num_hidden_layers = { size, 32 },
   num_key_value_heads = { count, nullable = true },
   num_nextn_predict_layers = { size, 1, aliases = { "num_mtp_layers" } },
@@ -184,12 +189,17 @@ function Config:is_listed_sliding(layer)
   return types and types[layer + 1] == "sliding_attention"
 end
 
+-- Published files have these for other engines, and transformers passes over them.
+local FOREIGN_ROPE_FIELDS = { attn_factor = true, extrapolation_factor = true }
+
 ---The rotary rule, from the old fields or the new, as gk.rotary_frequencies takes it.
 ---@return gk.RotaryScaling
 function Config:rope()
   local rope, old = {}, self.rope_scaling
   for key, value in pairs(old and next(old) and old or self.rope_parameters or {}) do
-    if value ~= NULL or key == "truncate" then -- whose null means false
+    if FOREIGN_ROPE_FIELDS[key] then
+      check.warn(self.who, "%s: the rotary rule's %s is ignored, as in transformers", self.path, key)
+    elseif value ~= NULL or key == "truncate" then -- whose null means false
       rope[key] = value
     end
   end
@@ -199,6 +209,7 @@ function Config:rope()
     or rope.original_max_position_embeddings
   local share = rope.partial_rotary_factor or self.partial_rotary_factor
   local is_default = (rope.rope_type or rope.type or "default") == "default"
+  rope.factor = not is_default and rope.factor or nil
   rope.partial_rotary_factor = self.architecture.has_partial_rotary and share or nil
   -- Elsewhere transformers ignores the share under the default rule, and fails under any other.
   if (share or 1) ~= (rope.partial_rotary_factor or 1) and not is_default then

@@ -157,7 +157,26 @@ support.on_each_device("a model's folder", function(device)
       assert.same({ false, 4096 }, built("qwen3", "sliding_window", nil, sliding).windows)
       assert.same({ false, false }, built("qwen3", "sliding_window", null, sliding).windows)
       local old = { experts_per_token = 3 }
-      assert.equal(3, built("gpt_oss", "num_experts_per_tok", nil, old).blocks[1].mlp.top_k)
+      assert.equal(4, built("gpt_oss", "num_experts_per_tok", nil, old).blocks[1].mlp.top_k)
+    end)
+
+    it("past fields that change nothing in transformers", function()
+      for _, case in ipairs({
+        { "llama", { sliding_window = 2, use_sliding_window = false } },
+        { "llama", { rope_scaling = { rope_type = "default", factor = 2 } } },
+        { "llama", { eos_token_id = -1 } },
+        { "qwen3", { max_window_layers = -1 } },
+      }) do
+        local model = models.new(case[1], case[2])
+        close(model(IDS), models.new(case[1])(IDS), 0)
+        assert.same({}, model.stop_tokens)
+      end
+      local yarn = { rope_type = "yarn", factor = 4, attn_factor = 0.5 }
+      gk.json.save(path("config.json"), models.config("qwen3", { rope_scaling = yarn }))
+      local code = 'print(("%%.4f"):format(gk.models.new(%q).blocks[1].attention.rotary.scale))'
+      local result = scratch.run_gk({ "-e", code:format(path()) })
+      assert.equal("1.1386\n", result.out)
+      assert.matches("attn_factor is ignored", result.err, 1, true)
     end)
   end)
 
