@@ -128,7 +128,9 @@ def grouped_experts(rng: random.Random) -> Config:
     )
 
 
-def glm4_moe(rng: random.Random, _: Config) -> Config:
+def glm4_moe(rng: random.Random, config: Config) -> Config:
+    if "yarn" not in str(config) and rng.random() < 0.5:
+        config["head_dim"] = 10  # half of which is odd
     return grouped_experts(rng) | draw(
         rng, use_qk_norm=SWITCH, partial_rotary_factor=(ABSENT, 0.5, 1.0)
     )

@@ -18,6 +18,18 @@ local function placed(options, placement)
   return options
 end
 
+---If a share of the head is an odd number of features, transformers turns one more, at frequencies
+---that still follow from the odd number. Under YaRN it fails.
+local function round_up_to_pairs(rotary, head_size)
+  local rope = rotary.scaling
+  local share, base = rope.partial_rotary_factor, rope.rope_theta
+  local odd = type(share) == "number" and type(base) == "number" and math.floor(head_size * share)
+  if odd and odd % 2 == 1 and (rope.rope_type or rope.type) ~= "yarn" then
+    rotary.features, rope.partial_rotary_factor = odd + 1, nil
+    rope.rope_theta = base ^ ((odd + 1) / odd)
+  end
+end
+
 ---@param c gk.ModelConfig
 local function new_attention(c, placement)
   local options, heads = c.architecture.attention(c), c.num_attention_heads
@@ -33,10 +45,11 @@ local function new_attention(c, placement)
   if largest > MOST_HEAD_SIZE then
     c:fail("a head may have up to %d features (head_dim), got %d", MOST_HEAD_SIZE, largest)
   end
-  options.rotary = options.rotary or {}
-  options.rotary.scaling = c:rope()
+  local rotary = options.rotary or {}
+  options.rotary, rotary.scaling = rotary, c:rope()
+  round_up_to_pairs(rotary, options.head_size)
   local who = ("%s: %s: rope_parameters or rope_scaling"):format(c.who, c.path)
-  scaling.apply(who, options.rotary_size or options.head_size, options.rotary.scaling, {})
+  scaling.apply(who, options.rotary_size or options.head_size, rotary.scaling, rotary)
   local class = c.architecture.is_latent and nn.LatentAttention or nn.Attention
   return class(c.hidden_size, heads, placed(options, placement))
 end

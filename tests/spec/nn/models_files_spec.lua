@@ -160,6 +160,13 @@ support.on_each_device("a model's folder", function(device)
       assert.equal(4, built("gpt_oss", "num_experts_per_tok", nil, old).blocks[1].mlp.top_k)
     end)
 
+    it("a rotary part of an odd size, rounded up at the same frequencies", function()
+      local model = models.new("glm4_moe", { head_dim = 6, rope_theta = 8 })
+      local rotary = model.blocks[1].attention.rotary
+      assert.equal(4, rotary.features)
+      assert.near(8 ^ (-2 / 3), rotary.base ^ (-2 / 4), 1e-12)
+    end)
+
     it("past fields that change nothing in transformers", function()
       for _, case in ipairs({
         { "llama", { sliding_window = 2, use_sliding_window = false } },
