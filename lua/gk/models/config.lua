@@ -258,11 +258,23 @@ local function new_config(who, path, fields, folder, names)
   return c
 end
 
+local NO_ENTRY, NOT_A_FOLDER = 2, 20 -- errno
+
+local function check_folder(who, folder)
+  local _ <close>, _, errno = io.open(folder .. "/.")
+  if folder == "" or errno == NO_ENTRY then
+    check.fail(who, 'there is no folder "%s" with a config.json; gk downloads nothing', folder)
+  elseif errno == NOT_A_FOLDER then
+    check.fail(who, "%s is a file; name the model's folder, which has config.json", folder)
+  end
+end
+
 ---@param who string
 ---@param folder string
 ---@param names string[]? the architectures to accept
 ---@return gk.ModelConfig
 function configs.load(who, folder, names)
+  check_folder(who, folder)
   local path = folder .. "/config.json"
   return new_config(who, path, configs.relay(who, gk.json.load, path), folder, names)
 end

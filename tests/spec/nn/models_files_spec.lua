@@ -243,6 +243,13 @@ support.on_each_device("a model's folder", function(device)
       end
     end)
 
+    it("for a path that is no folder", function()
+      models.write(path(), "llama")
+      refuses('there is no folder "Qwen/Qwen3-0.6B"', gk.models.load, "Qwen/Qwen3-0.6B")
+      refuses('there is no folder ""', gk.models.load, "")
+      refuses(path("config.json") .. " is a file; name", gk.models.new, path("config.json"))
+    end)
+
     it("for a file that is absent or cut short", function()
       fails(load, "models.load: " .. path("config.json"), "No such file")
       models.write(path(), "llama")
