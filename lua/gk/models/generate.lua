@@ -163,8 +163,12 @@ local function run_batch(model, batch, options, run)
   for _ = 1, batch.count do
     for i, id in ipairs(scopes.call(caches.is_built_in, next_ids)) do
       local sequence = batch.sequences[i]
-      table.insert(rows[i], id)
+      table.insert(rows[i], math.max(id, 0))
       if not has_ended[i] then
+        if id < 0 then
+          local format = "the logits of prompts[%d] are NaN or infinite at its token %d"
+          check.fail(WHO, format .. "; if f16 has overflowed, use bf16 or f32", sequence, #rows[i])
+        end
         local new = run.results[sequence]
         new[#new + 1] = not run.stops[id] and id or nil
         if run.stops[id] or options.on_token and options.on_token(sequence, id) == false then

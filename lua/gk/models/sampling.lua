@@ -43,14 +43,7 @@ function sampling.is_greedy(options)
 end
 
 ---The temperature comes first, then top-k, then top-p. The draw inverts the cumulative weights.
----@param logits gk.Tensor [batch, vocabulary]
----@param options gk.GenerateOptions
----@param uniforms number[] one for each row
----@return integer[] ids
-function sampling.choose(logits, options, uniforms)
-  if sampling.is_greedy(options) then
-    return logits:argmax(2):totable()
-  end
+local function draw(logits, options, uniforms)
   local scores, ids = logits:to("f32"), nil
   local count = math.min(options.top_k > 0 and options.top_k or math.huge, scores:size(2))
   if count < scores:size(2) or options.top_p < 1 then
@@ -64,7 +57,16 @@ function sampling.choose(logits, options, uniforms)
   end
   local drawn = gk.tensor(uniforms, { device = scores:device() }):unsqueeze(2) * total
   local places = gk.lt(sums, drawn):sum(2):unsqueeze(2)
-  return (ids and ids:gather(2, places) or places):squeeze(2):totable()
+  return (ids and ids:gather(2, places) or places):squeeze(2)
+end
+
+---@param logits gk.Tensor [batch, vocabulary]
+---@param options gk.GenerateOptions
+---@param uniforms number[] one for each row
+---@return integer[] ids with -1 for a row that has a NaN, or no finite maximum
+function sampling.choose(logits, options, uniforms)
+  local ids = sampling.is_greedy(options) and logits:argmax(2) or draw(logits, options, uniforms)
+  return gk.where(logits:max(2):isfinite(), ids, -1):totable()
 end
 
 return sampling

@@ -159,6 +159,16 @@ support.on_each_device("generate", function()
     end
   )
 
+  it("refuses to choose among logits that are NaN or infinite", function()
+    for _, chances in ipairs({ { 0.5, 0 / 0, 0.5 }, { 1, math.huge, 1 }, { 0, 0, 0 } }) do
+      local model = with_chances(chances)
+      for _, options in ipairs({ {}, { temperature = 0 }, { top_k = 2 }, { top_p = 0.5 } }) do
+        local text = "the logits of prompts[1] are NaN or infinite at its token 3"
+        refuses(text, model.generate, model, { { 1, 2 } }, options)
+      end
+    end
+  end)
+
   it("keeps memory flat, and frees its caches even after an error", function()
     local model, live = models.new("qwen3_moe"), {}
     model:generate({ { 1, 2 } }, { max_tokens = 201 })
