@@ -30,15 +30,24 @@ protocol.built_in[LatentAttention] = Attention.forward
 ---@field head_size integer? of a query or a key, with its rotary part; 192 by default
 ---@field rotary_size integer? the last features of a head, which are turned; 64 by default
 ---@field value_size integer? head_size - rotary_size by default
----@field rotary gk.RotarySettings?
+---@field rotary (true|gk.RotarySettings)?
 ---@field bias boolean? of `qkv` and `out`; false by default
 ---@field eps number? of the latents' norms; 1e-5 by default
 ---@field scale number? as for gk.attention
 ---@field dtype string?
 ---@field device string?
 
-local a_head_size = check.number_reader("an integer from 1 to 256", function(value)
-  return math.type(value) == "integer" and value >= 1 and value <= 256
+local fits_a_head = check.number_reader("an integer from 1 to 256", function(value)
+  return value >= 1 and value <= 256
+end)
+
+---@type gk.Reader
+local function a_head_size(who, name, value)
+  return check.count(who, name, fits_a_head(who, name, value))
+end
+
+local true_or_table = check.reader("true or a table", function(value)
+  return value == true or type(value) == "table"
 end)
 
 ---@param width integer
@@ -53,7 +62,7 @@ function LatentAttention:init(width, heads, options, ...)
     head_size = { a_head_size, 192 },
     rotary_size = { check.count, 64 },
     value_size = { a_head_size },
-    rotary = { check.table, true },
+    rotary = { true_or_table, true },
     bias = { check.boolean, false },
     eps = { check.non_negative },
     scale = { check.finite },

@@ -54,6 +54,11 @@ support.on_each_device("gk.nn.LatentAttention", function()
     end)
   end
 
+  it("takes a whole float for a size, and true for rotary, as Attention does", function()
+    local options = { kv_rank = 5, head_size = 24 / 3, rotary_size = 4, rotary = true }
+    assert.matches("head_size = 8, .*rotary = true", LatentAttention(6, 3, options):settings())
+  end)
+
   it("names a wrong size", function()
     local function refuses_options(text, options)
       refuses(text, LatentAttention, 6, 3, options)
