@@ -36,6 +36,7 @@ configs.ARCHITECTURES = {
 ---@class gk.ExpertArchitecture
 ---@field options fun(c: table, hidden: integer): table those of gk.nn.MoE, apart from top_k
 ---@field hidden string the field with an expert's hidden size
+---@field older_count string? transformers 4's field for the number of experts, if 5 writes another
 ---@field is_dense (fun(c: table, layer: integer): boolean)?
 ---@field namings gk.ExpertNaming[] the original one first
 
@@ -63,8 +64,9 @@ end
 local an_integer = check.number_reader("an integer", math.tointeger)
 local integers = array_of(an_integer)
 
----One id or several. Some files give -1 for none.
-local function tokens(who, name, value)
+---Reads one id or several. Some files give -1 for none.
+---@type gk.Reader
+function configs.tokens(who, name, value)
   local given = type(value) == "table" and integers(who, name, value)
   local ids = {}
   for _, id in ipairs(given or { an_integer(who, name, value) }) do
@@ -97,7 +99,7 @@ local FIELDS = {
   decoder_sparse_step = { count, 1 },
   dtype = { check.string, aliases = { "torch_dtype" } },
   embedding_multiplier = { check.finite, 1 },
-  eos_token_id = { tokens, nullable = true },
+  eos_token_id = { configs.tokens, nullable = true },
   first_k_dense_replace = { size },
   head_dim = { count, nullable = true },
   hidden_act = { check.choice("silu", "swish"), "silu" },
@@ -293,15 +295,25 @@ function configs.copy(who, fields)
   return new_config(who, "config", copy, false)
 end
 
+---The fields of the folder's generation_config.json, which may be absent.
+---@return table
+---@return string path
+function Config:generation()
+  local path = (self.folder or "") .. "/generation_config.json"
+  local file <close> = self.folder and io.open(path) or nil
+  local fields = not file and {} or configs.relay(self.who, gk.json.load, path)
+  return check.table(self.who, path, fields), path
+end
+
 ---The tokens that end a text: those of generation_config.json, or else of config.json.
 ---@return integer[]
 function Config:stop_tokens()
-  local path = self.folder and self.folder .. "/generation_config.json"
-  local file <close> = path and io.open(path) or nil
-  local fields = file and configs.relay(self.who, gk.json.load, path, { omit_null = true })
-  local own = file and check.table(self.who, path, fields).eos_token_id
-  local list = own and tokens(self.who, path .. ": eos_token_id", own) or self.eos_token_id or {}
-  return table.move(list, 1, #list, 1, {})
+  local fields, path = self:generation()
+  local own = fields.eos_token_id
+  if own == nil or own == NULL then
+    own = self.eos_token_id or {}
+  end
+  return configs.tokens(self.who, path .. ": eos_token_id", own)
 end
 
 return configs

@@ -2,7 +2,7 @@
 --
 -- config.lua reads config.json, and a file in architectures/ says what its fields mean. From those,
 -- build.lua makes a decoder.lua of block.lua's, and mapping.lua pairs its tensors with a
--- checkpoint's, for load.lua and save.lua.
+-- checkpoint's, for load.lua and save.lua. metadata.lua writes a folder's other files.
 local gk, internal = ...
 local check = internal.load("check")
 local configs = internal.load("models/config")

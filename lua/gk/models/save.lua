@@ -6,6 +6,7 @@ local build = internal.load("models/build")
 local check = internal.load("check")
 local configs = internal.load("models/config")
 local mapping = internal.load("models/mapping")
+local metadata = internal.load("models/metadata")
 local scopes = internal.load("models/scopes")
 local sharded = internal.load("sharded")
 local tree = internal.load("nn/tree")
@@ -23,21 +24,6 @@ local OPTIONS = {
   progress = { check.boolean, true },
   dry_run = { check.boolean, false },
 }
-
-local COPIED = {
-  "added_tokens.json",
-  "chat_template.jinja",
-  "chat_template.json",
-  "generation_config.json",
-  "merges.txt",
-  "special_tokens_map.json",
-  "tokenizer.json",
-  "tokenizer.model",
-  "tokenizer_config.json",
-  "vocab.json",
-}
-
-local TORCH_DTYPES = { f32 = "float32", f16 = "float16", bf16 = "bfloat16" }
 
 -- ---- Matching the model with its configuration ----
 
@@ -142,12 +128,7 @@ local function plan_of(model)
   mapping.decoder(add, plan, function()
     return c.architecture.experts.namings[1]
   end)
-  local fields, dtype = c.fields, TORCH_DTYPES[embedding:dtype()]
-  fields.tie_word_embeddings = is_tied
-  -- Both versions of transformers read the old name.
-  fields.torch_dtype = (fields.torch_dtype or not fields.dtype) and dtype or nil
-  fields.dtype = fields.dtype and dtype
-  return fields, pieces
+  return metadata.config(c, embedding:dtype(), is_tied), pieces
 end
 
 -- ---- The values ----
@@ -229,15 +210,12 @@ local function write_weights(folder, pieces, options)
   end)
 end
 
----config.json goes last, so a new folder that has it is whole.
 local function write(model, folder, fields, pieces, options)
   configs.relay(WHO, internal.make_folder, folder)
+  metadata.check(model)
   write_weights(folder, pieces, options)
   if not options.dry_run then
-    for _, name in ipairs(model._folder and COPIED or {}) do
-      configs.relay(WHO, internal.copy_file, model._folder .. "/" .. name, folder .. "/" .. name)
-    end
-    configs.relay(WHO, gk.json.save, folder .. "/config.json", fields, { indent = 2 })
+    metadata.write(model, folder, fields)
   end
 end
 

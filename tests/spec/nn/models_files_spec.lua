@@ -281,6 +281,44 @@ support.on_each_device("a model's folder", function(device)
       assert.same({ "float16" }, { config_of(path()).dtype, config_of(path()).torch_dtype })
     end)
 
+    it("with the fields that transformers 4 reads, beside those of 5", function()
+      local linear = { rope_type = "linear", factor = 2 }
+      for architecture, case in pairs({
+        llama = { { rope_type = "linear", factor = 2 }, { rope_scaling = linear } },
+        glm4_moe = { { partial_rotary_factor = 0.25 }, { partial_rotary_factor = 0.25 } },
+        gpt_oss = { {}, { rope_scaling = { rope_type = "default" } } },
+      }) do
+        case[1].rope_theta = 7
+        local model = models.write(path(), architecture, { rope_parameters = case[1] })
+        local config = config_of(path())
+        assert.same({ 7, case[1] }, { config.rope_theta, config.rope_parameters })
+        assert.same(case[2].rope_scaling, config.rope_scaling)
+        assert.same(case[2].partial_rotary_factor, config.partial_rotary_factor)
+        close(load()(IDS), model(IDS), 0)
+      end
+      models.write(path(), "qwen3_moe", { num_experts = null, num_local_experts = 3 })
+      assert.equal(3, config_of(path()).num_experts)
+    end)
+
+    it("with the model's own stop tokens, whatever the folder held", function()
+      scratch.write(path("generation_config.json"), '{"eos_token_id": 9, "top_k": 5}')
+      local model = models.write(path(), "llama", { eos_token_id = 7 })
+      assert.same({ eos_token_id = { 7 }, top_k = 5 }, gk.json.load(path("generation_config.json")))
+      for _, ids in ipairs({ { 4, 5 }, {} }) do
+        model.stop_tokens = ids
+        model:save(path("new"))
+        assert.same(ids, gk.models.load(path("new")).stop_tokens)
+      end
+    end)
+
+    it("with a warning if the tokenizer's folder has gone", function()
+      models.write(path("a"), "llama")
+      local code = "local m = gk.models.load(%q); assert(os.rename(%q, %q)); m:save(%q)"
+      local result = scratch.run_gk({ "-e", code:format(path("a"), path("a"), path("b"), path()) })
+      assert.equal(0, result.status)
+      assert.matches(path("a") .. " is gone, so its tokenizer", result.err, 1, true)
+    end)
+
     it("over its source, whole or in shards, and leaves no other version", function()
       models.write(path(), "olmoe")
       scratch.write(path("tokenizer.json"), "{}")

@@ -23,6 +23,7 @@ return {
   end,
   experts = {
     hidden = "moe_intermediate_size",
+    older_count = "num_experts",
     namings = { namings.EACH, namings.FUSED },
     options = function(c)
       return { gate = c.norm_topk_prob and "softmax" or "softmax_all" }
