@@ -80,6 +80,14 @@ local function describe(member)
   return "a tensor of shape " .. check.shape_text(shape)
 end
 
+---A scaling rule's frequencies are in no checkpoint, and a layer prints only the rule's name.
+local function turns_alike(mine, theirs)
+  local function text_of(layer)
+    return layer.frequencies and table.concat(layer.frequencies:totable(), " ")
+  end
+  return text_of(mine) == text_of(theirs)
+end
+
 ---@return table<gk.Module, any> counterparts the model's layer for each of the plan's
 ---@return table<gk.Module, gk.LoRA> adapters by the model's layer
 local function match(model, plan)
@@ -93,6 +101,8 @@ local function match(model, plan)
       refuse(place, "has no place in a %s checkpoint", model.config.model_type)
     elseif not is_alike or describe(mine) ~= describe(theirs) then
       refuse(place, "is %s, but the checkpoint would load as %s", describe(mine), describe(theirs))
+    elseif tree.is_layer(mine) and not turns_alike(mine, theirs) then
+      refuse(place, "has other rotary frequencies than the checkpoint would load with")
     end
     unset.refuse(WHO, name, mine)
     counterparts[theirs] = mine

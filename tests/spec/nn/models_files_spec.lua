@@ -394,7 +394,10 @@ support.on_each_device("a model's folder", function(device)
         model.blocks[2][case[1]] = case[2]
         refuses(case[3], model.save, model, path("new"))
       end
-      local model = models.new("mixtral")
+      local model = models.new("llama", { rope_scaling = { type = "linear", factor = 2 } })
+      model.config.rope_scaling.factor = 8
+      refuses("blocks.1.attention has other rotary frequencies", model.save, model, path("new"))
+      model = models.new("mixtral")
       model.blocks[1].owner = model
       refuses("blocks.1.owner has no place", model.save, model, path("new"))
       model.blocks[1].owner = nil
