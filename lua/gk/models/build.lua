@@ -64,6 +64,9 @@ local function new_experts(c, width, hidden, count, placement)
     c:fail("n_group must divide the %d experts, got %d", count, options.expert_groups)
   elseif (options.top_groups or 1) > (options.expert_groups or 1) then
     c:fail("topk_group must be at most n_group, %d, got %d", c.n_group, c.topk_group)
+  elseif options.top_groups and options.top_k > count // c.n_group * c.topk_group then
+    local format = "num_experts_per_tok is %d, but topk_group = %d leaves %d experts"
+    c:fail(format, options.top_k, c.topk_group, count // c.n_group * c.topk_group)
   end
   return nn.MoE(width, hidden, count, options)
 end

@@ -212,6 +212,7 @@ support.on_each_device("a model's folder", function(device)
         { "deepseek_v3", { topk_method = "greedy" }, "topk_method must be one of noaux_tc" },
         { "deepseek_v3", { moe_layer_freq = 2 }, "moe_layer_freq must be 1, got 2" },
         { "glm4_moe", { n_group = 4 }, "n_group must divide the 6 experts, got 4" },
+        { "glm4_moe", { num_experts_per_tok = 5 }, "is 5, but topk_group = 2 leaves 4 experts" },
         { "glm4_moe", { topk_group = 4 }, "topk_group must be at most n_group, 3, got 4" },
       }) do
         models.write(path(), case[1])
