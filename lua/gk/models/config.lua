@@ -200,7 +200,7 @@ function Config:rope()
   local rope, old = {}, self.rope_scaling
   for key, value in pairs(old and next(old) and old or self.rope_parameters or {}) do
     if FOREIGN_ROPE_FIELDS[key] then
-      check.warn(self.who, "%s: the rotary rule's %s is ignored, as in transformers", self.path, key)
+      check.warn(self.who, "%s: the rotary field %s is ignored, as in transformers", self.path, key)
     elseif value ~= NULL or key == "truncate" then -- whose null means false
       rope[key] = value
     end
