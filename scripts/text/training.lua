@@ -123,18 +123,19 @@ function training.train(run, data, path, pace)
   local function is_due(every)
     return every and run.step % every == 0
   end
+  local function is_save_due()
+    return run.step == steps or interrupt.is_pending() or os.time() - saved_at >= pace.save
+  end
   interrupt.defer()
   repeat
     local first, tokens = run.step + 1, 0
     local losses <close> = gk.zeros({ math.min(pace.report, steps - run.step) })
-    local is_over
     local seconds = gk.time(function()
       repeat
         run.optimizer:set_lr(rate(run.step + 1))
         tokens = tokens + gk.scope(take_step, run, row_at, losses[run.step - first + 2])
         bar:update(run.step)
-        is_over = run.step == steps or interrupt.is_pending()
-      until is_over or is_due(pace.report) or is_due(pace.evaluate)
+      until is_save_due() or is_due(pace.report) or is_due(pace.evaluate)
     end, { samples = 1, warmup = 0 })
     local count, sum = run.step - first + 1, 0
     for i, loss in ipairs(losses:narrow(1, 1, count):totable()) do
@@ -145,17 +146,21 @@ function training.train(run, data, path, pace)
     end
     local form = "step %5d/%d   loss %.4f   %8.0f tokens/s"
     local line = form:format(run.step, steps, sum / count, tokens / seconds)
-    if is_due(pace.evaluate) and data.held_out[1] and not is_over then
+    local goes_on = run.step < steps and not interrupt.is_pending()
+    if goes_on and is_due(pace.evaluate) and data.held_out[1] then
       line = ("%s   held out %.4f"):format(line, training.evaluate(run, data.held_out))
     end
-    bar:print(line)
-    io.stdout:flush()
-    is_over = is_over or interrupt.is_pending()
-    if is_over or os.time() - saved_at >= pace.save then
+    local is_saved = is_save_due()
+    if is_saved then
       gk.scope(checkpoint.save, path, run)
       saved_at = os.time()
     end
-  until is_over
+    -- Ctrl-C also ends a reader such as tee, and a write to its pipe would then end the program.
+    if not interrupt.is_pending() then
+      bar:print(line)
+      io.stdout:flush()
+    end
+  until is_saved and (run.step == steps or interrupt.is_pending())
 end
 
 return training

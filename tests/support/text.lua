@@ -96,12 +96,18 @@ function text.assert_refused(message, result)
   assert.same({ 1, "" }, { result.status, result.out })
 end
 
+-- The shell's words that start a script.
+function text.command(script, device)
+  local program, file = scratch.quote(scratch.program()), scratch.quote(SCRIPTS .. script .. ".lua")
+  return ("%s --device %s %s"):format(program, device, file)
+end
+
 -- Runs a script whose input stays open, and sends it Ctrl-C once a line of its output, errors
 -- included, matches `pattern`. Returns all that output, and the status.
 function text.interrupt(script, folder, device, words, pattern)
-  local command = { scratch.program(), "--device", device, SCRIPTS .. script .. ".lua" }
-  for i, word in ipairs(table.move(words, 1, #words, #command + 1, command)) do
-    command[i] = scratch.quote(word)
+  local command = { text.command(script, device) }
+  for i, word in ipairs(words) do
+    command[i + 1] = scratch.quote(word)
   end
   local form = "cd %s && mkfifo input && echo $$ && exec %s 0<>input 2>&1"
   local pipe = io.popen(form:format(scratch.quote(folder), table.concat(command, " ")))

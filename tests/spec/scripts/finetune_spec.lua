@@ -131,6 +131,22 @@ support.on_each_device("finetune.lua", function(device)
     assert.same(scratch.list(path("a")), scratch.list(path("b")))
   end)
 
+  it("saves at a Ctrl-C that has ended the reader of its output too", function()
+    -- This reader closes the pipe first, and the signal comes long before the next report.
+    local reader = "{ read -r id; grep -q '^held-out'; exec <&-; sleep 1; kill -INT $id; }"
+    local form = "cd %s && sh -c 'echo $$; exec \"$@\"' sh %s m story %s 2>errors | %s"
+    local flags = "--context=16 --steps=1000000 --report-every=1000000"
+    os.execute(form:format(scratch.quote(path()), text.command("finetune", device), flags, reader))
+    assert.matches("interrupted; step %d+ is saved", scratch.read(path("errors")))
+    assert.same({ "finetune.ckpt" }, scratch.list(path("finetuned")))
+  end)
+
+  it("saves when that is due, however rarely it reports", function()
+    local words = { "m", "story", "--steps=1000000", "--report-every=1000000", "--save-every=1" }
+    words.before = "ulimit -t 60; " .. scratch.killed_after(8)
+    assert.equal(scratch.KILLED, run(words).status)
+  end)
+
   it("reads from the device only when it reports", function()
     local function reads(steps)
       local words = { "m", "story", "--context=16", "--report-every=50", "--steps=" .. steps }
