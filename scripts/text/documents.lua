@@ -63,10 +63,22 @@ local function whole_text(folder, text)
   return ids
 end
 
+---@param line string
+local function decoded(line)
+  local ok, value = pcall(gk.json.decode, line, { omit_null = true })
+  if not ok then
+    local cause = console.cause(value):gsub("^json.decode: text: ", ""):gsub("%(line 1, ", "(")
+    fail("%s; each line must be one whole object", cause)
+  end
+  return value
+end
+
+---@param line string
 ---@param folder text.Folder
 ---@param chat fun(): text.Chat
 ---@return text.Document
-local function read_record(record, folder, chat)
+local function read_record(line, folder, chat)
+  local record = decoded(line)
   local fields = type(record) == "table" and record or {}
   if fields.messages then
     local messages = read_messages(fields.messages)
@@ -84,6 +96,7 @@ end
 
 -- ---- A file ----
 
+---It is read once, so it may be a pipe.
 ---@param path string
 ---@param folder text.Folder
 ---@param chat fun(): text.Chat called only if there is a conversation
@@ -92,16 +105,21 @@ end
 function documents.read(path, folder, chat)
   local text, list = files.read_text(path), {}
   local ending = path:lower():match("%.(%a+)$")
-  if ending == "json" and text:find("^%s*%[") then
+  local is_json = ending == "jsonl" or ending == "json"
+  if text:find(is_json and "^%s*%[" or '^%s*%[%s*{%s*"') then
     fail("%s is one JSON array; write it as JSON Lines, with an object on each line", path)
-  elseif not (ending == "jsonl" or ending == "json" or text:find('^%s*{%s*"')) then
+  elseif not (is_json or text:find('^%s*{%s*"')) then
     return { { ids = folder:encode(text) } }, true
   end
   local bar <close> = gk.progress(nil, { label = "reading", unit = "lines" })
-  for record, line in gk.json.lines(path, { omit_null = true }) do
-    local ok, document = pcall(read_record, record, folder, chat)
-    list[#list + 1] = ok and document
-      or fail("%s, line %d: %s", path, line, console.cause(document))
+  local number = 0
+  for line in text:gmatch("[^\n]*") do
+    number = number + 1
+    if line:find("%S") then
+      local ok, document = pcall(read_record, line, folder, chat)
+      list[#list + 1] = ok and document
+        or fail("%s, line %d: %s", path, number, console.cause(document))
+    end
     bar:advance()
   end
   return list, false

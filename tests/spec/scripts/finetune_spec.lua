@@ -86,6 +86,12 @@ support.on_each_device("finetune.lua", function(device)
     end)
   end
 
+  it("reads lines from a pipe, whatever ends them", function()
+    scratch.write(path("old"), (LINES:gsub("\r\n", "\r")))
+    local words = { "m", "/dev/fd/3", "--held-out=0", before = "cat old | 3<&0" }
+    assert.matches("19 tokens to learn", text.output_of(run(words)))
+  end)
+
   it("takes the same step however the rows are divided into batches", function()
     local function moments(out, ...)
       local flags = { "--context=26", "--held-out=0", "--steps=1", "--dtype=f32", ... }
@@ -238,7 +244,7 @@ describe("finetune.lua", function()
   it("names a wrong line", function()
     local answer = '{"role": "assistant", "content": "A"}'
     for line, message in pairs({
-      ['{"text": "a",'] = "line 3",
+      ['{"text": "a",'] = "line 3: it is not valid JSON: unexpected end of data (column 14); each",
       ['{"text": 5}'] = "line 3: text must be a string, got 5",
       ['{"body": "%s"}'] = 'line 3: it must be an object with "text", "messages", or "prompt"',
       ["null"] = "line 3: it must be an object",
@@ -253,8 +259,10 @@ describe("finetune.lua", function()
       scratch.write(path("data.txt"), '{"text": "a"}\n\n' .. line)
       refuses(message, "data.txt")
     end
-    scratch.write(path("data.json"), '[{"text": "a"}]')
-    refuses("data.json is one JSON array; write it as JSON Lines", "data.json")
+    for _, name in ipairs({ "data.json", "data.jsonl", "data.txt" }) do
+      scratch.write(path(name), '[\n  {"text": "a"}\n]')
+      refuses(name .. " is one JSON array; write it as JSON Lines", name)
+    end
     scratch.write(path("data.json"), '{"text": "a"}')
     refuses("leaves nothing to train on; try --held-out 0", "data.json")
     assert.is_nil(lfs.attributes(path("finetuned")))
