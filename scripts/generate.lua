@@ -113,6 +113,9 @@ local function write(writer, prompt, most, reader)
       and patterns.layout(pattern, { rows = #prompt + options.max_tokens })
     or nil
   function options.on_token(_, id)
+    if #texts == 0 and not interrupt.is_pending() then
+      interrupt.defer() -- from here on, Ctrl-C waits for the next token
+    end
     texts[#texts + 1] = reader:push(id)
     show(texts[#texts])
     return not interrupt.is_pending()
@@ -134,13 +137,9 @@ local function write(writer, prompt, most, reader)
   return table.concat(texts) .. rest
 end
 
----From then on, Ctrl-C waits for the next token.
 ---@param writer generate.Writer
 local function load_model(writer)
-  if not writer.model then
-    writer.model = writer.folder:load(writer.given.dtype or command.default_dtype())
-    interrupt.defer()
-  end
+  writer.model = writer.model or writer.folder:load(writer.given.dtype or command.default_dtype())
 end
 
 ---@param writer generate.Writer

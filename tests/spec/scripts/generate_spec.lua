@@ -120,6 +120,14 @@ describe("generate.lua", function()
     assert.matches("^usage: .*%-%-top%-p.*harmony.*window:N", out)
   end)
 
+  it("ends at the first Ctrl-C while it reads a long prompt", function()
+    local config = { max_position_embeddings = 30000, num_hidden_layers = 50 }
+    text.write_model(path("m"), { config = config })
+    local words = { "m", ("a"):rep(20000), before = "timeout --foreground -s INT 1" }
+    local result = text.run("generate", path(), "cpu", words)
+    assert.same({ 124, "" }, { result.status, result.out })
+  end)
+
   it("refuses a wrong request before it reads any weight", function()
     local function refuses(message, ...)
       text.assert_refused(message, text.run("generate", path(), "cpu", { ... }))
