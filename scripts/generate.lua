@@ -18,12 +18,12 @@ local USAGE = ([[
 usage: gk [--device NAME] scripts/generate.lua FOLDER PROMPT [flags]
        gk [--device NAME] scripts/generate.lua FOLDER --chat [PROMPT] [flags]
 
-Prints what the model in FOLDER writes after PROMPT. Put -- before a prompt that starts with -.
+Prints what the model in FOLDER writes after PROMPT. One that starts with - goes last, after --.
 
   --prompt-file FILE   take the prompt from a file
   --max-tokens N       the most that it writes (default %d, or %d in each answer)
   --temperature X      0 takes the likeliest token
-  --top-k N            draw among the N likeliest tokens
+  --top-k N            draw among the N likeliest tokens; 0 means all
   --top-p X            draw among the likeliest tokens that together have this probability
   --seed N             repeats a run's draws (default: a new one, which is printed)
   --pattern NAME       of attention (default causal)
@@ -44,7 +44,7 @@ local FLAGS = {
   ["prompt-file"] = flags.text,
   ["max-tokens"] = command.count,
   temperature = flags.number(0, 100),
-  ["top-k"] = command.count,
+  ["top-k"] = flags.integer(0, command.MOST),
   ["top-p"] = flags.number(0, 1),
   seed = command.seed,
   pattern = patterns.flag,

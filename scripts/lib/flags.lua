@@ -89,7 +89,8 @@ local function read_flag(word, rest, known)
   if name == "device" then
     fail("--device is a flag of gk: put it before the script's name, or set GK_DEVICE")
   end
-  local flag = known[name] or fail("%s is not a flag; --help lists them", word)
+  local advice = word:find("%s") and "text that starts with - goes last, after --"
+  local flag = known[name] or fail("%s is not a flag; %s", word, advice or "--help lists them")
   if flag.is_switch then
     return name, not value or fail('--%s takes no value, got "%s"', name, value)
   elseif not value and (not rest[1] or rest[1]:find("^%-%-")) then
