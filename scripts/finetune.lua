@@ -295,7 +295,11 @@ local function main(given, source, data_path)
   model:save(out)
   say_held_out(run, data.held_out, "after ")
   local labels = { title = "training loss", x_label = "steps", y_label = "nats per token" }
-  say("\n%s\n\nSaved the model in %s.", gk.plot(run.losses, labels), shown)
+  say("\n%s\n", gk.plot(run.losses, labels))
+  say("Saved the %s model in %s. Only --resume needs %s.", settings.dtype, shown, checkpoint.NAME)
+  if settings.pattern ~= "causal" then
+    say("Generate and evaluate with --pattern %s: the model does not record it.", settings.pattern)
+  end
 end
 
 local words = { "FOLDER", "TEXT_OR_JSONL" }
