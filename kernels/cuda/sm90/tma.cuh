@@ -51,10 +51,9 @@ __device__ inline void tma_load(uint32_t to, mbarrier &full, const CUtensorMap *
       : "memory");
 }
 
-// The same, and if `is_read_once`, L2 gives these lines up before any other.
-__device__ inline void tma_load_hinted(uint32_t to, mbarrier &full, const CUtensorMap *map, int3 at,
-                                       bool is_read_once) {
-  if (!is_read_once) return tma_load(to, full, map, at);
+// The same for data that is read once: L2 gives these lines up before any other.
+__device__ inline void tma_load_evict_first(uint32_t to, mbarrier &full, const CUtensorMap *map,
+                                            int3 at) {
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -9,14 +9,14 @@
 #include "ops/gemm/sm90_epilogues.cuh"
 #include "ops/gemm/sm90_loader.cuh"
 
-template <gemm_form FORM_, gathered_operand GATHER_, typename Epilogue>
+template <gemm_form FORM_, gathered_operand GATHER_, typename Epilogue, bool MEMORY_BOUND_ = false>
 struct dense_op {
   static constexpr gemm_form FORM = FORM_;
   static constexpr gathered_operand GATHER = GATHER_;
   static constexpr bool A_TRANSPOSED = FORM == FORM_TN, B_TRANSPOSED = FORM != FORM_NT;
   static constexpr bool PAIRED = GATHER == GATHER_A && FORM == FORM_NT;  // EPILOGUE_SWIGLU
   static constexpr int COPYING_THREADS = GATHER == GATHER_NONE ? 0 : GATHER_THREADS;
-  static constexpr bool ONE_GROUP_A_STEP = true;
+  static constexpr bool ONE_GROUP_A_STEP = true, MEMORY_BOUND = MEMORY_BOUND_;
 
   using params = dense_params;
   using epilogue = Epilogue;

@@ -15,6 +15,9 @@
 //   COPYING_THREADS     how many threads load by cp.async
 //   tile_mma            issues the wgmmas of one K step
 //   ONE_GROUP_A_STEP    whether it commits them as one; only then can two steps be in flight
+//   MEMORY_BOUND        if so, a step frees its stage without waiting for the next one's loads,
+//   which
+//                       idles the tensor cores but keeps more loads in flight
 //   epilogue            called around each step and each tile; see sm90_overlapped_epilogue.cuh
 #pragma once
 
@@ -181,12 +184,16 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
       with_half(p.order.kind.dtype, [&](auto type) {
         mma.template start<type.value>(acc, smem.stages[place.index()], step > 0);
       });
-      if (Op::ONE_GROUP_A_STEP) end_previous_step();
+      if (Op::ONE_GROUP_A_STEP && !Op::MEMORY_BOUND) end_previous_step();
       epilogue.after_step(work, step, inputs);
+      if (Op::MEMORY_BOUND) {
+        wgmma_wait<0>();
+        release_stage(smem, place.index());
+      }
     }
     next = next_work_tile(smem, work_tiles);
     wgmma_wait<0>(acc);
-    release_stage(smem, place.previous().index());
+    if (!Op::MEMORY_BOUND) release_stage(smem, place.previous().index());
     mma.finish(acc);
     epilogue.end_tile(index, acc);
   }

@@ -47,16 +47,15 @@ __device__ void load_a(stage &to, mbarrier &full, const CUtensorMap *map, const 
 // Weights that are read once should not push the gathered rows, which every tile reads, out of L2.
 template <typename Op>
 __device__ void load_b(stage &to, mbarrier &full, const CUtensorMap *map, const tile &t, int n,
-                       int steps, int step, bool is_read_once) {
+                       int steps, int step) {
 #pragma unroll
   for (int consumer = 0; consumer < CONSUMERS; consumer++) {
     int across = (cluster_rank() * CONSUMERS + consumer) * (Op::PAIRED ? PAIR_RUN : PANEL);
     int3 at = operand_box<Op::FORM, true>(t, across, steps, step);
     uint32_t address = shared_address(to.narrow[consumer]);
-    tma_load_hinted(address, full, map, at, Op::PAIRED && is_read_once);
-    if (!Op::PAIRED) continue;
-    at.y += n / 2;
-    tma_load_hinted(address + PAIR_RUN * LINE_BYTES, full, map, at, is_read_once);
+    constexpr auto load = Op::MEMORY_BOUND ? tma_load_evict_first : tma_load;
+    load(address, full, map, at);
+    if (Op::PAIRED) load(address + PAIR_RUN * LINE_BYTES, full, map, {at.x, at.y + n / 2, at.z});
   }
 }
 
@@ -85,7 +84,7 @@ __device__ void run_loader(gemm_smem &smem, const dense_params &p) {
       stage &to = empty_stage(smem, place);
       mbarrier &full = smem.stage_ring.full[place.index()];
       full.arrive_expect_tx((a_panels + b_panels) * PANEL_BYTES);
-      if (b_panels > 0) load_b<Op>(to, full, &maps->b, t, n, steps, step, p.reads_b_once);
+      if (b_panels > 0) load_b<Op>(to, full, &maps->b, t, n, steps, step);
       load_a<Op>(to, full, &maps->a, t, a_panels, steps, step);
     }
     smem.work_ring.empty[index].arrive_remote(0, WARP);  // for its whole warp

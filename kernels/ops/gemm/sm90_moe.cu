@@ -4,9 +4,11 @@
 #include "ops/gemm/sm90_dense.cuh"
 
 gk_status launch_moe(queue *q, const dense_params &p) {
+  using swiglu = overlapped<swiglu_epilogue>;
   switch (p.order.kind.form) {
     case FORM_NT:
-      return launch_gemm<dense_op<FORM_NT, GATHER_A, overlapped<swiglu_epilogue>>>(q, p);
+      return p.has_short_groups ? launch_gemm<dense_op<FORM_NT, GATHER_A, swiglu, true>>(q, p)
+                                : launch_gemm<dense_op<FORM_NT, GATHER_A, swiglu>>(q, p);
     case FORM_NN:
       return launch_gemm<dense_op<FORM_NN, GATHER_A, overlapped<swiglu_backward_epilogue>>>(q, p);
     default:

@@ -28,7 +28,7 @@ struct dense_params : gemm_params {
   gemm_problem single;         // a grouped GEMM
   const gemm_problem *listed;  // or a list, in global memory
   const operand_maps *listed_maps;
-  bool reads_b_once;  // most groups have one row of tiles
+  bool has_short_groups;  // most have one row of tiles, so reading b sets the pace
 };
 
 // A short list in FORM_NT is passed in the kernel's parameters, since uploading it would take as

@@ -97,7 +97,7 @@ struct bsr_f32_epilogue {
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, typename Epilogue>
 struct sparse_op {
   static constexpr int COPYING_THREADS = 0;
-  static constexpr bool ONE_GROUP_A_STEP = true;
+  static constexpr bool ONE_GROUP_A_STEP = true, MEMORY_BOUND = false;
   using params = sparse_params;
   using epilogue = Epilogue;
 

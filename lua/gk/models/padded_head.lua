@@ -51,7 +51,7 @@ function Padded:__close()
   end
 end
 
----@param head gk.Module
+---@param head any
 ---@param x gk.Tensor its input
 ---@param labels gk.Tensor
 ---@return gk.PaddedHead? padded nil if the head needs none, or is not a plain Linear
