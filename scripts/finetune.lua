@@ -14,6 +14,7 @@ local files = dofile(here .. "/text/files.lua")
 local flags = dofile(here .. "/lib/flags.lua")
 local patterns = dofile(here .. "/lib/patterns.lua")
 local training = dofile(here .. "/text/training.lua")
+local shell = dofile(here .. "/text/shell.lua")
 local fail, say = console.fail, console.say
 
 local USAGE = ([[
@@ -149,7 +150,7 @@ end
 
 ---No model and no run is replaced, but for the run that is resumed.
 local function check_out(out, source, path, resumes)
-  if files.are_same(out, source) then
+  if shell.are_same(out, source) then
     fail("--out is %s, the folder of the source model; name another", out)
   elseif resumes and not files.exists(path) then
     fail("there is no checkpoint %s to resume; --out names another folder", path)
@@ -244,7 +245,7 @@ local function main(given, source, data_path)
   local data = read_data(data_path, folder, settings)
   check_identity(data.identity, saved)
   choose_steps(given, settings, saved, #data.train)
-  files.make_folder("--out", out)
+  shell.make_folder("--out", out)
   console.check_writable("--out", out .. "/config.json")
 
   local model = folder:load(settings.dtype)

@@ -10,6 +10,7 @@ local console = dofile(here .. "/lib/console.lua")
 local files = dofile(here .. "/text/files.lua")
 local flags = dofile(here .. "/lib/flags.lua")
 local patterns = dofile(here .. "/lib/patterns.lua")
+local shell = dofile(here .. "/text/shell.lua")
 local fail = console.fail
 
 local MOST_TOKENS, MOST_IN_CHAT = 256, 2048
@@ -91,7 +92,7 @@ end
 ---@field options table of model:generate
 ---@field model gk.Model?
 
-local is_to_terminal = files.is_terminal(1)
+local is_to_terminal = shell.is_terminal(1)
 
 ---A model's control characters must not steer a terminal. A pipe gets them as they are.
 local function show(text)
@@ -190,7 +191,7 @@ local function converse(writer, first)
   local chat = Chat.new(folder, { format = given.format, no_thinking = given["no-thinking"] })
   local system = given.system and files.clean(given.system, "--system")
   local messages, is_typed =
-    { system and { role = "system", content = system } }, files.is_terminal(0)
+    { system and { role = "system", content = system } }, shell.is_terminal(0)
   writer.options.stop = chat.stop_tokens
   if not first then
     load_model(writer)
