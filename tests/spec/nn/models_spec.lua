@@ -62,6 +62,33 @@ support.on_each_device("a model", function(device)
     end)
   end
 
+  -- Every token takes every expert, so that no rounding can change its route.
+  for _, architecture in ipairs(models.ARCHITECTURES) do
+    it("follows f32 in f16, at sizes for the fastest kernels: " .. architecture, function()
+      local fields = { hidden_size = 128, intermediate_size = 64, moe_intermediate_size = 32 }
+      for key, value in pairs(models.config(architecture)) do
+        if key:find("_experts$") then
+          fields.num_experts_per_tok, fields.n_group, fields.topk_group = value, 1, 1
+        elseif key:find("head_dim$") or key:find("_rank$") then
+          fields[key] = 32
+        end
+      end
+      fields.initializer_range = 0.1
+      local narrow, ids = models.new(architecture, fields, { dtype = "f16" }), random_ids(2, 150)
+      local wide, call = models.new(architecture, fields), { labels = ids, reduction = "sum" }
+      wide:load_state(narrow:state())
+      local function assert_near(got, want, name)
+        local off = ((got:to("f32") - want):norm() / want:norm()):item()
+        assert(off < 1e-2, ("%s is off by %g"):format(name, off))
+      end
+      assert_near(narrow(ids), wide(ids), "logits")
+      local want = step(wide, ids, call, 1)
+      for name, grad in pairs(step(narrow, ids, call, 1)) do
+        assert_near(grad, want[name], name)
+      end
+    end)
+  end
+
   it("has the gradients of finite differences", function()
     local fields = { num_hidden_layers = 1, hidden_size = 8, intermediate_size = 3, vocab_size = 7 }
     fields.num_local_experts, fields.tie_word_embeddings = 2, true
