@@ -7,7 +7,7 @@ local close, TOLERANCE = support.close, support.TOLERANCE
 
 -- Their backward pass reads 16-bit values that the op has computed, such as a softmax's result, so
 -- it cannot match f32 to the last bits. Nor can that of an op with a fused activation.
-local READS_ROUNDED = "softmax log_softmax sparse.softmax attention selected_attention moe"
+local READS_ROUNDED = "softmax log_softmax sparse.softmax attention selected_attention experts moe"
 
 local function reads_rounded(case, arguments)
   local options = arguments[arguments.n]
