@@ -262,10 +262,12 @@ gk_status gk_make_folder(gk_context *cx, const char *path) {
   op_frame op = op_begin(cx, "save");
   if (!OP_REQUIRE(&op, *path, "the path is empty")) return op_end(&op);
   char *parents = op_format(&op, "%s/", path);
-  for (char *end = parents; op_ok(&op) && (end = strchr(end + 1, '/'));) {
-    *end = 0;
+  if (!parents) return op_end(&op);
+  for (size_t end = 1; op_ok(&op) && parents[end]; end++) {
+    if (parents[end] != '/') continue;
+    parents[end] = 0;
     system_check(&op, parents, "create", mkdir(parents, 0777) == 0 || errno == EEXIST);
-    *end = '/';
+    parents[end] = '/';
   }
   FILE_REQUIRE(&op, path, path_exists(parents), "it is not a folder");
   return op_end(&op);

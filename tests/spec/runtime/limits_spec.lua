@@ -1,7 +1,9 @@
 -- Each row of docs/limits.md: refused just past the limit and, where that is cheap, accepted at it.
 local gk = require("gk")
+local models = require("support.models")
 local scratch = require("support.scratch")
 local support = require("support")
+local tokenizer = require("support.tokenizer")
 local refuses = support.refuses
 
 local MOST_I32 = 2147483647
@@ -296,6 +298,50 @@ LIMITS["a CSV file"] = function(path)
   refuses("1 GiB", gk.csv.load, holed(path("a.csv"), "1", 1024 * MIB + 1))
   edge(MIB, "2^20", function(columns)
     return gk.csv.load(scratch.write(path("b.csv"), "1" .. (","):rep(columns - 1)))
+  end)
+end
+
+LIMITS["a model's `config.json`"] = function()
+  local function outline(fields)
+    return gk.nn.skip_init(gk.models.new, models.config("llama", fields))
+  end
+  refuses("10000", outline, { num_hidden_layers = 10001 })
+  edge(1 << 30, "at most 1073741824", function(size)
+    return outline({ vocab_size = size })
+  end)
+end
+
+LIMITS["a tokenizer"] = function()
+  local function load(change)
+    local contents = tokenizer.fallback_contents()
+    change(contents)
+    return tokenizer.load(contents)
+  end
+  local function normalizing(steps)
+    return load(function(contents)
+      contents.added_tokens[2], contents.normalizer.normalizers = nil, steps
+    end)
+  end
+  edge((1 << 21) - 1, "2097151", function(id)
+    return load(function(contents)
+      contents.model.vocab.z = id
+    end)
+  end)
+  edge(256, "256", function(bytes)
+    return load(function(contents)
+      contents.added_tokens[2] = { id = 9, content = ("x"):rep(bytes), normalized = false }
+    end)
+  end)
+  edge(16384, "16384", function(bytes)
+    local pattern = { Regex = ("x"):rep(bytes) }
+    return normalizing({ { type = "Replace", pattern = pattern, content = "" } })
+  end)
+  edge(62, "steps", function(count)
+    return normalizing(copies({ type = "NFC" }, count))
+  end)
+  edge(256 * 257, "256 times", function(bytes)
+    local step = { type = "Replace", pattern = { String = "a" }, content = ("b"):rep(bytes) }
+    return normalizing({ step }):encode("a")
   end)
 end
 
