@@ -524,15 +524,13 @@ def model_prefill(bench: Bench, name: str) -> None:
 
 
 def model_training(bench: Bench, name: str) -> None:
-    """f32 weights under autocast, which is the precision of gk's bf16 weights with f32 masters."""
-    decoder = random_model(name).float()
+    """All in bf16. That is less work than gk's f32 gradients, masters and moments."""
+    decoder = random_model(name)
     optimizer = torch.optim.AdamW(decoder.parameters(), lr=1e-7, fused=True)
     ids = torch.randint(decoder.config.vocab_size, (4, MODEL_LENGTH), device="cuda")
 
     def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = decoder(ids, labels=ids, use_cache=False).loss
-        loss.backward()
+        decoder(ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
