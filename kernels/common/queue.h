@@ -57,6 +57,7 @@ struct queue {
   int sm_count;  // on the CPU, its threads
   int capability;
   size_t capacity;
+  size_t shared_bytes;  // the most shared memory that a GPU's block can have; 0 on the CPU
   fault_record *fault;  // the device writes it, and the host reads it after a sync
   rng_state *rng;       // in device memory, so that a replayed graph draws new numbers
 

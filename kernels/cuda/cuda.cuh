@@ -26,7 +26,6 @@ struct cuda_queue {
   bool hopper;              // the sm_90a kernels may run
   unsigned *tile_counter;   // hands out tiles, or counts finished blocks; 0 between launches
   unsigned *arrivals;       // ARRIVAL_COUNTERS counts of finished blocks; 0 between launches
-  size_t shared_bytes;      // the most that a block can have
   int largest_cluster;      // of GroupNorm's blocks; 0 until it is needed
   void *encode_tensor_map;  // the driver's cuTensorMapEncodeTiled
   struct {

@@ -112,7 +112,7 @@ gk_status describe(cuda_queue *cuda) {
   q->sm_count = properties.multiProcessorCount;
   q->capability = properties.major * 10 + properties.minor;
   q->capacity = properties.totalGlobalMem;
-  cuda->shared_bytes = properties.sharedMemPerBlockOptin;
+  q->shared_bytes = properties.sharedMemPerBlockOptin;
   cuda->reads_pageable = properties.pageableMemoryAccessUsesHostPageTables;
   if (q->capability < 80) {
     return queue_fail(q, GK_ERROR_DEVICE, "the %s is sm_%d, and gk needs sm_80 or later", q->model,

@@ -48,7 +48,7 @@ gk_status cuda_group_norm(queue *q, const group_norm_args *args) {
       .inputs = args->dy ? 2 : 1,
       .aligned = is_aligned(args->x, 16) && is_aligned(args->dy, 16) && is_aligned(args->out, 16),
       .sm_count = q->sm_count,
-      .shared_bytes = int(cuda->shared_bytes),
+      .shared_bytes = int(cuda->base.shared_bytes),
       .largest_cluster = cuda->hopper ? largest_group_norm_cluster(q) : 1};
   group_tiling small;
   if (args->algo != GK_NORM_TWO_PASS && plan_small_groups(&args->image, &limits, &small)) {

@@ -184,6 +184,6 @@ __global__ __maxnreg__(Pass::INPUTS == 1 ? 64 : 96) void group_norm_one_pass(
 
 static inline launch_shape one_pass_shape(queue *q, const image_tiling &t) {
   launch_shape shape = {t.blocks, t.threads, size_t(t.shared_bytes)};
-  shape.most_shared_bytes = cuda_of(q)->shared_bytes;
+  shape.most_shared_bytes = q->shared_bytes;
   return shape;
 }

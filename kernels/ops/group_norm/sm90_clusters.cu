@@ -57,7 +57,7 @@ cudaError_t allow_large_clusters(Kernel kernel) {
 int query_largest_cluster(queue *q) {
   using Io = vectorised_io<GK_BF16>;
   auto kernel = group_norm_one_pass<Io, backward_pass<Io>, cluster_parts>;
-  size_t bytes = cuda_of(q)->shared_bytes;
+  size_t bytes = q->shared_bytes;
   if (allow_shared_memory(q, reinterpret_cast<const void *>(kernel), bytes) != GK_OK) return 1;
   unsigned size = LARGEST_CLUSTER;
   if (cuda_check(q, allow_large_clusters(kernel)) != GK_OK) size = PORTABLE_CLUSTER;
