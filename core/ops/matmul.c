@@ -1,8 +1,10 @@
-// Dense batched GEMM on the BLAS. The forward pass and both gradients are one routine, `multiply`,
-// over three stacks of matrices of equal rank. Transposing and folding only rearrange sizes and
-// strides, in tensors that live on the C stack and own nothing.
+// Dense batched GEMM on the BLAS, or on the GEMV for a few rows. The forward pass and both
+// gradients are one routine, `multiply`, over three stacks of matrices of equal rank. Transposing
+// and folding only rearrange sizes and strides, in tensors that live on the C stack and own
+// nothing.
 #include "ops/matmul.h"
 
+#include "ops/gemv.h"
 #include "ops/saved.h"
 
 typedef struct {
@@ -133,6 +135,13 @@ static void fold_shared_axes(gk_tensor *out, gk_tensor *a, const gk_tensor *b) {
   *out = tall;
 }
 
+// A few rows times one transposed weight. A shorter K is too little work for the GEMV to gain, and
+// a longer one has to be split.
+static bool is_gemv(const op_frame *op, const gk_tensor *out, const gk_tensor *weight) {
+  return row_count(out) == rows(out) && rows(out) <= GEMV_ROWS && columns(weight) >= 256 &&
+         columns(weight) <= 1 << 16 && gemv_suits(op, rows(out), weight);
+}
+
 // `out` is contiguous or, with no bias, the transpose of a tensor that is.
 static bool multiply(op_frame *op, gk_tensor out, gk_tensor a, gk_tensor b, gemm_mode mode) {
   if (gk_tensor_numel(&out) == 0) return op_ok(op);
@@ -143,6 +152,10 @@ static bool multiply(op_frame *op, gk_tensor out, gk_tensor a, gk_tensor b, gemm
   if (gk_tensor_numel(&a) == 0) return mode.add ? op_ok(op) : op_fill(op, &out, gk_integer(0));
   fold_summed_axes(op, &out, &a, &b);
   fold_shared_axes(&out, &a, &b);
+  gk_tensor weight = transposed(&b);
+  if (!mode.add && is_gemv(op, &out, &weight)) {
+    return op_gemv(op, &out, &a, &weight, mode.bias, &(residual_block){0});
+  }
   matrix_layout a_layout = blas_layout(op, &a), b_layout = blas_layout(op, &b);
   gk_tensor starts[] = {corners(&out), corners(&a), corners(&b)};
   return OP_RUN(op, matmul, .batch = WALK(starts[0].shape, &starts[0], &starts[1], &starts[2]),
@@ -182,6 +195,15 @@ static gk_tensor y_stack(const matmul_form *form, const gk_tensor *y) {
   if (form->a_is_vector) insert_axis(&view, form->rank - 2);
   if (form->b_is_vector) insert_axis(&view, form->rank - 1);
   return view;
+}
+
+bool op_linear(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_tensor *weight,
+               const gk_tensor *bias) {
+  gemm_mode mode = {.bias = op_contiguous(op, bias)};
+  if (!op_ok(op)) return false;
+  matmul_form form = {
+      .trans_b = true, .a_is_vector = x->shape.rank == 1, .rank = (int)max64(2, x->shape.rank)};
+  return multiply(op, y_stack(&form, out), a_stack(&form, x), b_stack(&form, weight), mode);
 }
 
 // A row of ones times dy, so that this sum too can go into an f32 buffer unrounded.

@@ -10,4 +10,9 @@
 // `out` is contiguous, overlaps neither, and has their dtype or f32; with `add`, f32.
 bool op_matmul(op_frame *op, gk_tensor *out, const gk_tensor *a, const gk_tensor *b, bool add);
 
+// `out` [..., N] = x [..., K] weight [N, K]^T + bias, under the same rules. With a bias, all four
+// have one dtype.
+bool op_linear(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_tensor *weight,
+               const gk_tensor *bias);
+
 #endif

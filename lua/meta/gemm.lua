@@ -23,7 +23,18 @@ local gk = {}
 ---@field swiglu_limit? number gk.swiglu's limit
 ---@field swiglu_shift? number gk.swiglu's shift
 
----@class gk.MoeOptions: gk.RouteOptions, gk.ExpertsOptions
+---The steps around a layer. They have no backward pass.
+---@class gk.BlockOptions
+---@field norm? gk.Tensor the weight of an RMSNorm of x
+---@field eps? number of the norm; 1e-5 by default
+---@field residual? gk.Tensor added to the result
+---@field residual_scale? number multiplies the layer's result before that
+
+---@class gk.FusedLinearOptions: gk.BlockOptions
+---@field bias? gk.Tensor one for each row of the weight
+---@field swiglu? boolean the weight is [2 out, in], with the gates' rows first
+
+---@class gk.MoeOptions: gk.RouteOptions, gk.ExpertsOptions, gk.BlockOptions
 ---@field router_bias? gk.Tensor [E]
 ---@field balance? number backward adds this many times the gradient of the balance loss
 ---@field parallel? "data"|"experts" what the ranks divide among them
@@ -55,6 +66,18 @@ gk.gmm = {}
 ---@field backward fun(ctx: gk.Ctx, dy: gk.Tensor[]|gk.Tensor): gk.Problem[]
 ---@field backward_into fun(ctx: gk.Ctx, dy: gk.Tensor[]|gk.Tensor, buffers: table[]): gk.Problem[]
 gk.group_gemm = {}
+
+---A linear layer with a norm before it and a residual after it, for inference.
+---x is [..., in] and weight [out, in]. Up to 8 rows of 16 bits take one kernel.
+---```lua
+---local x, weight = gk.ones({ 1, 8 }), gk.ones({ 2, 8 })
+---gk.fused_linear(x, weight, { residual = gk.ones({ 1, 2 }) }):totable() --> { { 9, 9 } }
+---```
+---@param x gk.Tensor
+---@param weight gk.Tensor
+---@param options? gk.FusedLinearOptions
+---@return gk.Tensor
+function gk.fused_linear(x, weight, options) end
 
 ---SwiGLU experts under your own routing; an id of -1 means no expert.
 ---x and the result are [..., D], ids and weights [..., top_k], up [E, 2H, D] and down [E, D, H].

@@ -1,5 +1,5 @@
--- The dense product, which cuBLAS runs on a GPU unless it has one row. Initcheck takes some of
--- cuBLAS's results for unwritten, so its cases stay out of the tour.
+-- The dense product, which cuBLAS runs on a GPU unless it is one of gemv.lua's. Initcheck takes
+-- some of cuBLAS's results for unwritten, so its cases stay out of the tour.
 local gk = require("gk")
 local inputs = require("support.inputs")
 local references = require("support.references")
@@ -20,17 +20,7 @@ return function(case)
   case("matmul", { randn({ 2, 4, 3 }), randn({ 2, 5, 4 }), both_transposed }, options)
   case("matmul", { randn({ 2, 3, 4 }), randn({ 4, 5 }) }, options)
 
-  -- The GEMV, with teams of one warp, of several, and of a block that takes several rounds.
   for _, k in ipairs({ 256, 1000, 9000 }) do
-    local linear = { trans_b = true, bias = randn({ 37 }) }
-    case("one row", { randn({ 1, k }), randn({ 37, k }), linear }, {
-      reference = reference,
-      dtypes = { "f16", "bf16" },
-      family = "dense",
-      run = function(...)
-        return gk.matmul(...)
-      end,
-    })
     case("matmul", { randn({ 1, 37 }), randn({ 37, k }) }, { reference = reference, tour = false })
   end
 end

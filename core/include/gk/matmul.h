@@ -1,4 +1,4 @@
-// Dense batched GEMM.
+// Dense batched GEMM, and a linear layer with the steps around it.
 #ifndef GK_MATMUL_H
 #define GK_MATMUL_H
 
@@ -17,5 +17,21 @@ typedef struct {
 GK_WITH_OPTIONS(gk_matmul, (cx, a, b, options, y, saved), gk_context *cx, const gk_tensor *a,
                 const gk_tensor *b, const gk_matmul_options *options, gk_tensor **y,
                 gk_saved **saved);
+
+// Each tensor may be NULL.
+typedef struct {
+  const gk_tensor *bias;  // one for each row of the weight, in any float dtype
+  int64_t swiglu;  // a flag: the weight is [2 N, K], with the gates' rows first, and f is SwiGLU
+  const gk_tensor *norm;      // [K], in any float dtype: the weight of an RMSNorm of x
+  double eps;                 // of the norm, taken as it is. The usual one is 1e-5
+  const gk_tensor *residual;  // of y's shape and dtype
+  double residual_scale;      // 0 for 1
+} gk_fused_linear_options;
+
+// y [..., N] = residual + residual_scale f(rms_norm(x [..., K]) weight [N, K]^T + bias). x, the
+// weight and y have one float dtype. Up to 8 rows of 16 bits take one kernel. There is no backward
+// pass.
+GK_WITH_OPTIONS(gk_fused_linear, (cx, x, weight, options, y), gk_context *cx, const gk_tensor *x,
+                const gk_tensor *weight, const gk_fused_linear_options *options, gk_tensor **y);
 
 #endif

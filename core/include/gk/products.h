@@ -89,6 +89,12 @@ typedef struct {
   // As in gk_experts_options.
   const gk_tensor *up_bias, *down_bias;
   double swiglu_alpha, swiglu_limit, swiglu_shift;
+
+  // As in gk_fused_linear_options. They have no backward pass, so `saved` must be NULL.
+  const gk_tensor *norm;
+  double eps;
+  const gk_tensor *residual;
+  double residual_scale;
 } gk_moe_options;
 
 // gk_experts, on the routing that gk_route_with makes of the logits x router^T. router is [E, D],

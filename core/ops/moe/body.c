@@ -36,6 +36,13 @@ bool op_choices_shape(op_frame *op, const gk_tensor *x, int64_t top_k, gk_shape 
                     top_k, MAX_GEMM_SIZE);
 }
 
+bool experts_suit_gemv(const op_frame *op, const gk_tensor *x, const expert_weights *w,
+                       int64_t top_k) {
+  int64_t tokens = row_count(x);
+  return tokens <= GEMV_ROWS && gemv_suits(op, tokens, w->up) &&
+         top_k <= GEMV_ASSIGNMENTS / tokens && gemv_suits(op, tokens * top_k, w->down);
+}
+
 gk_tensor *as_tokens(op_frame *op, const gk_tensor *t) {
   if (!op_ok(op) || !t) return NULL;
   gk_shape shape = SHAPE(shape_product(t->shape, 0, t->shape.rank - 1), shape_last(t->shape));
@@ -74,13 +81,41 @@ static const gk_tensor *multiply_on_all_ranks(op_frame *op, expert_pass *pass) {
   return op_return_rows(op, pass->plan, multiply_rows(op, pass), pass->rows_sorted.inverse);
 }
 
+void op_gemv_choices(op_frame *op, expert_pass *pass, const gk_tensor *ids) {
+  if (!op_ok(op)) return;
+  pass->route = (route_args){.logits.experts = (int32_t)pass->experts.up->shape.size[0],
+                             .top_k = (int32_t)shape_last(ids->shape),
+                             .ids = ids->data,
+                             .weights = pass->weights->data};
+}
+
+static gk_tensor *run_gemv(op_frame *op, expert_pass *pass, gk_tensor **y) {
+  const expert_weights *w = &pass->experts;
+  gk_tensor *out = op_result(op, "y", y, pass->x->dtype, pass->x->shape);
+  gemv_experts_args args = {op_gemv_input(op, pass->x, &pass->block), .swiglu = w->swiglu,
+                            .hidden = (int32_t)w->down->shape.size[2], .route = pass->route};
+  args.up = op_gemv_weights(op, w->up, w->up_bias);
+  args.down = op_gemv_weights(op, w->down, w->down_bias);
+  args.out = op_gemv_output(op, out, &pass->block);
+  if (pass->saves) {
+    int64_t rows = pass->sorted.inverse->shape.size[0];
+    pass->h = op_temporary(op, pass->x->dtype, SHAPE(rows, w->up->shape.size[1]));
+    args.h = data_or_null(pass->h);
+    args.inverse = pass->sorted.inverse->data;
+  }
+  OP_RUN_ARGS(op, gemv_experts, &args);
+  return out;
+}
+
 gk_tensor *op_run_experts(op_frame *op, expert_pass *pass, gk_tensor **y) {
   pass->rows = pass->x;
   pass->rows_sorted = pass->sorted;
+  if (op_ok(op) && pass->route.top_k > 0) return run_gemv(op, pass, y);
   const gk_tensor *results =
       pass->is_sharded ? multiply_on_all_ranks(op, pass) : multiply_rows(op, pass);
   gk_tensor *out = op_result(op, "y", y, pass->x->dtype, pass->x->shape);
   op_combine(op, out, results, pass->sorted.inverse, pass->weights, NULL);
+  op_unfused_tail(op, out, out, &pass->block);
   return out;
 }
 

@@ -7,11 +7,14 @@
 // Of the [T k, ...] tensors only h is saved. With p = gathered dy times down, a weight's gradient
 // is the dot product of p and s, so backward has no need of the experts' results.
 //
+// A few tokens take one small-batch kernel instead, which needs the sort only to save h.
+//
 // With expert parallelism, one all-to-all sends the sorted rows to their experts' ranks before the
 // GEMMs, and another returns the results. Everything between is the same, on the rows received.
 #ifndef GK_OPS_MOE_BODY_H
 #define GK_OPS_MOE_BODY_H
 
+#include "ops/gemv.h"
 #include "ops/moe/parallel.h"
 #include "ops/saved.h"
 
@@ -30,6 +33,10 @@ bool op_expert_shapes(op_frame *op, const gk_tensor *x, const expert_weights *w,
 // Checks that the choices of x's tokens are not too many rows, and gives their shape, [..., k].
 bool op_choices_shape(op_frame *op, const gk_tensor *x, int64_t top_k, gk_shape *shape);
 
+// Whether the small-batch kernel takes x's tokens, with `top_k` choices each.
+bool experts_suit_gemv(const op_frame *op, const gk_tensor *x, const expert_weights *w,
+                       int64_t top_k);
+
 // `t` as a contiguous [T, its last axis]. NULL stays NULL.
 gk_tensor *as_tokens(op_frame *op, const gk_tensor *t);
 
@@ -38,6 +45,10 @@ typedef struct {
   expert_weights experts;
   sorted_ids sorted;  // this rank's choices
   bool is_sharded, saves;
+  residual_block block;  // with only such a norm as op_unfused_norm leaves
+
+  // The choices or the logits for the small-batch kernel. Without it, `top_k` is 0.
+  route_args route;
 
   // op_run_experts fills in the rest: the rows of this rank's experts, which are x itself or what
   // has arrived from all ranks, and the first GEMM's result if it is to be saved.
@@ -45,6 +56,9 @@ typedef struct {
   sorted_ids rows_sorted;
   all_to_all_plan plan;
 } expert_pass;
+
+// Makes the small-batch kernel follow contiguous i32 ids and the pass's weights.
+void op_gemv_choices(op_frame *op, expert_pass *pass, const gk_tensor *ids);
 
 // Returns the op's result.
 gk_tensor *op_run_experts(op_frame *op, expert_pass *pass, gk_tensor **y);

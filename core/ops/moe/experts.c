@@ -43,12 +43,17 @@ gk_status gk_experts_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *
       !OP_REQUIRE(&op, down->shape.size[0] > 0, "down must have at least one expert, got shape %s",
                   SHAPE_TEXT(down->shape)) ||
       !op_expert_shapes(&op, x, &pass.experts, down->shape.size[0]) ||
-      !check_choices(&op, x, ids, weights) ||
-      !op_sort_partial(&op, "ids", ids, down->shape.size[0], shape_last(ids->shape),
-                       &pass.sorted)) {
+      !check_choices(&op, x, ids, weights)) {
     return op_end(&op);
   }
+  int64_t top_k = shape_last(ids->shape);
+  bool is_gemv = experts_suit_gemv(&op, x, &pass.experts, top_k);
+  // The sort also reports a wrong i64 id, which could look right as an i32.
+  if (!is_gemv || saved || ids->dtype != GK_I32) {
+    op_sort_partial(&op, "ids", ids, down->shape.size[0], top_k, &pass.sorted);
+  }
   pass.weights = op_as(&op, weights, GK_F32);
+  if (is_gemv) op_gemv_choices(&op, &pass, op_as(&op, ids, GK_I32));
   const gk_tensor *out = op_run_experts(&op, &pass, y);
   moe_slots *slots =
       save_experts(&op, saved, experts_backward, &pass, out, o.up_bias || o.down_bias);

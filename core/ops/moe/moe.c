@@ -1,6 +1,8 @@
 // The fused mixture-of-experts (MoE) layer: a router in front of the experts of body.h.
 //
 //   logits [T, E] -> ids, weights [T, k] -> sort -> the experts
+//
+// A plain call on a few tokens goes from the logits straight to the experts' kernel, which routes.
 #include "ops/groups.h"
 #include "ops/moe/body.h"
 #include "ops/moe/router_gemm.h"
@@ -61,20 +63,49 @@ static bool check_layer(op_frame *op, const gk_tensor *x, const routing *r, cons
                     "parallel is %d, which is no gk_parallel", (int)o->parallel);
 }
 
-static bool route_tokens(op_frame *op, routing *r, expert_pass *pass) {
-  const gk_tensor *x = pass->x;
-  int64_t tokens = shape_product(x->shape, 0, x->shape.rank - 1),
-          experts = r->weight->shape.size[0];
+static bool check_block(op_frame *op, const expert_pass *pass) {
+  const residual_block *b = &pass->block;
+  const char *given = b->norm         ? "norm"
+                      : b->residual   ? "residual"
+                      : b->scale != 0 ? "residual_scale"
+                      : b->eps != 0   ? "eps"
+                                      : NULL;
+  return OP_REQUIRE(op, !pass->saves || !given,
+                    "%s has no backward pass, so only a plain call takes it, and not forward",
+                    given) &&
+         op_check_block(op, b, pass->x, pass->x->shape);
+}
+
+static bool compute_logits(op_frame *op, routing *r, expert_pass *pass, bool is_gemv) {
+  int64_t tokens = row_count(pass->x);
+  is_gemv = is_gemv && r->weight->dtype == pass->x->dtype && gemv_suits(op, tokens, r->weight);
+  const gk_tensor *x = op_unfused_norm(op, pass->x, &pass->block, is_gemv);
+  r->logits = op_temporary(op, GK_F32, SHAPE(tokens, r->weight->shape.size[0]));
+  if (!op_ok(op)) return false;
+  pass->x = x;
+  if (is_gemv) {
+    residual_block norm = {pass->block.norm, pass->block.eps};
+    return op_gemv(op, r->logits, x, r->weight, r->bias, &norm);
+  }
+  return op_router_logits(op, r->logits, as_tokens(op, x), r->weight) &&
+         (!r->bias || op_add(op, r->logits, r->bias));
+}
+
+static bool route_tokens(op_frame *op, routing *r, expert_pass *pass, bool is_sharded) {
+  bool is_gemv = !is_sharded && experts_suit_gemv(op, pass->x, &pass->experts, r->top_k);
   gk_shape choices;
-  if (!op_choices_shape(op, x, r->top_k, &choices)) return false;
-  r->logits = op_temporary(op, GK_F32, SHAPE(tokens, experts));
+  if (!op_choices_shape(op, pass->x, r->top_k, &choices) || !compute_logits(op, r, pass, is_gemv))
+    return false;
+  if (is_gemv && !pass->saves) {
+    pass->route = op_route_args(op, r->logits, &r->rules, r->top_k);
+    return op_ok(op);
+  }
   r->ids = op_temporary(op, GK_I32, choices);
   gk_tensor *weights = op_temporary(op, GK_F32, choices);
   pass->weights = weights;
-  return op_router_logits(op, r->logits, as_tokens(op, x), r->weight) &&
-         (!r->bias || op_add(op, r->logits, r->bias)) &&
-         op_route(op, r->logits, &r->rules, r->ids, weights) &&
-         op_sort(op, "ids", r->ids, experts, r->top_k, &pass->sorted);
+  if (is_gemv) op_gemv_choices(op, pass, r->ids);
+  return op_route(op, r->logits, &r->rules, r->ids, weights) &&
+         op_sort(op, "ids", r->ids, r->weight->shape.size[0], r->top_k, &pass->sorted);
 }
 
 typedef struct {
@@ -120,9 +151,10 @@ gk_status gk_moe_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *rout
                {(int)o.gate, o.choice_bias, o.expert_groups, o.top_groups, o.scale}};
   bool is_sharded = o.parallel == GK_PARALLEL_EXPERTS;
   bool is_collective = is_sharded || (o.parallel == GK_PARALLEL_DATA && saved);
-  expert_pass pass = {x, .saves = saved};
+  expert_pass pass = {x, .saves = saved, .block = {o.norm, o.eps, o.residual, o.residual_scale}};
   bool is_routed = op_expert_inputs(&op, x, up, down, &body, &pass.experts) &&
-                   check_layer(&op, x, &r, &pass.experts, &o) && route_tokens(&op, &r, &pass);
+                   check_layer(&op, x, &r, &pass.experts, &o) && check_block(&op, &pass) &&
+                   route_tokens(&op, &r, &pass, is_sharded);
   if (is_collective) {
     OP_AGREE(&op, 0, "%s%s, %s router %s, hidden %" PRId64 ", top_k %" PRId64 ", on %s",
              saved ? "forward, " : "", is_sharded ? "experts" : "data", gk_dtype_name(x->dtype),

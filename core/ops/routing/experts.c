@@ -128,8 +128,8 @@ swiglu_form op_swiglu_form(op_frame *op, const char *prefix, gk_swiglu_options o
   return form.alpha == 1 && form.limit == INFINITY && form.shift == 0 ? (swiglu_form){0} : form;
 }
 
-static void run_swiglu(op_frame *op, swiglu_form form, gk_tensor *out, const gk_tensor *h,
-                       const gk_tensor *dy) {
+void op_swiglu(op_frame *op, swiglu_form form, gk_tensor *out, const gk_tensor *h,
+               const gk_tensor *dy) {
   h = op_contiguous(op, h);
   dy = op_contiguous(op, dy);
   OP_RUN(op, swiglu, .out = out->data, .h = h->data, .dy = data_or_null(dy), .dtype = h->dtype,
@@ -146,7 +146,7 @@ typedef struct {
 
 static void swiglu_backward(op_frame *op, void *state) {
   const swiglu_slots *slots = state;
-  if (slots->dh.tensor) run_swiglu(op, slots->form, slots->dh.tensor, slots->h, slots->dy);
+  if (slots->dh.tensor) op_swiglu(op, slots->form, slots->dh.tensor, slots->h, slots->dy);
 }
 
 gk_status gk_swiglu_with_sized(gk_context *cx, const gk_tensor *h, const gk_swiglu_options *options,
@@ -162,7 +162,7 @@ gk_status gk_swiglu_with_sized(gk_context *cx, const gk_tensor *h, const gk_swig
   gk_shape shape = h->shape;
   shape.size[shape.rank - 1] /= 2;
   gk_tensor *out = op_result(&op, "y", y, h->dtype, shape);
-  run_swiglu(&op, form, out, h, NULL);
+  op_swiglu(&op, form, out, h, NULL);
   swiglu_slots *slots = op_save(&op, saved, swiglu_backward, sizeof *slots);
   if (slots) {
     save_result(&op, &slots->dy, out);

@@ -11,13 +11,11 @@ static router_logits logits_of(const gk_tensor *logits) {
 }
 
 static route_args routing_of(const gk_tensor *logits, const gk_route_options *rules,
-                             const gk_tensor *ids, const gk_tensor *weights) {
+                             int64_t top_k) {
   return (route_args){.logits = logits_of(logits),
                       .gate = (gk_gate)rules->gate,
-                      .top_k = (int32_t)shape_last(ids->shape),
-                      .scale = rules->scale != 0 ? (float)rules->scale : 1,
-                      .ids = ids->data,
-                      .weights = weights->data};
+                      .top_k = (int32_t)top_k,
+                      .scale = rules->scale != 0 ? (float)rules->scale : 1};
 }
 
 // The experts, over the assignments that their counts are shares of and the tokens of the mean.
@@ -59,15 +57,23 @@ bool op_check_router(op_frame *op, int64_t experts, int64_t top_k, const gk_rout
          check_groups(op, experts, top_k, rules->expert_groups, rules->top_groups);
 }
 
-bool op_route(op_frame *op, const gk_tensor *logits, const gk_route_options *rules, gk_tensor *ids,
-              gk_tensor *weights) {
-  if (!op_ok(op)) return false;
-  route_args args = routing_of(logits, rules, ids, weights);
+route_args op_route_args(op_frame *op, const gk_tensor *logits, const gk_route_options *rules,
+                         int64_t top_k) {
+  route_args args = routing_of(logits, rules, top_k);
   args.choice_bias = data_or_null(op_as(op, rules->choice_bias, GK_F32));
   if (rules->top_groups < rules->expert_groups) {
     args.groups = (int32_t)rules->expert_groups;
     args.top_groups = (int32_t)rules->top_groups;
   }
+  return args;
+}
+
+bool op_route(op_frame *op, const gk_tensor *logits, const gk_route_options *rules, gk_tensor *ids,
+              gk_tensor *weights) {
+  if (!op_ok(op)) return false;
+  route_args args = op_route_args(op, logits, rules, shape_last(ids->shape));
+  args.ids = ids->data;
+  args.weights = weights->data;
   return OP_RUN_ARGS(op, route, &args);
 }
 
@@ -88,8 +94,12 @@ bool op_balance_loss(op_frame *op, const gk_tensor *logits, const gk_tensor *cou
 }
 
 bool op_route_backward(op_frame *op, const route_gradient *g, gk_tensor *dlogits) {
-  return OP_RUN(op, route_backward, .route = routing_of(g->logits, &g->rules, g->ids, g->weights),
-                .dweights = g->dweights->data, .position = data_or_null(g->position),
+  if (!op_ok(op)) return false;
+  route_args route = routing_of(g->logits, &g->rules, shape_last(g->ids->shape));
+  route.ids = g->ids->data;
+  route.weights = g->weights->data;
+  return OP_RUN(op, route_backward, .route = route, .dweights = g->dweights->data,
+                .position = data_or_null(g->position),
                 .parts = gk_tensor_numel(g->dweights) / max64(gk_tensor_numel(g->ids), 1),
                 .balance = balance_of(g->logits, g->counts, shape_last(g->ids->shape), g->balance),
                 .direct = data_or_null(g->direct), .dlogits = dlogits->data,

@@ -20,6 +20,10 @@ static inline bool op_positive_option(op_frame *op, const char *prefix, const ch
 // Checks the rules of a router, and declares the choice's bias.
 bool op_check_router(op_frame *op, int64_t experts, int64_t top_k, const gk_route_options *rules);
 
+// The arguments of a kernel that routes logits [T, E], but for its results.
+route_args op_route_args(op_frame *op, const gk_tensor *logits, const gk_route_options *rules,
+                         int64_t top_k);
+
 // From logits [T, E], fills in i32 ids [T, k] and f32 weights [T, k].
 bool op_route(op_frame *op, const gk_tensor *logits, const gk_route_options *rules, gk_tensor *ids,
               gk_tensor *weights);
@@ -45,6 +49,10 @@ bool op_route_backward(op_frame *op, const route_gradient *g, gk_tensor *dlogits
 
 // Checks the options of SwiGLU, whose names in messages start with `prefix`.
 swiglu_form op_swiglu_form(op_frame *op, const char *prefix, gk_swiglu_options o);
+
+// `out` is the SwiGLU of h or, with `dy`, the gradient of h. Those two may have any strides.
+void op_swiglu(op_frame *op, swiglu_form form, gk_tensor *out, const gk_tensor *h,
+               const gk_tensor *dy);
 
 // out[t] = base[t] + the sum over j of weights[t][j] * rows[inverse[t k + j]], in f32 and in that
 // order. `out` and `base` are [T, D] in one dtype, and may be one tensor; `rows` is [T k, D].

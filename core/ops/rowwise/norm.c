@@ -26,14 +26,28 @@ static bool check_columns(op_frame *op, const char *name, const gk_tensor *t, co
          (!t || op_shape(op, name, t, SHAPE(shape_last(x->shape))));
 }
 
+bool op_check_norm(op_frame *op, const char *name, const gk_tensor *weight, const gk_tensor *x,
+                   double eps) {
+  return check_columns(op, name, weight, x) &&
+         OP_REQUIRE(op, eps >= 0 && eps <= FLT_MAX, "eps must be finite and not negative, got %g",
+                    eps);
+}
+
+const gk_tensor *op_rms_norm(op_frame *op, const gk_tensor *x, const gk_tensor *weight,
+                             double eps) {
+  const gk_tensor *in = op_contiguous(op, x), *scale = op_contiguous(op, weight);
+  gk_tensor *out = op_temporary(op, x->dtype, x->shape);
+  OP_RUN(op, row_norm, .rows = layout_of_rows(x), .eps = (float)eps, .x = in->data,
+         .weight = columns_of(scale), .y = out->data);
+  return out;
+}
+
 static gk_status norm(gk_context *cx, bool centred, const gk_tensor *x, const gk_tensor *weight,
                       const gk_tensor *bias, double eps, gk_tensor **y, gk_saved **saved) {
   op_frame op = op_begin(cx, centred ? "layer_norm" : "rms_norm");
   if (!op_input(&op, "x", x, FLOAT_TYPES) ||
       !OP_REQUIRE(&op, x->shape.rank > 0, "x must have an axis to normalise, got shape []") ||
-      !check_columns(&op, "weight", weight, x) || !check_columns(&op, "bias", bias, x) ||
-      !OP_REQUIRE(&op, eps >= 0 && eps <= FLT_MAX, "eps must be finite and not negative, got %g",
-                  eps)) {
+      !op_check_norm(&op, "weight", weight, x, eps) || !check_columns(&op, "bias", bias, x)) {
     return op_end(&op);
   }
   row_layout rows = layout_of_rows(x);

@@ -21,6 +21,15 @@ static inline row_layout layout_of_rows(const gk_tensor *rows) {
   return (row_layout){rows->dtype, shape_product(shape, 0, shape.rank - 1), shape_last(shape)};
 }
 
+// ---- RMSNorm as a step of another op ----
+
+// Declares a weight that may be NULL, and checks it and `eps`, for an x with an axis.
+bool op_check_norm(op_frame *op, const char *name, const gk_tensor *weight, const gk_tensor *x,
+                   double eps);
+
+// The result is a temporary.
+const gk_tensor *op_rms_norm(op_frame *op, const gk_tensor *x, const gk_tensor *weight, double eps);
+
 // ---- A norm's weight or bias, and its gradient, as the kernels take them ----
 
 static inline column_vector columns_of(const gk_tensor *t) {

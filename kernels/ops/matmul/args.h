@@ -1,4 +1,4 @@
-// Dense batched GEMM, which each device hands to its BLAS. A GPU has a GEMV of its own.
+// Dense batched GEMM, which each device hands to its BLAS.
 #ifndef GK_KERNELS_OPS_MATMUL_ARGS_H
 #define GK_KERNELS_OPS_MATMUL_ARGS_H
 

@@ -9,7 +9,7 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
-#include "ops/matmul/cuda.cuh"
+#include "cuda/cuda.cuh"
 
 #define TEXT(value) #value
 #define LIBRARY_NAME(major) "libcublas.so." TEXT(major)
@@ -250,8 +250,7 @@ gk_status gemm_then_bias(queue *q, const cublas *blas, matmul_args args) {
 }  // namespace
 
 gk_status cuda_matmul(queue *q, const matmul_args *args) {
-  if (!cuda_of(q)->blas) TRY(open_blas(q));  // also for a GEMV, as the warm-up of a later graph
-  if (suits_gemv(*args)) return launch_gemv(q, *args);
+  if (!cuda_of(q)->blas) TRY(open_blas(q));
   const cublas *blas = static_cast<const cublas *>(cuda_of(q)->blas);
   if (!args->bias) return gemm(q, blas, *args);
   if (suits_epilogue(*args) && gemm_with_bias(q, blas, *args)) return GK_OK;

@@ -1,8 +1,35 @@
-// The fused expert layers: gk.experts, and gk.moe, which has a router too.
+// The fused layers: gk.fused_linear, gk.experts, and gk.moe, which has a router too.
+#include <float.h>
+
 #include "bind/ops/routing.h"
 
 #define SWIGLU_KEYS "swiglu_alpha", "swiglu_limit", "swiglu_shift"
 #define EXPERTS_KEYS "up_bias", "down_bias", SWIGLU_KEYS
+#define BLOCK_KEYS "norm", "eps", "residual", "residual_scale"
+enum { EXPERTS_KEY_COUNT = 5 };
+#define DEFAULT_EPS 1e-5
+
+static gk_fused_linear_options arg_block_options(call *c, int first) {
+  gk_fused_linear_options o = {.norm = arg_optional_tensor(c, first, "norm")};
+  o.eps = OR_DEFAULT(arg_number, c, first + 1, "eps", o.norm ? DEFAULT_EPS : 0);
+  o.residual = arg_optional_tensor(c, first + 2, "residual");
+  if (!lua_isnil(c->L, first + 3)) {
+    double scale = arg_number(c, first + 3, "residual_scale");
+    o.residual_scale = scale != 0 ? scale : DBL_MIN;  // to the core 0 is 1, and this is an f32 0
+  }
+  return o;
+}
+
+static int fused_linear(call *c) {
+  const gk_tensor *x = arg_tensor(c, 1, "x"), *weight = arg_tensor(c, 2, "weight");
+  int at = arg_options(c, 3, NAMES("bias", "swiglu", BLOCK_KEYS));
+  gk_fused_linear_options options = arg_block_options(c, at + 2);
+  options.bias = arg_optional_tensor(c, at, "bias");
+  options.swiglu = OR_DEFAULT(arg_boolean, c, at + 1, "swiglu", false);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_fused_linear(c->cx, x, weight, &options, y));
+  return c->results;
+}
 
 static gk_experts_options arg_experts_options(call *c, int first) {
   gk_swiglu_options swiglu = arg_swiglu_options(c, first + 2, NAMES(SWIGLU_KEYS));
@@ -34,10 +61,13 @@ static int moe(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x"), *router = arg_tensor(c, 2, "router");
   const gk_tensor *up = arg_tensor(c, 3, "up"), *down = arg_tensor(c, 4, "down");
   int at = arg_options(
-      c, 5, NAMES("top_k", "balance", "parallel", "router_bias", ROUTE_KEYS, EXPERTS_KEYS));
+      c, 5,
+      NAMES("top_k", "balance", "parallel", "router_bias", ROUTE_KEYS, EXPERTS_KEYS, BLOCK_KEYS));
   int64_t top_k = arg_integer(c, at, "top_k");
   gk_route_options rules = arg_route_options(c, at + 4);
   gk_experts_options body = arg_experts_options(c, at + 4 + ROUTE_KEY_COUNT);
+  gk_fused_linear_options block =
+      arg_block_options(c, at + 4 + ROUTE_KEY_COUNT + EXPERTS_KEY_COUNT);
   gk_moe_options options = {
       .gate = (gk_gate)rules.gate,
       .balance = OR_DEFAULT(arg_number, c, at + 1, "balance", 0),
@@ -52,6 +82,10 @@ static int moe(call *c) {
       .swiglu_alpha = body.swiglu_alpha,
       .swiglu_limit = body.swiglu_limit,
       .swiglu_shift = body.swiglu_shift,
+      .norm = block.norm,
+      .eps = block.eps,
+      .residual = block.residual,
+      .residual_scale = block.residual_scale,
   };
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
@@ -61,6 +95,8 @@ static int moe(call *c) {
 
 void open_moe(const tables *t) {
   static const binding ops[] = {{"experts", experts}, {"moe", moe}, {0}};
+  static const binding functions[] = {{"fused_linear", fused_linear}, {0}};
+  add_functions(t->L, t->module, functions);
   add_ops(t->L, t->module, ops);
   add_choices(t, "parallel_kinds", PARALLEL_KINDS);
 }

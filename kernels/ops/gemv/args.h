@@ -1,0 +1,87 @@
+// Products of a few rows of activations with 16-bit weights, as decoding meets them: a linear layer
+// and the experts of a mixture. Reading the weights is all the cost, so each is read once, and the
+// steps around the product run in the same kernel. Sums are f32, and a result is rounded once.
+#ifndef GK_KERNELS_OPS_GEMV_ARGS_H
+#define GK_KERNELS_OPS_GEMV_ARGS_H
+
+#include "common/numeric.h"
+#include "ops/routing/args.h"
+
+#define GEMV_ROWS 8           // the most rows of x
+#define GEMV_ASSIGNMENTS 128  // the most rows times top_k
+
+// x [rows, k], contiguous, in the weights' dtype. With `norm`, which is [k] and of that dtype too,
+// the product takes the RMSNorm of x, rounded to that dtype.
+typedef struct {
+  const void *x, *norm;
+  gk_dtype dtype;
+  int32_t rows, k;
+  float eps;
+} gemv_input;
+
+// Contiguous matrices whose rows run along K, and a bias for each of their rows, or NULL.
+typedef struct {
+  const void *data, *bias;
+  gk_dtype bias_dtype;
+} gemv_weights;
+
+// y [rows, n] = residual + scale product. Both are contiguous, and `residual` may be NULL.
+typedef struct {
+  void *y;
+  const void *residual;
+  gk_dtype dtype;  // of both: the input's, or f32
+  int32_t n;
+  float scale;
+} gemv_output;
+
+// The product is x weights^T + bias, for weights [n, k]. With `is_gated` they are [2 n, k], with
+// the gates' rows first, and the product is the SwiGLU of that.
+typedef struct {
+  gemv_input in;
+  gemv_weights weights;
+  gemv_output out;
+  bool is_gated;
+  swiglu_form swiglu;
+} gemv_args;
+
+// The product is the sum, over a token's choices of an expert e, of the choice's weight times
+// SwiGLU(x up[e]^T + up.bias[e]) down[e]^T + down.bias[e]. SwiGLU's result is rounded to the dtype.
+// up is [experts, 2 hidden, k], and down [experts, n, hidden].
+typedef struct {
+  gemv_input in;
+  gemv_weights up, down;
+  gemv_output out;
+  swiglu_form swiglu;
+  int32_t hidden;
+
+  // With logits, which are f32, the kernel makes the choices, and `ids` and `weights` are NULL.
+  // Without, only the count of experts and `top_k` are set besides, and those two are read. An id
+  // of -1 is no expert, and another that is out of range is a fault and no expert.
+  route_args route;
+
+  // For a backward pass, or NULL: row inverse[i] of h [rows top_k, 2 hidden] receives what goes
+  // into the SwiGLU of choice i, if that has an expert.
+  void *h;
+  const int32_t *inverse;
+} gemv_experts_args;
+
+// A GPU's block keeps a product's whole input in shared memory, in rows that are padded for its
+// steps along K and against bank conflicts. It needs so much beside them.
+#define GEMV_STEP 128
+#define GEMV_OTHER_BYTES (24 << 10)
+
+HOST_DEVICE int64_t gemv_row_bytes(int64_t k) {
+  return 2 * round_up(k, GEMV_STEP) + 64;
+}
+
+// Whether the kernels take `rows` of k features as the input of one product; a norm's weight counts
+// as a row. They also need x, the norm's weight and the weights to start on 16 bytes, and every
+// size to be from 1 to 2^30. `bytes` is the queue's `shared_bytes`.
+static inline bool gemv_takes(size_t bytes, gk_dtype dtype, int64_t rows, int64_t k) {
+  return dtype_is_half(dtype) && k > 0 && k % 8 == 0 && k <= 1 << 30 &&
+         (bytes == 0 || rows * gemv_row_bytes(k) + GEMV_OTHER_BYTES <= (int64_t)bytes);
+}
+
+#define GEMV_KERNELS(X) X(gemv) X(gemv_experts)
+
+#endif
