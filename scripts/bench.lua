@@ -16,6 +16,7 @@ local FAMILIES = {
   "group_norm",
   "model",
   "moe",
+  "moe_decode",
   "selected_attention",
   "sparse",
   "sparse_linear",
