@@ -10,6 +10,7 @@
 #include "layout/builder.h"
 #include "ops/selection/args.h"
 
+#define LEAST_TILE 32
 #define TILE_SIZES 3  // 32, 64 and 128
 
 typedef struct {

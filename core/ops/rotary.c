@@ -1,9 +1,10 @@
 // Rotary positions. The gradient is the same op turning the other way, so x is not kept.
-#include "ops/rotary/common.h"
+#include "ops/rotary.h"
 
 #include <float.h>
 
 #include "gk/layer_bindings.h"
+#include "ops/rotary/common.h"
 #include "ops/saved.h"
 
 #define DEFAULT_BASE 10000
@@ -55,8 +56,7 @@ static void run_rotary(op_frame *op, const rotary_params *p, gk_tensor *y, const
          .heads = WALK(y_heads->shape, y_heads, x_heads), .offset = o->offset,
          .pairs = o->features / 2, .y_stride = y->stride[last], .x_stride = x->stride[last],
          .interleaved = o->interleaved, .turns_per_radian = (o->inverse ? -1 : 1) / TURN,
-         .frequencies = table ? table->data : NULL,
-         .log2_ratio = -2 * log2(o->base) / (double)o->features,
+         .frequencies = table ? table->data : NULL, .log2_ratio = rotary_log2_ratio(o),
          .scale = (float)(o->inverse ? 1 / o->scale : o->scale),
          .norm_weight = data_or_null(p->norm), .norm_dtype = p->norm ? p->norm->dtype : GK_F32,
          .norm_eps = (float)p->eps);
@@ -94,50 +94,53 @@ static bool check_positions(op_frame *op, const rotary_params *p, const gk_tenso
 }
 
 // A table takes the place of the base, and sets the number of features.
-static bool check_frequencies(op_frame *op, gk_rotary_options *o, const gk_tensor *x) {
+static bool check_frequencies(op_frame *op, gk_rotary_options *o, const char *prefix,
+                              const char *name, const gk_tensor *x) {
   const gk_tensor *table = o->frequencies;
   if (!table) return true;
   if (!op_input(op, "frequencies", table, TYPE(GK_F32) | TYPE(GK_F64)) ||
       !op_rank(op, "frequencies", table, 1) ||
-      !OP_REQUIRE(op, o->base == 0, "base must be left out if there are frequencies, got %g",
-                  o->base)) {
+      !OP_REQUIRE(op, o->base == 0, "%sbase must be left out if there are frequencies, got %g",
+                  prefix, o->base)) {
     return false;
   }
   int64_t pairs = table->shape.size[0], most = shape_last(x->shape) / 2;
   if (!OP_REQUIRE(op, pairs >= 1 && pairs <= most,
-                  "frequencies must have 1 to %" PRId64 " elements for x %s, got %" PRId64, most,
-                  SHAPE_TEXT(x->shape), pairs)) {
+                  "frequencies must have 1 to %" PRId64 " elements for %s %s, got %" PRId64, most,
+                  name, SHAPE_TEXT(x->shape), pairs)) {
     return false;
   }
   if (o->features == 0) o->features = 2 * pairs;
   return OP_REQUIRE(op, o->features == 2 * pairs,
-                    "features must be twice the %" PRId64 " frequencies, got %" PRId64, pairs,
-                    o->features);
+                    "%sfeatures must be twice the %" PRId64 " frequencies, got %" PRId64, prefix,
+                    pairs, o->features);
 }
 
-static bool check_base(op_frame *op, gk_rotary_options *o) {
-  if (o->base == 0) o->base = DEFAULT_BASE;
-  return OP_REQUIRE(op, o->base >= 1 && isfinite(o->base),
-                    "base must be a finite number of at least 1, got %g", o->base);
-}
-
-// Kernels multiply by the scale or by its reciprocal, in f32.
-static bool check_scale(op_frame *op, gk_rotary_options *o) {
-  if (o->scale == 0) o->scale = 1;
-  return OP_REQUIRE(op, o->scale >= FLT_MIN && o->scale <= FLT_MAX,
-                    "scale must be above 0 and in the range of f32, got %g", o->scale);
-}
-
-static bool check_features(op_frame *op, gk_rotary_options *o, const gk_tensor *x) {
+static bool check_features(op_frame *op, gk_rotary_options *o, const char *prefix, const char *name,
+                           const gk_tensor *x) {
   int64_t width = shape_last(x->shape);
   if (o->features != 0) {
     return OP_REQUIRE(op, o->features > 0 && o->features <= width && o->features % 2 == 0,
-                      "features must be even and from 2 to x's %" PRId64 ", got %" PRId64, width,
-                      o->features);
+                      "%sfeatures must be even and from 2 to %s's %" PRId64 ", got %" PRId64,
+                      prefix, name, width, o->features);
   }
   o->features = width;
-  return OP_REQUIRE(op, width % 2 == 0, "x must have a last axis of even size, got shape %s",
+  return OP_REQUIRE(op, width % 2 == 0, "%s must have a last axis of even size, got shape %s", name,
                     SHAPE_TEXT(x->shape));
+}
+
+// Kernels multiply by the scale or by its reciprocal, in f32.
+bool check_rotation(op_frame *op, gk_rotary_options *o, const char *prefix, const char *name,
+                    const gk_tensor *x) {
+  if (!check_frequencies(op, o, prefix, name, x) || !check_features(op, o, prefix, name, x)) {
+    return false;
+  }
+  if (o->base == 0) o->base = DEFAULT_BASE;
+  if (o->scale == 0) o->scale = 1;
+  return OP_REQUIRE(op, o->base >= 1 && isfinite(o->base),
+                    "%sbase must be a finite number of at least 1, got %g", prefix, o->base) &&
+         OP_REQUIRE(op, o->scale >= FLT_MIN && o->scale <= FLT_MAX,
+                    "%sscale must be above 0 and in the range of f32, got %g", prefix, o->scale);
 }
 
 static bool check_arguments(op_frame *op, rotary_params *p, const gk_tensor *x) {
@@ -149,8 +152,7 @@ static bool check_arguments(op_frame *op, rotary_params *p, const gk_tensor *x) 
          OP_REQUIRE(op, p->axis < x->shape.rank - 1,
                     "axis must not be the last of x %s, which holds the features",
                     SHAPE_TEXT(x->shape)) &&
-         check_frequencies(op, o, x) && check_features(op, o, x) && check_base(op, o) &&
-         check_scale(op, o) &&
+         check_rotation(op, o, "", "x", x) &&
          OP_REQUIRE(op, o->offset >= -GK_ROTARY_MAX_OFFSET && o->offset <= GK_ROTARY_MAX_OFFSET,
                     "offset must be from -2^32 to 2^32, got %" PRId64, o->offset) &&
          check_positions(op, p, x);

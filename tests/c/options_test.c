@@ -27,6 +27,7 @@
   X(gk_npz_options, compress, 8)                 \
   X(gk_read_options, float_dtype, 8)             \
   X(gk_reduce_options, keepdim, 9)               \
+  X(gk_paged_attention_options, block, 168)      \
   X(gk_rotary_options, positions, 40)            \
   X(gk_route_options, scale, 40)                 \
   X(gk_save_options, shard_bytes, 24)            \
@@ -62,6 +63,8 @@ enum { OPTIONS(FIRST_SIZE) };
   X(gk_experts, gk_experts_options, cx, NULL, NULL, NULL, NULL, NULL, options, NULL, NULL)     \
   X(gk_fused_linear, gk_fused_linear_options, cx, NULL, NULL, options, NULL)                   \
   X(gk_norm, gk_reduce_options, cx, NULL, 2, options, NULL, NULL)                              \
+  X(gk_paged_attention, gk_paged_attention_options, cx, NULL, NULL, NULL, NULL, NULL, options, \
+    NULL)                                                                                      \
   X(gk_route_with, gk_route_options, cx, NULL, 1, options, NULL, NULL, NULL)                   \
   X(gk_save_npz, gk_npz_options, cx, NULL, NULL, 0, options)                                   \
   X(gk_selected_attention, gk_selected_attention_options, cx, NULL, NULL, NULL, NULL, options, \

@@ -60,6 +60,49 @@ GK_WITH_OPTIONS(gk_selected_attention, (cx, q, k, v, indices, options, y, saved)
                 const gk_tensor *indices, const gk_selected_attention_options *options,
                 gk_tensor **y, gk_saved **saved);
 
+typedef struct {
+  // [B, Hkv, Sq, D] and [B, Hkv, Sq, Dv], or both NULL: the keys and values of q's positions, which
+  // are written to the pools first. Without them the pools are only read.
+  const gk_tensor *k, *v;
+
+  // [D] or NULL: the weights of an RMSNorm over each head of q and of k, rounded to q's dtype.
+  const gk_tensor *q_norm, *k_norm;
+  int64_t has_eps;  // otherwise it is 1e-5
+  double eps;
+
+  // Whether q and k are rotated after their norms. The rest is as in gk_rotary_options.
+  int64_t rotary;
+  double rotary_base;
+  int64_t rotary_features, rotary_interleaved;
+  const gk_tensor *rotary_frequencies;
+  double rotary_scale;
+
+  int64_t has_scale;  // these four are as in gk_attention_options
+  double scale, softcap;
+  const gk_tensor *sinks;
+
+  // A query sees only the keys that each of these allows. There may be a layout or blocks.
+  int64_t window;           // the latest keys, with its own; 0 for all
+  const gk_layout *layout;  // of the whole sequence, with a row for each position; or NULL
+  int64_t per;              // GK_PER_HEAD or GK_PER_KV_HEAD: its batch is 1 or one for each
+  const gk_tensor *blocks;  // as gk_selected_attention's indices, or NULL
+  int64_t block;
+} gk_paged_attention_options;
+
+// Causal attention of each sequence's last Sq positions on a paged KV cache, with no backward pass.
+// q is [B, H, Sq, D]. The pools `keys` [P, Hkv, page, D] and `values` [P, Hkv, page, Dv] have
+// contiguous features, and are never copied. `pages` [B, n] lists each sequence's pages, and
+// `lengths` [B] counts its positions, with those of q. Both are i32, or i64 at the cost of a copy.
+// A query before position 0 is padding: it writes nothing, and its result is 0. A new y
+// [B, H, Sq, Dv] lies in memory as [B, Sq, H, Dv].
+//
+// Only the table's entries for keys that are seen or written are read. A length, page or block out
+// of range is an error, on a GPU at the next wait.
+GK_WITH_OPTIONS(gk_paged_attention, (cx, q, keys, values, pages, lengths, options, y),
+                gk_context *cx, const gk_tensor *q, gk_tensor *keys, gk_tensor *values,
+                const gk_tensor *pages, const gk_tensor *lengths,
+                const gk_paged_attention_options *options, gk_tensor **y);
+
 // Attention over the union of `count` disjoint sets of keys, from each set's result [..., Dv] and
 // its lse [...]. A part whose lse is -inf counts for nothing, whatever its result holds. A new
 // y lies in memory like the first part if it has up to four axes, and a new gradient like its

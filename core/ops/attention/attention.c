@@ -5,6 +5,21 @@
 
 // ---- Checks ----
 
+static bool check_head_size(op_frame *op, const char *name, const gk_tensor *t) {
+  return OP_REQUIRE(op, t->shape.size[DIM] <= MAX_HEAD_SIZE,
+                    "the head size of %s is %" PRId64 ", but the most is %d", name,
+                    t->shape.size[DIM], MAX_HEAD_SIZE);
+}
+
+bool check_heads(op_frame *op, const gk_tensor *q, const char *k_name, const gk_tensor *k,
+                 const char *v_name, const gk_tensor *v) {
+  int64_t heads = q->shape.size[HEADS], kv_heads = k->shape.size[HEADS];
+  return OP_REQUIRE(op, kv_heads > 0 ? heads % kv_heads == 0 : heads == 0,
+                    "the %" PRId64 " heads of %s do not divide the %" PRId64 " heads of q",
+                    kv_heads, k_name, heads) &&
+         check_head_size(op, "q", q) && check_head_size(op, v_name, v);
+}
+
 bool check_attention_inputs(op_frame *op, const gk_tensor *q, const gk_tensor *k,
                             const gk_tensor *v) {
   if (!op_input(op, "q", q, FLOAT_TYPES) || !op_input(op, "k", k, FLOAT_TYPES) ||
@@ -13,21 +28,13 @@ bool check_attention_inputs(op_frame *op, const gk_tensor *q, const gk_tensor *k
     return false;
   }
   const int64_t *size = q->shape.size;
-  int64_t kv_heads = k->shape.size[HEADS];
   op_same_dtype(op, "q", q, "k", k);
   op_same_dtype(op, "q", q, "v", v);
   OP_REQUIRE(op, k->shape.size[BATCH] == size[BATCH] && k->shape.size[DIM] == size[DIM],
              "q is %s, but k is %s: the batch and the head size must agree", SHAPE_TEXT(q->shape),
              SHAPE_TEXT(k->shape));
   op_shape(op, "v", v, with_dim(k->shape, v->shape.size[DIM]));
-  OP_REQUIRE(op, kv_heads > 0 ? size[HEADS] % kv_heads == 0 : size[HEADS] == 0,
-             "the %" PRId64 " heads of k do not divide the %" PRId64 " heads of q", kv_heads,
-             size[HEADS]);
-  OP_REQUIRE(op, size[DIM] <= MAX_HEAD_SIZE,
-             "the head size of q is %" PRId64 ", but the most is %d", size[DIM], MAX_HEAD_SIZE);
-  OP_REQUIRE(op, v->shape.size[DIM] <= MAX_HEAD_SIZE,
-             "the head size of v is %" PRId64 ", but the most is %d", v->shape.size[DIM],
-             MAX_HEAD_SIZE);
+  check_heads(op, q, "k", k, "v", v);
   OP_REQUIRE(op, max64(size[ROWS], k->shape.size[ROWS]) <= INT32_MAX,
              "q is %s and k is %s, but neither may have more than %d rows", SHAPE_TEXT(q->shape),
              SHAPE_TEXT(k->shape), INT32_MAX);
@@ -111,7 +118,7 @@ bool set_scores(op_frame *op, attention_args *a, const gk_attention_options *giv
   return true;
 }
 
-static bool check_sinks(op_frame *op, const attention_args *a, const gk_tensor *sinks) {
+bool check_sinks(op_frame *op, const attention_args *a, const gk_tensor *sinks) {
   return !sinks || (op_input(op, "sinks", sinks, FLOAT_TYPES) &&
                     op_shape(op, "sinks", sinks, SHAPE(a->heads)));
 }

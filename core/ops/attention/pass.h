@@ -32,6 +32,13 @@ attention_args attention_sizes(const gk_tensor *q, const gk_tensor *v);
 bool set_scores(op_frame *op, attention_args *a, const gk_attention_options *given);
 void save_attention_tensors(op_frame *op, attention_tensors *slots, const attention_tensors *t);
 
+// And these serve paged attention. A `block` of 0 becomes the default.
+bool check_heads(op_frame *op, const gk_tensor *q, const char *k_name, const gk_tensor *k,
+                 const char *v_name, const gk_tensor *v);
+bool check_sinks(op_frame *op, const attention_args *a, const gk_tensor *sinks);
+bool check_selection(op_frame *op, const attention_args *a, const char *name,
+                     const gk_tensor *indices, int64_t *block);
+
 // For a small gradient that kernels write in f32: where they write it, or NULL; and then its way
 // from there to the slot.
 gk_tensor *f32_gradient(op_frame *op, const grad_slot *grad);

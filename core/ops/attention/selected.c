@@ -17,14 +17,15 @@ typedef struct {
   attention_args args;
 } selected_slots;
 
-static bool check_selection(op_frame *op, const attention_args *a, const gk_tensor *indices,
-                            int64_t block) {
-  return op_input(op, "indices", indices, INDEX_TYPES) && op_rank(op, "indices", indices, 4) &&
-         op_shape(op, "indices", indices,
+bool check_selection(op_frame *op, const attention_args *a, const char *name,
+                     const gk_tensor *indices, int64_t *block) {
+  const int64_t side = *block = *block ? *block : 64;
+  return op_input(op, name, indices, INDEX_TYPES) && op_rank(op, name, indices, 4) &&
+         op_shape(op, name, indices,
                   SHAPE(a->batch, a->kv_heads, a->rows, indices->shape.size[DIM])) &&
-         OP_REQUIRE(op, block >= MIN_SELECTED_BLOCK && block <= MAX_BLOCK && !(block & (block - 1)),
+         OP_REQUIRE(op, side >= MIN_SELECTED_BLOCK && side <= MAX_BLOCK && !(side & (side - 1)),
                     "block must be a power of two from %d to %d, got %" PRId64, MIN_SELECTED_BLOCK,
-                    MAX_BLOCK, block);
+                    MAX_BLOCK, side);
 }
 
 static bool has_pairs(const attention_args *a, const token_selection *s) {
@@ -119,10 +120,10 @@ gk_status gk_selected_attention_sized(gk_context *cx, const gk_tensor *q, const 
   op_frame op = op_begin(cx, "selected_attention");
   const gk_selected_attention_options given =
       OP_OPTIONS(&op, gk_selected_attention_options, options, options_size);
-  const int64_t block = given.block ? given.block : 64;
+  int64_t block = given.block;
   if (!check_attention_inputs(&op, q, k, v)) return op_end(&op);
   attention_args a = attention_sizes(q, v);
-  if (!check_selection(&op, &a, indices, block) ||
+  if (!check_selection(&op, &a, "indices", indices, &block) ||
       !set_scores(&op, &a, &(gk_attention_options){given.has_scale, given.scale})) {
     return op_end(&op);
   }

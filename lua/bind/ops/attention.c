@@ -1,4 +1,5 @@
-// gk.attention, gk.selected_attention and gk.merge_attention.
+// gk.attention, gk.selected_attention, gk.paged_attention and gk.merge_attention.
+#include "bind/ops/rotary.h"
 #include "bind/runtime/protocol.h"
 #include "bind/runtime/sparse.h"
 
@@ -72,6 +73,75 @@ static int selected_attention(call *c) {
   return c->results;
 }
 
+// In the core, a 0 stands for no window.
+static int64_t arg_window(call *c, int index, const char *name) {
+  int64_t window = arg_integer(c, index, name);
+  if (window == 0) raise_argument(c, index, name, "at least 1");
+  return window;
+}
+
+static gk_attention_per arg_per_head(call *c, int index, const char *name) {
+  return arg_choice(c, index, name, NAMES("head", "kv_head")) ? GK_PER_KV_HEAD : GK_PER_HEAD;
+}
+
+static gk_paged_attention_options arg_paged_options(call *c, int index) {
+  enum {
+    K,
+    V,
+    Q_NORM,
+    K_NORM,
+    EPS,
+    ROTARY,
+    SCALE,
+    SOFTCAP,
+    SINKS,
+    WINDOW,
+    LAYOUT,
+    PER,
+    BLOCKS,
+    BLOCK
+  };
+  int at = arg_options(c, index,
+                       NAMES("k", "v", "q_norm", "k_norm", "eps", "rotary", "scale", "softcap",
+                             "sinks", "window", "layout", "per", "blocks", "block"));
+  gk_rotary_options rotary;
+  bool rotates = arg_rotation(c, at + ROTARY, &rotary);
+  return (gk_paged_attention_options){
+      .k = arg_optional_tensor(c, at + K, "k"),
+      .v = arg_optional_tensor(c, at + V, "v"),
+      .q_norm = arg_optional_tensor(c, at + Q_NORM, "q_norm"),
+      .k_norm = arg_optional_tensor(c, at + K_NORM, "k_norm"),
+      .has_eps = !lua_isnil(c->L, at + EPS),
+      .eps = OR_DEFAULT(arg_number, c, at + EPS, "eps", 0),
+      .rotary = rotates,
+      .rotary_base = rotary.base,
+      .rotary_features = rotary.features,
+      .rotary_interleaved = rotary.interleaved,
+      .rotary_frequencies = rotary.frequencies,
+      .rotary_scale = rotary.scale,
+      .has_scale = !lua_isnil(c->L, at + SCALE),
+      .scale = OR_DEFAULT(arg_number, c, at + SCALE, "scale", 0),
+      .softcap = OR_DEFAULT(arg_softcap, c, at + SOFTCAP, "softcap", 0),
+      .sinks = arg_optional_tensor(c, at + SINKS, "sinks"),
+      .window = OR_DEFAULT(arg_window, c, at + WINDOW, "window", 0),
+      .layout = OR_DEFAULT(arg_layout, c, at + LAYOUT, "layout", NULL),
+      .per = OR_DEFAULT(arg_per_head, c, at + PER, "per", GK_PER_HEAD),
+      .blocks = arg_optional_tensor(c, at + BLOCKS, "blocks"),
+      .block = OR_DEFAULT(arg_block, c, at + BLOCK, "block", 0),
+  };
+}
+
+static int paged_attention(call *c) {
+  const gk_tensor *q = arg_tensor(c, 1, "q");
+  gk_tensor *keys = arg_tensor(c, 2, "keys"), *values = arg_tensor(c, 3, "values");
+  const gk_tensor *pages = arg_integers(c, 4, "pages", gk_tensor_device(q));
+  const gk_tensor *lengths = arg_integers(c, 5, "lengths", gk_tensor_device(q));
+  gk_paged_attention_options options = arg_paged_options(c, 6);
+  gk_tensor **y = push_tensor(c);
+  CORE(c, gk_paged_attention(c->cx, q, keys, values, pages, lengths, &options, y));
+  return 1;
+}
+
 static int merge_attention(call *c) {
   int count, lse_count;
   pad_arguments(c, 2);
@@ -127,7 +197,9 @@ void open_attention(const tables *t) {
                                  {"attention", attention_backward, 1}};
   static const binding listed[2] = {{"merge_attention", merge_backward, 0},
                                     {"merge_attention", merge_backward, 1}};
+  static const binding functions[] = {{"paged_attention", paged_attention}, {0}};
   add_ops(t->L, t->module, ops);
+  add_functions(t->L, t->module, functions);
   replace_backward(t->L, t->module, own);
   replace_backward(t->L, t->module, listed);
 }

@@ -1,5 +1,6 @@
 // Rotary positions.
-#include "bind/bind.h"
+#include "bind/ops/rotary.h"
+
 #include "gk/layer_bindings.h"
 
 // In the core, a 0 stands for the default. In Lua, nil does.
@@ -39,6 +40,20 @@ static gk_rotary_options arg_rotary_options(call *c, int index, const gk_tensor 
       .frequencies = arg_optional_tensor(c, at + FREQUENCIES, "frequencies"),
       .scale = OR_DEFAULT(arg_scale, c, at + SCALE, "scale", 0),
   };
+}
+
+bool arg_rotation(call *c, int index, gk_rotary_options *options) {
+  enum { BASE, FEATURES, FREQUENCIES, INTERLEAVED, SCALE };
+  *options = (gk_rotary_options){0};
+  if (lua_isnil(c->L, index) || lua_isboolean(c->L, index)) return lua_toboolean(c->L, index);
+  if (!lua_istable(c->L, index)) raise_argument(c, index, "rotary", "a boolean or a table");
+  int at = arg_fields(c, index, NAMES("base", "features", "frequencies", "interleaved", "scale"));
+  options->base = OR_DEFAULT(arg_base, c, at + BASE, "rotary.base", 0);
+  options->features = OR_DEFAULT(arg_features, c, at + FEATURES, "rotary.features", 0);
+  options->frequencies = arg_optional_tensor(c, at + FREQUENCIES, "rotary.frequencies");
+  options->interleaved = OR_DEFAULT(arg_boolean, c, at + INTERLEAVED, "rotary.interleaved", false);
+  options->scale = OR_DEFAULT(arg_scale, c, at + SCALE, "rotary.scale", 0);
+  return true;
 }
 
 static int rotary(call *c) {
