@@ -35,6 +35,10 @@ typedef struct {
   void *(*allocate)(queue *q, size_t bytes);
   void (*release)(queue *q, void *memory);
 
+  // Host memory, or NULL, into which a download never waits for the stream. NULL on the host.
+  void *(*allocate_pinned)(queue *q, size_t bytes);
+  void (*release_pinned)(queue *q, void *memory);
+
   // Whether kernels can use an address of the host's. NULL on a device that cannot tell.
   bool (*reaches)(queue *q, const void *address);
 
@@ -44,9 +48,10 @@ typedef struct {
   gk_status (*timer_start)(queue *q, double lead);
   gk_status (*timer_stop)(queue *q, double *seconds);
 
-  // Timestamps in the stream, for the profiler; NULL on the host. `event_record` first makes the
-  // event if `*event` is NULL, and does not wait. `event_elapsed` waits until `to` is reached.
+  // Timestamps in the stream, for the profiler and for reads; NULL on the host. `event_record`
+  // first makes the event if `*event` is NULL. Only `event_elapsed` waits, until `to` is reached.
   gk_status (*event_record)(queue *q, void **event);
+  gk_status (*event_query)(queue *q, void *event, bool *is_reached);
   gk_status (*event_elapsed)(queue *q, void *from, void *to, double *seconds);
   void (*event_release)(queue *q, void *event);
 

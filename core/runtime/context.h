@@ -10,6 +10,8 @@
 #define DEVICE_SLOTS (1 + MAX_GPUS)
 #define FULL_LAYOUTS 16
 
+typedef struct read_slot read_slot;
+
 typedef struct {
   gk_context *cx;
   gk_device id;
@@ -18,6 +20,7 @@ typedef struct {
   allocator allocator;
   size_t chosen_limit;  // by gk_set_memory_limit, or 0
   bool is_timing;
+  read_slot *read_slots;  // those that are free; see read.c
   // NULL unless the device's work can wait for other ranks. It gives the cause once they are lost.
   const char *(*link_failure)(gk_context *cx);
 } device;
@@ -74,6 +77,7 @@ gk_device device_in_slot(int slot);
 gk_status context_device(gk_context *cx, gk_device id, device **out);
 
 void device_close(device *dev);
+void device_free_read_slots(device *dev);
 
 // allocator_take, which frees what is cached on the device before it gives up.
 block *device_take(device *dev, size_t bytes);
@@ -89,6 +93,9 @@ gk_status device_take_fault(device *dev);
 
 // Waits for the device and reports its fault, or the failure of its link.
 gk_status device_sync(device *dev, const char *what);
+
+// The same, but only until a recorded event is reached.
+gk_status device_wait_for(device *dev, void *event, const char *what);
 
 // Fails, saying that `what` needs to wait for the device, if a graph is being recorded. `what` is a
 // static string.

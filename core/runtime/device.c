@@ -95,6 +95,7 @@ static gk_status device_open(gk_context *cx, gk_device id, void *const *stream, 
 }
 
 void device_close(device *dev) {
+  device_free_read_slots(dev);
   allocator_destroy(&dev->allocator);
   dev->backend->close(dev->queue);
   free(dev);
@@ -251,13 +252,15 @@ gk_status device_take_fault(device *dev) {
   }
 }
 
-// The link is asked last, since its failure also makes the device idle.
-static gk_status poll_until_idle(device *dev) {
+// Until the event is reached or, with none, the device is idle. The link is asked last, since its
+// failure also ends the device's work.
+static gk_status poll_until(device *dev, void *event) {
   for (;; sched_yield()) {
-    bool is_idle = dev->backend->is_idle(dev->queue);
-    const char *cause = dev->link_failure(dev->cx);
+    bool is_over = !event && dev->backend->is_idle(dev->queue);
+    gk_status status = event ? dev->backend->event_query(dev->queue, event, &is_over) : GK_OK;
+    const char *cause = dev->link_failure ? dev->link_failure(dev->cx) : NULL;
     if (cause) return queue_fail(dev->queue, GK_ERROR_DEVICE, "%s", cause);
-    if (is_idle) return GK_OK;
+    if (is_over || status != GK_OK) return status;
   }
 }
 
@@ -265,10 +268,21 @@ gk_status device_sync(device *dev, const char *what) {
   gk_status status = refuse_capture(dev->cx, what);
   if (status != GK_OK) return status;
   dev->backend->enter(dev->queue);
-  if (dev->link_failure) status = poll_until_idle(dev);
+  if (dev->link_failure) status = poll_until(dev, NULL);
   if (status == GK_OK) status = dev->backend->sync(dev->queue);
   dev->backend->leave(dev->queue);
   return status == GK_OK ? device_take_fault(dev) : device_status(dev, what, status);
+}
+
+// A later kernel may be in the middle of writing the fault, so that is read after a whole sync.
+gk_status device_wait_for(device *dev, void *event, const char *what) {
+  gk_status status = refuse_capture(dev->cx, what);
+  if (status != GK_OK) return status;
+  dev->backend->enter(dev->queue);
+  status = poll_until(dev, event);
+  dev->backend->leave(dev->queue);
+  bool has_fault = status == GK_OK && dev->queue->fault->kind != FAULT_NONE;
+  return has_fault ? device_sync(dev, what) : device_status(dev, what, status);
 }
 
 // ---- Timing ----

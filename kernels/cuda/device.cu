@@ -206,6 +206,16 @@ void release(queue *q, void *memory) {
   cudaFree(memory);
 }
 
+void *allocate_pinned(queue *q, size_t bytes) {
+  void *memory;
+  return cuda_check(q, cudaHostAlloc(&memory, bytes, cudaHostAllocDefault)) == GK_OK ? memory
+                                                                                     : nullptr;
+}
+
+void release_pinned(queue *q, void *memory) {
+  cudaFreeHost(memory);
+}
+
 bool reaches(queue *q, const void *address) {
   cudaPointerAttributes memory;
   if (cuda_check(q, cudaPointerGetAttributes(&memory, address)) != GK_OK) return false;
@@ -243,6 +253,14 @@ gk_status event_record(queue *q, void **event) {
     *event = created;
   }
   return cuda_check(q, cudaEventRecord(static_cast<cudaEvent_t>(*event), cuda_of(q)->stream));
+}
+
+gk_status event_query(queue *q, void *event, bool *is_reached) {
+  const cudaError_t error = cudaEventQuery(static_cast<cudaEvent_t>(event));
+  *is_reached = error == cudaSuccess;
+  if (error != cudaErrorNotReady) return cuda_check(q, error);
+  cudaGetLastError();  // or the next launch could report it
+  return GK_OK;
 }
 
 gk_status event_elapsed(queue *q, void *from, void *to, double *seconds) {
@@ -306,12 +324,15 @@ const backend *cuda_backend(void) {
                                 .leave = leave,
                                 .allocate = allocate,
                                 .release = release,
+                                .allocate_pinned = allocate_pinned,
+                                .release_pinned = release_pinned,
                                 .reaches = reaches,
                                 .is_idle = is_idle,
                                 .sync = sync,
                                 .timer_start = timer_start,
                                 .timer_stop = timer_stop,
                                 .event_record = event_record,
+                                .event_query = event_query,
                                 .event_elapsed = event_elapsed,
                                 .event_release = event_release,
                                 .capture_begin = capture_begin,

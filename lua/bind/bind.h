@@ -149,6 +149,9 @@ struct handle {
 // Pushes the kind's metatable, which has __gc and __close.
 void push_handle_metatable(lua_State *L, const handle_kind *kind);
 
+// The same, after giving it these methods.
+void push_class(lua_State *L, const handle_kind *kind, const binding *methods);
+
 // Pushes an empty handle, whose object the core then fills in.
 handle *push_handle(call *c, const handle_kind *kind);
 gk_tensor **push_tensor(call *c);

@@ -2,7 +2,8 @@
 // of gk it makes a libgk, to be preloaded and named in GK_NCCL_LIBRARY.
 //
 // Kernels are the CPU's, and collectives move nothing. The stream can be stuck: then every call
-// that would wait for it in CUDA blocks, until the communicator is aborted. MOCK_NCCL chooses:
+// that would wait for it in CUDA blocks, until the communicator is aborted. There is pinned memory
+// for only a few allocations, ever. MOCK_NCCL chooses:
 //   broken   a collective, or a replay of one, sticks, and NCCL reports an error a little later
 //   stubborn the same, and an abort neither helps nor returns
 //   silent   a collective sticks with no error, as on the far side of a broken link
@@ -19,12 +20,14 @@
 #include "backend.h"
 #include "dist/nccl_library.h"
 
-enum { SYSTEM_ERROR = 2, REMOTE_ERROR = 6, QUEUE_LENGTH = 100 };
+enum { SYSTEM_ERROR = 2, REMOTE_ERROR = 6, QUEUE_LENGTH = 100, MOST_PINNED = 8 };
 
 static atomic_bool is_stuck, is_aborted;
 static _Atomic double error_time;  // or 0
 static bool is_recording, has_recorded_collective;
 static int queued;
+static void *pinned[MOST_PINNED];
+static int pinned_count;
 
 static bool mode_is(const char *name) {
   const char *mode = getenv("MOCK_NCCL");
@@ -74,6 +77,17 @@ static void release(queue *q, void *memory) {
   cpu_backend()->release(q, memory);
 }
 
+static void *allocate_pinned(queue *q, size_t bytes) {
+  return pinned_count < MOST_PINNED ? pinned[pinned_count++] = malloc(bytes) : NULL;
+}
+
+static bool is_pinned(const void *memory) {
+  for (int i = 0; i < pinned_count; i++) {
+    if (pinned[i] == memory) return true;
+  }
+  return false;
+}
+
 static bool is_idle(queue *q) {
   return !is_stuck;
 }
@@ -88,18 +102,28 @@ static gk_status timer_stop(queue *q, double *seconds) {
   return cpu_backend()->timer_stop(q, seconds);
 }
 
-// An event is the time at which it was recorded, since kernels run at once.
+// Kernels run at once, so an event has the time at which it was recorded.
+typedef struct {
+  double time;
+  bool follows_stuck;
+} mock_event;
+
 static gk_status event_record(queue *q, void **event) {
   if (is_recording) return queue_fail(q, GK_ERROR_DEVICE, "mock: an event went into a graph");
-  if (!*event) *event = malloc(sizeof(double));
+  if (!*event) *event = malloc(sizeof(mock_event));
   if (!*event) return queue_fail(q, GK_ERROR_MEMORY, "mock: no memory for an event");
-  *(double *)*event = now();
+  *(mock_event *)*event = (mock_event){now(), is_stuck};
+  return GK_OK;
+}
+
+static gk_status event_query(queue *q, void *event, bool *is_reached) {
+  *is_reached = !is_stuck || !((mock_event *)event)->follows_stuck;
   return GK_OK;
 }
 
 static gk_status event_elapsed(queue *q, void *from, void *to, double *seconds) {
   wait_for_stream();
-  *seconds = *(double *)to - *(double *)from;
+  *seconds = ((mock_event *)to)->time - ((mock_event *)from)->time;
   return GK_OK;
 }
 
@@ -108,7 +132,7 @@ static void event_release(queue *q, void *event) {
 }
 
 static gk_status download(queue *q, const download_args *args) {
-  wait_for_stream();
+  if (!is_pinned(args->target)) wait_for_stream();
   return cpu_backend()->download(q, args);
 }
 
@@ -140,10 +164,13 @@ const backend *cuda_backend(void) {
   table.open = open_device;
   table.stream = stream_of;
   table.release = release;
+  table.allocate_pinned = allocate_pinned;
+  table.release_pinned = release;
   table.is_idle = is_idle;
   table.sync = sync_stream;
   table.timer_stop = timer_stop;
   table.event_record = event_record;
+  table.event_query = event_query;
   table.event_elapsed = event_elapsed;
   table.event_release = event_release;
   table.download = download;

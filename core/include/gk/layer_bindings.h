@@ -13,6 +13,16 @@ GK_API uint64_t gk_tensor_version(const gk_tensor *t);
 GK_API gk_status gk_store_rng_state(gk_context *cx, gk_tensor *state);
 GK_API gk_status gk_restore_rng_state(gk_context *cx, const gk_tensor *state);
 
+// Reading a small integer tensor a step behind, so that the device need not wait for the host.
+// gk_start_read queues a copy of the elements as they are at this point of the stream, and cannot
+// be recorded. The wait ends when that copy does, and fails as a sync would. Its `values` are in
+// row-major order, and last until the release, which may come at any time on the context's thread.
+typedef struct gk_pending_read gk_pending_read;
+GK_API gk_status gk_start_read(gk_context *cx, const gk_tensor *t, gk_pending_read **out);
+GK_API gk_status gk_pending_read_wait(gk_pending_read *read, const int64_t **values,
+                                      int64_t *count);
+GK_API void gk_pending_read_release(gk_pending_read *read);
+
 // a + scale b, for float tensors of one shape, in one pass.
 GK_API gk_status gk_add_scaled(gk_context *cx, const gk_tensor *a, const gk_tensor *b, double scale,
                                gk_tensor **y);

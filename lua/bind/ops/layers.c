@@ -130,6 +130,38 @@ static int swap_random_state(call *c) {
   return 1;
 }
 
+// ---- Reading a step behind ----
+
+static void release_read(void *object) {
+  gk_pending_read_release(object);
+}
+
+static const handle_kind READ_HANDLE = {"gk.PendingRead", "pending read", release_read};
+
+// start_read(t) returns a handle. Its `wait` gives the integers that t holds at this point of the
+// stream as a flat array, and does not wait for later work.
+static int start_read(call *c) {
+  const gk_tensor *t = arg_tensor(c, 1, "t");
+  handle *h = push_handle(c, &READ_HANDLE);
+  gk_pending_read *read;
+  CORE(c, gk_start_read(c->cx, t, &read));
+  h->object = read;
+  return 1;
+}
+
+static int wait_for_read(call *c) {
+  gk_pending_read *read = arg_object(c, 1, "self", &READ_HANDLE);
+  const int64_t *values;
+  int64_t count;
+  CORE(c, gk_pending_read_wait(read, &values, &count));
+  lua_newtable(c->L);
+  for (int64_t i = 0; i < count; i++) {
+    lua_pushinteger(c->L, values[i]);
+    lua_rawseti(c->L, -2, i + 1);
+  }
+  return 1;
+}
+
 void open_layers(const tables *t) {
   static const binding functions[] = {
       {"on_forward", on_forward},
@@ -142,9 +174,13 @@ void open_layers(const tables *t) {
       {"store_rng_state", store_rng_state},
       {"restore_rng_state", restore_rng_state},
       {"add_scaled", add_scaled},
+      {"start_read", start_read},
       {"swap_random_state", swap_random_state},
       {0},
   };
+  static const binding read_methods[] = {{"wait", wait_for_read}, {"free", free_self}, {0}};
+  push_class(t->L, &READ_HANDLE, read_methods);
+  lua_pop(t->L, 1);
   add_stand_in_metatable(t->L);
   add_functions(t->L, t->internal, functions);
 }

@@ -92,6 +92,13 @@ void push_handle_metatable(lua_State *L, const handle_kind *kind) {
                 1);
 }
 
+void push_class(lua_State *L, const handle_kind *kind, const binding *methods) {
+  push_handle_metatable(L, kind);
+  lua_newtable(L);
+  add_functions(L, lua_gettop(L), methods);
+  lua_setfield(L, -2, "__index");
+}
+
 handle *push_handle(call *c, const handle_kind *kind) {
   luaL_checkstack(c->L, 4, NULL);
   handle *h = lua_newuserdatauv(c->L, sizeof *h, 0);

@@ -170,14 +170,6 @@ static int finish(call *c) {
 
 // ---- Registration ----
 
-// Leaves the metatable on the stack.
-static void push_class(lua_State *L, const handle_kind *kind, const binding *methods) {
-  push_handle_metatable(L, kind);
-  lua_newtable(L);
-  add_functions(L, lua_gettop(L), methods);
-  lua_setfield(L, -2, "__index");
-}
-
 void open_tokenizer(const tables *t) {
   static const binding functions[] = {{"tokenizer.load", load}, {0}};
   static const binding methods[] = {

@@ -228,11 +228,7 @@ support.on_each_device("a sparse Embedding", function()
   end)
 
   it("flags only the rows of its ids, which are all that a step reads", function()
-    local internal
-    for i = 1, debug.getinfo(getmetatable(gk).__index, "u").nups do
-      local name, value = debug.getupvalue(getmetatable(gk).__index, i)
-      internal = name == "internal" and value or internal
-    end
+    local internal = require("support.internal")
     local layer, ids =
       nn.Embedding(1000, 4, { sparse = true }), gk.tensor({ 7, 900, 7 }, { dtype = "i32" })
     local optimizer = optim.AdamW(layer:parameters(), { clip = 1 })

@@ -9,6 +9,7 @@ if not os.execute("test -f " .. scratch.quote(MOCK)) then
 end
 
 local START = "local dist, x = gk.dist, gk.ones({ 4 }) "
+local START_READ = "local start_read = dofile('tests/support/internal.lua').start_read "
 local CAUSE = "the link between the GPUs has failed; NCCL reports: a network error "
   .. "(the cable is 100% out)"
 
@@ -37,9 +38,17 @@ end
 describe("a failed link", function()
   local path = scratch.folder_per_test()
 
+  it("does not hold up a read that started before the stream stuck", function()
+    local code = "local read = start_read(gk.arange(3)) dist.all_reduce_(x) "
+      .. "start_read(gk.arange(3)) print(table.unpack(read:wait())) os.exit(3)"
+    local result = run(START_READ .. code, "silent")
+    assert.same({ 3, "0\t1\t2\n" }, { result.status, result.out })
+  end)
+
   for wait, code in pairs({
     ["a sync"] = "gk.sync()",
     ["a read"] = "x:sum():item()",
+    ["a read a step behind"] = START_READ .. "start_read(x:to('i64')):wait()",
     ["the generator's state"] = "gk.rng_state()",
     ["a save"] = "gk.save(FILE, { x = x })",
     ["a barrier"] = "dist.barrier()",
