@@ -173,6 +173,23 @@ function gk.multinomial(weights, count, options) end
 ---@return gk.Tensor
 function Tensor:multinomial(count, options) end
 
+---@class gk.SampleOptions
+---@field temperature? number divides the logits; 1 by default, and 0 takes the first of the largest
+---@field top_k? integer then keeps so many of the likeliest tokens; 0, the default, means all
+---@field top_p? number then the fewest of those whose share reaches this; 1 by default
+---@field seeds? gk.Tensor i64, one for each row, in place of the device's generator
+---@field positions? gk.Tensor i32 or i64, one for each row: which of its seed's draws it gets
+
+---Draws a token from each row of logits, with a temperature, top-k and top-p.
+---A row with a NaN or with no finite maximum gives -1.
+---```lua
+---gk.sample(gk.tensor({ { 0, 3, 1 } }), { temperature = 0 }):totable() --> { 1 }
+---```
+---@param logits gk.Tensor [..., vocabulary]
+---@param options? gk.SampleOptions
+---@return gk.Tensor ids i64 [...], from 0
+function gk.sample(logits, options) end
+
 ---Sets each element to 0 with probability p, and scales the others by 1 / (1 - p).
 ---@class gk.dropout: gk.BuiltinOp
 ---@overload fun(x: gk.Tensor, p: number, options?: { training?: boolean }): gk.Tensor

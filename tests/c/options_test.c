@@ -30,6 +30,7 @@
   X(gk_paged_attention_options, block, 168)      \
   X(gk_rotary_options, positions, 40)            \
   X(gk_route_options, scale, 40)                 \
+  X(gk_sample_options, positions, 32)            \
   X(gk_save_options, shard_bytes, 24)            \
   X(gk_selected_attention_options, scale, 32)    \
   X(gk_sgd_options, clip, 24)                    \
@@ -66,6 +67,7 @@ enum { OPTIONS(FIRST_SIZE) };
   X(gk_paged_attention, gk_paged_attention_options, cx, NULL, NULL, NULL, NULL, NULL, options, \
     NULL)                                                                                      \
   X(gk_route_with, gk_route_options, cx, NULL, 1, options, NULL, NULL, NULL)                   \
+  X(gk_sample, gk_sample_options, cx, NULL, 1, options, NULL)                                  \
   X(gk_save_npz, gk_npz_options, cx, NULL, NULL, 0, options)                                   \
   X(gk_selected_attention, gk_selected_attention_options, cx, NULL, NULL, NULL, NULL, options, \
     NULL, NULL)                                                                                \

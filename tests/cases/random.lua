@@ -32,6 +32,27 @@ return function(case)
       return y, ctx.mask, gk.dropout.backward(ctx, x)
     end,
   })
+  -- Greedy, all tokens, and the three kinds of cutoff. On a GPU: one block for a row, several with
+  -- rows that are not aligned, several passes of one block, and two batches of rows.
+  local function sample(shape, options, seed_of_row)
+    local logits = inputs.randn(shape, { scale = 3 })
+    if seed_of_row then
+      options.seeds = inputs.below(1 << 40, { shape[1] })
+      options.positions = inputs.below(9000, { shape[1] }, "i32")
+    end
+    return { seeded(logits), options }
+  end
+  local dense = { family = "dense" }
+  case("sample", sample({ 3, 9 }, { temperature = 0.7, top_k = 5, top_p = 0.9 }, true), small)
+  for _, shape in ipairs({ { 3, 49155 }, { 1100, 4500 } }) do
+    local options = shape[1] > 3 and { family = "dense", dtypes = { "bf16" } } or dense
+    case("sample", sample(shape, { temperature = 0 }), options)
+    case("sample", sample(shape, { temperature = 2 }, true), options)
+    case("sample", sample(shape, { temperature = 2, top_k = 3000, top_p = 0.8 }, true), options)
+  end
+  case("sample", sample({ 2, 3, 5000 }, {}), dense)
+  case("sample", sample({ 5, 9000 }, { top_k = 40 }), dense)
+  case("sample", sample({ 5, 9000 }, { temperature = 3, top_p = 0.9 }), dense)
   case("randperm", { seeded(5000) }, f32)
   case("linspace", { -1, 3, 37 }, f32)
   case("arange", { 40, -3, -2 }, f32)

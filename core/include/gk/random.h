@@ -5,6 +5,7 @@
 #ifndef GK_RANDOM_H
 #define GK_RANDOM_H
 
+#include "gk/options.h"
 #include "gk/tensor.h"
 
 typedef struct {
@@ -37,6 +38,25 @@ GK_API gk_status gk_randperm(gk_context *cx, gk_device device, gk_dtype dtype, i
 // A row is wrong data if a weight is negative or not finite, or too few are positive.
 GK_API gk_status gk_multinomial(gk_context *cx, const gk_tensor *weights, int64_t count,
                                 bool replacement, gk_tensor **y);
+
+#define GK_SAMPLE_MAX_VOCABULARY (1 << 24)
+
+typedef struct {
+  int64_t top_k;  // keeps so many of the likeliest tokens, of equal ones the first; 0 means all
+  double top_p;   // then the fewest of those whose share reaches this, at most 1; 0 means 1
+
+  // With these, a row's draw depends on its logits, seed and position alone, and the device's
+  // generator is not used. Both have the shape of `ids`.
+  const gk_tensor *seeds;      // i64
+  const gk_tensor *positions;  // i32 or i64, and only with seeds; NULL means 0
+} gk_sample_options;
+
+// Draws an i64 position along the last axis of `logits`, by softmax(logits / temperature). A
+// temperature of 0 takes the first of the largest, and draws nothing. A row with a NaN or with no
+// finite maximum gives -1.
+GK_WITH_OPTIONS(gk_sample, (cx, logits, temperature, options, ids), gk_context *cx,
+                const gk_tensor *logits, double temperature, const gk_sample_options *options,
+                gk_tensor **ids);
 
 // Multiplies each element by 0 with probability p, and else by 1 / (1 - p). A p of 0 draws nothing.
 // Gradients: x. By-products: "mask", true for the elements that stay, unless p is 0.

@@ -52,14 +52,19 @@ HOST_DEVICE void draw_uniforms(philox_block block, float most, float *four) {
   }
 }
 
+// atanh(s) / s, for s from -0.18 to 0.18.
+HOST_DEVICE float atanh_ratio(float s) {
+  float s2 = s * s;
+  return fmaf(s2, fmaf(s2, fmaf(s2, fmaf(s2, 1 / 9.0F, 1 / 7.0F), 0.2F), 1 / 3.0F), 1);
+}
+
 // sqrt(-2 ln u), for a u in (0, 1] made of 30 random bits. With u = m 2^e and m near 1, ln m is the
 // series of 2 atanh((m - 1) / (m + 1)).
 HOST_DEVICE float normal_radius(uint32_t word) {
   uint32_t bits = float_bits((float)(int32_t)(word >> 1 | 1));
   uint32_t exponent = (bits - float_bits(0.70710678F)) >> 23;
-  float m = bits_float(bits - (exponent << 23)), s = (m - 1) / (m + 1), s2 = s * s;
-  float series = fmaf(s2, fmaf(s2, fmaf(s2, fmaf(s2, 1 / 9.0F, 1 / 7.0F), 0.2F), 1 / 3.0F), 1);
-  return sqrtf(fmaf((float)(31 - (int32_t)exponent), 1.38629436F, -4 * s * series));
+  float m = bits_float(bits - (exponent << 23)), s = (m - 1) / (m + 1);
+  return sqrtf(fmaf((float)(31 - (int32_t)exponent), 1.38629436F, -4 * s * atanh_ratio(s)));
 }
 
 // The Box-Muller transform. The angle is within 45 degrees of an axis, which two more bits choose.

@@ -1,4 +1,6 @@
 // Random and counting tensors, dropout, sampling, and the generators' state.
+#include <float.h>
+
 #include "bind/runtime/tensor.h"
 
 static const gk_device HOST = {GK_CPU, 0};
@@ -80,6 +82,22 @@ static int multinomial(call *c) {
   return 1;
 }
 
+static int sample(call *c) {
+  const gk_tensor *logits = arg_tensor(c, 1, "logits");
+  int option = arg_options(c, 2, NAMES("temperature", "top_k", "top_p", "seeds", "positions"));
+  double temperature = OR_DEFAULT(arg_number, c, option, "temperature", 1);
+  gk_sample_options options = {
+      .top_k = OR_DEFAULT(arg_integer, c, option + 1, "top_k", 0),
+      .top_p = OR_DEFAULT(arg_number, c, option + 2, "top_p", 1),
+      .seeds = arg_optional_tensor(c, option + 3, "seeds"),
+      .positions = arg_optional_tensor(c, option + 4, "positions"),
+  };
+  if (options.top_p == 0) options.top_p = DBL_MIN;  // in C, 0 stands for the default
+  gk_tensor **ids = push_tensor(c);
+  CORE(c, gk_sample(c->cx, logits, temperature, &options, ids));
+  return 1;
+}
+
 static int dropout(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   double p = arg_number(c, 2, "p");
@@ -135,6 +153,7 @@ void open_random(const tables *t) {
       {"arange", arange},
       {"linspace", linspace},
       {"eye", eye},
+      {"sample", sample},
       {"seed", seed},
       {"rng_state", rng_state},
       {"set_rng_state", set_rng_state},

@@ -200,6 +200,14 @@ LIMITS["head size of `rotary_frequencies`"] = function()
   edge(65536, "head_size must be at most 65536, got 65537", gk.rotary_frequencies)
 end
 
+LIMITS["vocabulary of `sample`"] = function()
+  edge(1 << 24, "logits must have a last axis of 1 to 16777216 tokens", function(length)
+    local logits = gk.full({ length }, -math.huge, { dtype = "bf16" })
+    logits[{ length }] = 0
+    assert.equal(length - 1, gk.sample(logits, { top_p = 0.5 }):item())
+  end)
+end
+
 LIMITS["bits of a code"] = function()
   edge(64, "1 to 64, got 65", function(bits)
     return gk.unpack_codes({ 1 }, bits)
