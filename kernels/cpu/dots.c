@@ -1,23 +1,40 @@
-// A register-blocked microkernel of dot products. Both operands run along K, so nothing is packed:
-// a tile keeps a vector of partial sums for each pair of a row of x and a row of w, and adds up the
-// lanes after K_CHUNK steps.
+// A register-blocked microkernel of dot products. Both operands run along K, so the weights need no
+// packing: a tile keeps a vector of partial sums for each pair of a row of x and a row of w, and
+// adds up the lanes at the end of K. With one row of x it is bound by memory, and from about eight
+// on by its multiplications.
+//
+// A tile's rows of w are far apart, and the next tile takes the row after each. So w is read as a
+// few long streams, which the hardware prefetches better than one, or than many short ones.
 #include "cpu/dots.h"
 
-#define K_CHUNK 1024  // a tile's rows of x stay in the L1 cache while the weights pass
-#define TILE_ROWS 4
+#include "cpu/cpu.h"
 
-static void portable_dots(const dots_args *a) {
+// The rows of x in one pass over w, as f32, and their sums.
+typedef struct {
+  const float *x;
+  float *sums;
+  int64_t rows;
+} dots_pass;
+
+static void portable_pass(const dots_args *a, dots_pass pass) {
+  float w[SPAN];
   for (int64_t j = 0; j < a->n; j++) {
-    for (int64_t i = 0; i < a->m; i++) {
-      const float *x = a->x + i * a->x_pitch;
-      const uint16_t *w = a->w + j * a->w_pitch;
-      float lanes[DOTS_LANES] = {0}, *sum = a->sums + i * a->sums_pitch + j;
-      for (int64_t s = 0; s < a->k; s += DOTS_LANES) {
-        for (int l = 0; l < DOTS_LANES; l++)
-          lanes[l] += x[s + l] * half_to_float(a->dtype, w[s + l]);
+    float lanes[DOTS_ROWS][DOTS_LANES] = {0};
+    for (int64_t first = 0; first < a->k; first += SPAN) {
+      int64_t count = min64(SPAN, a->k - first);
+      load_at(w, a->w, a->dtype, j * a->w_pitch + first, count);
+      for (int64_t i = 0; i < pass.rows; i++) {
+        const float *x = pass.x + i * a->k + first;
+        for (int64_t s = 0; s < count; s += DOTS_LANES) {
+#pragma omp simd
+          for (int lane = 0; lane < DOTS_LANES; lane++) lanes[i][lane] += x[s + lane] * w[s + lane];
+        }
       }
-      if (!a->add) *sum = 0;
-      for (int l = 0; l < DOTS_LANES; l++) *sum += lanes[l];
+    }
+    for (int64_t i = 0; i < pass.rows; i++) {
+      float sum = 0, *out = pass.sums + i * a->sums_pitch + j;
+      for (int lane = 0; lane < DOTS_LANES; lane++) sum += lanes[i][lane];
+      *out = a->add ? *out + sum : sum;
     }
   }
 }
@@ -26,78 +43,106 @@ static void portable_dots(const dots_args *a) {
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
-#define INLINED __attribute__((always_inline)) static inline
+#define AVX2_INLINE AVX2 __attribute__((always_inline)) static inline
 #define UNROLLED _Pragma("GCC unroll 8")
 
-AVX2 INLINED __m256 widen(gk_dtype dtype, const uint16_t *w) {
-  __m128i bits = _mm_loadu_si128((const __m128i_u *)w);
-  if (dtype == GK_F16) return _mm256_cvtph_ps(bits);
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+AVX2_INLINE __m256 widen_f16(__m128i bits) {
+  return _mm256_cvtph_ps(bits);
 }
 
-AVX2 INLINED float add_lanes(__m256 v) {
-  __m128 sum = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+// The load broadcasts for nothing, so this costs one shuffle. An index of 0x80 gives a zero byte.
+AVX2_INLINE __m256 widen_bf16(__m128i bits) {
+  __m256i places = _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080,
+                                     0x0B0A8080, 0x0D0C8080, 0x0F0E8080);
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places));
+}
+
+AVX2_INLINE __m256 widen(gk_dtype dtype, const uint16_t *w) {
+#define ROW(listed, name, ...) \
+  if (dtype == listed) return widen_##name(_mm_loadu_si128((const __m128i_u *)w));
+  HALF_DTYPES(ROW)
+#undef ROW
+  __builtin_unreachable();
+}
+
+AVX2_INLINE float add_lanes(__m256 lanes) {
+  __m128 sum = _mm256_castps256_ps128(lanes) + _mm256_extractf128_ps(lanes, 1);
   sum += _mm_movehl_ps(sum, sum);
   return sum[0] + sum[1];
 }
 
-// `dtype`, `rows` and `columns` are constants, so that the sums stay in registers.
-AVX2 INLINED void tile(const dots_args *a, gk_dtype dtype, int rows, int columns, int64_t row,
-                       int64_t column, int64_t first) {
-  const float *x = a->x + row * a->x_pitch + first;
-  const uint16_t *w = a->w + column * a->w_pitch + first;
-  int64_t k = min64(K_CHUNK, a->k - first);
-  __m256 sums[TILE_ROWS][DOTS_COLUMNS] = {0};
-  for (int64_t s = 0; s < k; s += DOTS_LANES) {
+// The tile of the rows `first`, first + gap and so on of w. `dtype`, pass.rows and `columns` are
+// constants here, so that its sums stay in registers.
+AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int columns,
+                      int64_t first, int64_t gap) {
+  const uint16_t *w = (const uint16_t *)a->w + first * a->w_pitch;
+  __m256 lanes[DOTS_ROWS][DOTS_COLUMNS] = {0};
+  for (int64_t s = 0; s < a->k; s += DOTS_LANES) {
     UNROLLED for (int j = 0; j < columns; j++) {
-      __m256 weights = widen(dtype, w + j * a->w_pitch + s);
-      UNROLLED for (int i = 0; i < rows; i++) {
-        sums[i][j] = _mm256_fmadd_ps(_mm256_loadu_ps(x + i * a->x_pitch + s), weights, sums[i][j]);
+      __m256 weights = widen(dtype, w + j * gap * a->w_pitch + s);
+      UNROLLED for (int i = 0; i < pass.rows; i++) {
+        lanes[i][j] = _mm256_fmadd_ps(_mm256_loadu_ps(pass.x + i * a->k + s), weights, lanes[i][j]);
       }
     }
   }
-  UNROLLED for (int i = 0; i < rows; i++) {
-    float *out = a->sums + (row + i) * a->sums_pitch + column;
+  UNROLLED for (int i = 0; i < pass.rows; i++) {
     UNROLLED for (int j = 0; j < columns; j++) {
-      out[j] = (a->add || first > 0 ? out[j] : 0) + add_lanes(sums[i][j]);
+      float sum = add_lanes(lanes[i][j]), *out = pass.sums + i * a->sums_pitch + first + j * gap;
+      *out = a->add ? *out + sum : sum;
     }
   }
 }
 
-AVX2 INLINED void tile_row(const dots_args *a, gk_dtype dtype, int rows, int64_t row,
-                           int64_t first) {
-  int64_t column = 0;
-  for (; column + 3 <= a->n; column += 3) tile(a, dtype, rows, 3, row, column, first);
-  for (; column < a->n; column++) tile(a, dtype, rows, 1, row, column, first);
+// Twelve sums fill the registers. One row needs six, to hide the latency of their additions.
+AVX2_INLINE void tiles(const dots_args *a, gk_dtype dtype, dots_pass pass, int rows) {
+  int columns = rows == 1 ? DOTS_COLUMNS : DOTS_COLUMNS / 2;
+  int64_t gap = a->n / columns;
+  pass.rows = rows;
+  for (int64_t j = 0; j < gap; j++) tile(a, dtype, pass, columns, j, gap);
+  for (int64_t j = gap * columns; j < a->n; j++) tile(a, dtype, pass, 1, j, 0);
 }
 
-AVX2 INLINED void all_tiles(const dots_args *a, gk_dtype dtype) {
-  for (int64_t first = 0; first < a->k; first += K_CHUNK) {
-    for (int64_t row = 0; row < a->m; row += TILE_ROWS) {
-      switch (a->m - row) {
-        case 1: tile_row(a, dtype, 1, row, first); break;
-        case 2: tile_row(a, dtype, 2, row, first); break;
-        case 3: tile_row(a, dtype, 3, row, first); break;
-        default: tile_row(a, dtype, TILE_ROWS, row, first);
-      }
+AVX2_INLINE void pass_in(const dots_args *a, gk_dtype dtype, dots_pass pass) {
+  switch (pass.rows) {
+    case 1: tiles(a, dtype, pass, 1); break;
+    case 2: tiles(a, dtype, pass, 2); break;
+    case 3: tiles(a, dtype, pass, 3); break;
+    default: tiles(a, dtype, pass, DOTS_ROWS);
+  }
+}
+
+AVX2 static void avx2_pass(const dots_args *a, dots_pass pass) {
+#define ROW(listed, ...) \
+  if (a->dtype == listed) pass_in(a, listed, pass);
+  HALF_DTYPES(ROW)
+#undef ROW
+}
+
+// Not every compiler can test for F16C, but every CPU with AVX2 has it.
+#define HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#define BEST_PASS (HAS_AVX2 ? avx2_pass : portable_pass)
+#define HAS_AVX512 __builtin_cpu_supports("avx512f")
+#else
+#define BEST_PASS portable_pass
+#define HAS_AVX2 false
+#define HAS_AVX512 false
+#endif
+
+void cpu_dots(const dots_args *args, float *buffer) {
+  for (int64_t first = 0; first < args->m; first += DOTS_ROWS) {
+    dots_pass pass = {buffer, args->sums + first * args->sums_pitch,
+                      min64(DOTS_ROWS, args->m - first)};
+    for (int64_t i = 0; i < pass.rows; i++) {
+      int64_t row = args->gather ? args->gather[first + i] : first + i;
+      load_at(buffer + i * args->k, args->x, args->dtype, row * args->x_pitch, args->k);
     }
+    BEST_PASS(args, pass);
   }
 }
 
-AVX2 static void avx2_dots(const dots_args *a) {
-  if (a->dtype == GK_F16)
-    all_tiles(a, GK_F16);
-  else
-    all_tiles(a, GK_BF16);
-}
-#endif
-
-void cpu_dots(const dots_args *args) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) {
-    avx2_dots(args);
-    return;
-  }
-#endif
-  portable_dots(args);
+// With the same vectors it wins from a K that pays for adding up the lanes. Otherwise the BLAS has
+// only to make up for widening and packing the weights.
+bool dots_beat_blas(gk_dtype dtype, int64_t m, int64_t k) {
+  if (!dtype_is_half(dtype) || k % DOTS_LANES != 0 || k < 64 || k > DOTS_LONGEST_K) return false;
+  return HAS_AVX2 ? m <= 32 || (k >= 256 && !HAS_AVX512) : m <= DOTS_ROWS;
 }

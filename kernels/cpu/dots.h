@@ -1,25 +1,33 @@
-// The CPU's GEMM with 16-bit weights, which it reads where they lie and widens in registers.
+// The CPU's GEMM of 16-bit activations and weights, which reads the weights where they lie and
+// widens them in registers.
 #ifndef GK_KERNELS_CPU_DOTS_H
 #define GK_KERNELS_CPU_DOTS_H
 
 #include "common/numeric.h"
 
 #define DOTS_LANES 8
+#define DOTS_ROWS 4     // of x, which share a pass over w
 #define DOTS_COLUMNS 6  // it is fastest where this divides n
 
-// sums [m, n] = x [m, k] w [n, k]^T, or with `add` grows by that. DOTS_LANES divides k, which is
-// positive. Pitches are from row to row, in elements.
+// sums [m, n] = x [m, k] w [n, k]^T, or with `add` grows by that. DOTS_LANES divides k. Pitches are
+// from row to row, in elements.
 typedef struct {
   float *sums;
-  const float *x;
-  const uint16_t *w;
-  gk_dtype dtype;  // of w
+  const void *x, *w;
+  gk_dtype dtype;  // of x and w
   int64_t m, n, k;
   int64_t sums_pitch, x_pitch, w_pitch;
+  const int32_t *gather;  // if not NULL, row i of x is the stored row gather[i]
   bool add;
 } dots_args;
 
-// Runs on the calling thread. The bits of a sum depend on its two rows alone, and not on m or n.
-void cpu_dots(const dots_args *args);
+// Runs on the calling thread, with a buffer of DOTS_ROWS k floats. The bits of a sum depend on its
+// two rows alone, and not on m or n.
+void cpu_dots(const dots_args *args, float *buffer);
+
+// Whether cpu_dots takes m rows of k, and is faster than widening both operands for the BLAS. If
+// so, k is at most DOTS_LONGEST_K.
+#define DOTS_LONGEST_K 16384
+bool dots_beat_blas(gk_dtype dtype, int64_t m, int64_t k);
 
 #endif

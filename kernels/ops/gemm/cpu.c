@@ -1,9 +1,11 @@
 // Grouped GEMM on the CPU; args.h has the shapes. Threads take the schedule's output tiles, and
 // multiply each through BLAS in f32, TILE_K elements of K at a time. The tiles depend on the sizes
 // alone, so any number of threads gives the same bits. An operand is read in place if it is f32
-// and not gathered, and is otherwise packed.
+// and not gathered, and is otherwise packed. With 16-bit weights in FORM_NT, dots.h takes the place
+// of the BLAS where it is faster.
 #include "cpu/cpu.h"
 #include "cpu/blas.h"
+#include "cpu/dots.h"
 #include "ops/gemm/schedule.h"
 
 enum { HEIGHT = 192, WIDTH = 256, TILE_K = 512 };
@@ -18,8 +20,10 @@ typedef struct {
   const matrix *matrix;
   window window;
   bool transposed;
-  int32_t extent;    // across K
-  int32_t paired_n;  // the output's width in EPILOGUE_SWIGLU, else 0
+  int32_t extent;  // across K
+  // In EPILOGUE_SWIGLU, where a tile has its gates and then their values, the output's width. Else
+  // 0.
+  int32_t paired_n;
 } tile_operand;
 
 // Elements first .. first + k_count - 1 of K as an f32 matrix, and its pitch.
@@ -33,8 +37,9 @@ static const float *pack_operand(const tile_operand *o, gk_dtype dtype, int32_t 
     return (const float *)x->data + (o->window.row + line) * x->pitch + col;
   }
   for (int32_t i = 0; i < lines; i++) {
-    int64_t row =
-        o->paired_n ? paired_row(o->window, o->paired_n, i) : window_row(x, o->window, line + i);
+    int64_t row = o->paired_n
+                      ? o->window.row + i % (lines / 2) + i / (lines / 2) * (o->paired_n / 2)
+                      : window_row(x, o->window, line + i);
     float *to = packed + (int64_t)i * length;
     if (row < 0) {
       memset(to, 0, (size_t)length * sizeof *to);
@@ -46,19 +51,41 @@ static const float *pack_operand(const tile_operand *o, gk_dtype dtype, int32_t 
   return packed;
 }
 
+_Static_assert(DOTS_ROWS *DOTS_LONGEST_K <= HEIGHT * TILE_K, "cpu_dots uses workspace.a");
+
+static void multiply_directly(gemm_kind kind, const gemm_problem *p, const tile *t, workspace *w) {
+  const int32_t *gather = p->a.gather ? p->a.gather + t->a.row : NULL;
+  dots_args dots = {
+      .x = element_at(p->a.data, kind.dtype, (gather ? 0 : t->a.row * p->a.pitch) + t->a.col),
+      .dtype = kind.dtype,
+      .m = t->rows,
+      .k = t->k,
+      .sums_pitch = WIDTH,
+      .x_pitch = p->a.pitch,
+      .w_pitch = p->b.pitch,
+      .gather = gather};
+  int parts = kind.epilogue == EPILOGUE_SWIGLU ? 2 : 1;
+  dots.n = t->cols / parts;
+  for (int64_t part = 0; part < parts; part++) {
+    int64_t row = t->b.row + part * (p->out.n / 2);
+    dots.w = element_at(p->b.data, kind.dtype, row * p->b.pitch + t->b.col);
+    dots.sums = w->sums[0] + part * dots.n;
+    cpu_dots(&dots, w->a);
+  }
+}
+
 static void multiply_tile(const cpu_blas *blas, gemm_kind kind, const gemm_problem *p,
                           const tile *t, workspace *w) {
   bool paired = kind.epilogue == EPILOGUE_SWIGLU;
-  int32_t cols = paired ? ceil_div32(t->cols, 2 * PAIR_RUN) * 2 * PAIR_RUN : t->cols;
   tile_operand a = {&p->a, t->a, kind.form == FORM_TN, t->rows, 0};
-  tile_operand b = {&p->b, t->b, kind.form != FORM_NT, cols, paired ? p->out.n : 0};
+  tile_operand b = {&p->b, t->b, kind.form != FORM_NT, t->cols, paired ? p->out.n : 0};
   if (t->k == 0) memset(w->sums, 0, (size_t)t->rows * sizeof w->sums[0]);
   for (int32_t first = 0; first < t->k; first += TILE_K) {
     int32_t k_count = min32(TILE_K, t->k - first);
     int64_t a_pitch, b_pitch;
     const float *a_data = pack_operand(&a, kind.dtype, first, k_count, w->a, &a_pitch);
     const float *b_data = pack_operand(&b, kind.dtype, first, k_count, w->b, &b_pitch);
-    cpu_sgemm(blas, a.transposed, !b.transposed, t->rows, cols, k_count, a_data, a_pitch, b_data,
+    cpu_sgemm(blas, a.transposed, !b.transposed, t->rows, t->cols, k_count, a_data, a_pitch, b_data,
               b_pitch, first > 0 ? 1.0F : 0.0F, w->sums[0], WIDTH);
   }
 }
@@ -102,12 +129,8 @@ VECTORISED static void epilogue_add(gemm_kind kind, const gemm_output *out, cons
 
 VECTORISED static void epilogue_swiglu(gemm_kind kind, const gemm_output *out, const tile *t,
                                        int64_t row, float *z) {
-  float gate[WIDTH / 2], value[WIDTH / 2];
   int32_t col = t->col / 2, count = t->cols / 2;
-  for (int32_t i = 0; i < count; i += PAIR_RUN, z += 2 * (ptrdiff_t)PAIR_RUN) {
-    memcpy(gate + i, z, PAIR_RUN * sizeof *z);
-    memcpy(value + i, z + PAIR_RUN, PAIR_RUN * sizeof *z);
-  }
+  float *gate = z, *value = z + count;
   add_bias(out, t, col, count, gate);
   add_bias(out, t, out->n / 2 + col, count, value);
   if (out->raw) {
@@ -172,8 +195,13 @@ static void run_slot(const row_worker *worker, int64_t slot) {
   gemm_kind kind = call->schedule->kind;
   tile t;
   if (!schedule_tile(call->schedule, call->problems, (int32_t)slot, &t)) return;
-  multiply_tile(call->blas, kind, &call->problems[t.problem], &t, worker->workspace);
-  run_epilogue(kind, &call->problems[t.problem].out, &t, worker->workspace);
+  const gemm_problem *p = &call->problems[t.problem];
+  if (kind.form == FORM_NT && dots_beat_blas(kind.dtype, t.rows, t.k)) {
+    multiply_directly(kind, p, &t, worker->workspace);
+  } else {
+    multiply_tile(call->blas, kind, p, &t, worker->workspace);
+  }
+  run_epilogue(kind, &p->out, &t, worker->workspace);
 }
 
 static gk_status run(queue *q, const schedule *s, const gemm_problem *problems) {

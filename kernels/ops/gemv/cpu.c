@@ -1,13 +1,12 @@
-// The products of args.h on the CPU. The few rows of activations are widened to f32 once. Threads
-// then take slabs of the weights' rows, in the order in which those lie in memory, and dots.h
-// multiplies each with all the rows that need it. The steps around a product are small beside it,
-// and are the other families' kernels, run in f32.
+// The products of args.h on the CPU. Threads take slabs of the weights' rows, in the order in which
+// those lie in memory, and dots.h multiplies each with all the rows of activations that need it.
+// The steps around a product are small beside it, and are the other families' kernels, run in f32.
 #include "cpu/cpu.h"
 
 #include "common/fault.h"
 #include "cpu/dots.h"
 
-enum { SLAB = 4 * DOTS_COLUMNS };
+enum { LONGEST_SLAB = 32 * DOTS_COLUMNS };
 
 // Rows first .. first + count - 1 are multiplied by one matrix of a stack.
 typedef struct {
@@ -19,83 +18,80 @@ typedef struct {
   row_group group[GEMV_ASSIGNMENTS];
 } row_groups;
 
-static float *new_floats(queue *q, int64_t rows, int64_t width) {
-  return queue_scratch(q, (size_t)(max64(rows, 1) * width) * sizeof(float));
+static void *new_rows(queue *q, gk_dtype dtype, int64_t rows, int64_t width) {
+  return queue_scratch(q, (size_t)(max64(rows, 1) * width * dtype_size(dtype)));
 }
 
-// ---- The steps. Each returns NULL for lack of memory, also if its input is NULL. ----
+// ---- The steps. Each gives NULL for lack of memory, and also if its input is NULL. ----
 
-// Row i is row source[i] of the input, after the norm.
-static float *widen_input(queue *q, const gemv_input *in, const int32_t *source, int32_t rows) {
-  row_layout layout = {in->dtype, in->rows, in->k};
-  const void *x = in->x;
-  if (in->norm) {
-    row_norm_args norm = {
-        .rows = layout, .eps = in->eps, .x = x, .weight = {(void *)in->norm, in->dtype}};
-    x = norm.y = queue_scratch(q, (size_t)(layout.count * layout.length * dtype_size(in->dtype)));
-    if (!x || cpu_row_norm(q, &norm) != GK_OK) return NULL;
-  }
-  float *wide = new_floats(q, rows, in->k);
-  for (int64_t i = 0; wide && i < rows; i++)
-    load_row(wide + i * in->k, x, layout, source ? source[i] : i);
-  return wide;
+static const void *normed(queue *q, const gemv_input *in) {
+  if (!in->norm) return in->x;
+  row_norm_args norm = {.rows = {in->dtype, in->rows, in->k},
+                        .eps = in->eps,
+                        .x = in->x,
+                        .weight = {(void *)in->norm, in->dtype},
+                        .y = new_rows(q, in->dtype, in->rows, in->k)};
+  return norm.y && cpu_row_norm(q, &norm) == GK_OK ? norm.y : NULL;
 }
 
+// The rows of x times the transposes of their groups' matrices [n, k], plus the biases.
 typedef struct {
+  const void *x;
+  const int32_t *gather;  // as in dots_args
   const row_groups *groups;
   const gemv_weights *weights;
-  dots_args whole;  // with the first matrix, and no count of rows
-} product_call;
+  gk_dtype dtype;
+  int64_t n, k;
 
-static void multiply_slabs(task_range r) {
-  const product_call *call = r.args;
-  const gemv_weights *weights = call->weights;
-  int64_t n = call->whole.n, slabs = ceil_div(n, SLAB);
-  FOR_RANGE (task, r) {
-    row_group g = call->groups->group[task / slabs];
-    int64_t column = task % slabs * SLAB, weight_row = g.matrix * n + column;
-    dots_args slab = call->whole;
-    slab.sums += g.first * n + column;
-    slab.x += g.first * slab.k;
-    slab.w += weight_row * slab.k;
-    slab.m = g.count;
-    slab.n = min64(SLAB, n - column);
-    slab.add = weights->bias;
-    for (int64_t i = 0; slab.add && i < slab.m; i++) {
-      load_at(slab.sums + i * n, weights->bias, weights->bias_dtype, weight_row, slab.n);
-    }
-    cpu_dots(&slab);
+  int64_t slab;  // `multiply` sets these two
+  float *sums;
+} product;
+
+static void multiply_slab(const row_worker *worker, int64_t task) {
+  const product *p = worker->args;
+  const gemv_weights *weights = p->weights;
+  int64_t n = p->n, k = p->k, slabs = ceil_div(n, p->slab), column = task % slabs * p->slab;
+  row_group group = p->groups->group[task / slabs];
+  int64_t weight_row = group.matrix * n + column;
+  dots_args slab = {.sums = p->sums + group.first * n + column,
+                    .x = p->gather ? p->x : element_at(p->x, p->dtype, group.first * k),
+                    .w = element_at(weights->data, p->dtype, weight_row * k),
+                    .dtype = p->dtype,
+                    .m = group.count,
+                    .n = min64(p->slab, n - column),
+                    .k = k,
+                    .sums_pitch = n,
+                    .x_pitch = k,
+                    .w_pitch = k,
+                    .gather = p->gather ? p->gather + group.first : NULL,
+                    .add = weights->bias};
+  for (int64_t i = 0; slab.add && i < slab.m; i++) {
+    load_at(slab.sums + i * n, weights->bias, weights->bias_dtype, weight_row, slab.n);
   }
+  cpu_dots(&slab, worker->workspace);
 }
 
-// x [rows, k] times the transposes of the groups' matrices [n, k], plus their biases.
-static float *multiply(queue *q, const float *x, const row_groups *groups,
-                       const gemv_weights *weights, gk_dtype dtype, int64_t n, int64_t k) {
-  float *sums = x ? new_floats(q, groups->rows, n) : NULL;
-  if (!sums) return NULL;
-  product_call call = {groups, weights, {sums, x, weights->data, dtype, 0, n, k, n, k, k}};
-  parallel_for(q, groups->count * ceil_div(n, SLAB), groups->rows * n * k / 4, multiply_slabs,
-               &call);
-  return sums;
+// The slabs are cut so that the threads have equal shares. That changes no bit of the result.
+static float *multiply(queue *q, product p) {
+  int64_t groups = p.groups->count;
+  p.sums = p.x ? new_rows(q, GK_F32, p.groups->rows, p.n) : NULL;
+  if (!p.sums || groups == 0) return p.sums;
+  int64_t tasks = round_up(groups * ceil_div(p.n, LONGEST_SLAB), q->sm_count);
+  p.slab = round_up(ceil_div(p.n, ceil_div(tasks, groups)), DOTS_COLUMNS);
+  gk_status status = for_each_row(q, groups * ceil_div(p.n, p.slab), p.slab * p.k / 4,
+                                  (size_t)(DOTS_ROWS * p.k) * sizeof(float), multiply_slab, &p);
+  return status == GK_OK ? p.sums : NULL;
 }
 
 static float *gate(queue *q, const float *h, swiglu_form form, int64_t rows, int64_t width) {
-  float *s = h ? new_floats(q, rows, width) : NULL;
+  float *s = h ? new_rows(q, GK_F32, rows, width) : NULL;
   if (s) cpu_swiglu(q, &(swiglu_args){s, h, NULL, GK_F32, rows, width, form});
   return s;
 }
 
-static void round_all(float *x, gk_dtype dtype, int64_t count) {
-  uint16_t rounded[SPAN];
-  for (int64_t at = 0; at < count; at += SPAN) {
-    store_span(rounded, dtype, 1, x + at, min64(SPAN, count - at));
-    load_span(x + at, rounded, dtype, 1, min64(SPAN, count - at));
-  }
-}
-
 typedef struct {
   const gemv_output *out;
-  float *product;
+  float *sums;
   int64_t count;
 } output_call;
 
@@ -104,7 +100,7 @@ VECTORISED static void store_product_spans(task_range r) {
   const gemv_output out = *call->out;
   FOR_RANGE (number, r) {
     int64_t at = number * SPAN, count = min64(SPAN, call->count - at);
-    float *y = call->product + at, residual[SPAN];
+    float *y = call->sums + at, residual[SPAN];
     for (int64_t i = 0; i < count; i++) y[i] *= out.scale;
     if (out.residual) {
       load_at(residual, out.residual, out.dtype, at, count);
@@ -114,9 +110,9 @@ VECTORISED static void store_product_spans(task_range r) {
   }
 }
 
-static gk_status store_product(queue *q, const gemv_output *out, float *product, int64_t rows) {
-  if (!product) return GK_ERROR_MEMORY;
-  output_call call = {out, product, rows * out->n};
+static gk_status store_product(queue *q, const gemv_output *out, float *sums, int64_t rows) {
+  if (!sums) return GK_ERROR_MEMORY;
+  output_call call = {out, sums, rows * out->n};
   parallel_for(q, ceil_div(call.count, SPAN), call.count, store_product_spans, &call);
   return GK_OK;
 }
@@ -127,11 +123,10 @@ gk_status cpu_gemv(queue *q, const gemv_args *args) {
   const gemv_input *in = &args->in;
   int64_t n = args->out.n;
   row_groups all = {in->rows, 1, {{0, 0, in->rows}}};
-  const float *x = widen_input(q, in, NULL, in->rows);
-  float *product =
-      multiply(q, x, &all, &args->weights, in->dtype, args->is_gated ? 2 * n : n, in->k);
-  if (args->is_gated) product = gate(q, product, args->swiglu, in->rows, n);
-  return store_product(q, &args->out, product, in->rows);
+  float *sums = multiply(q, (product){normed(q, in), NULL, &all, &args->weights, in->dtype,
+                                      args->is_gated ? 2 * n : n, in->k});
+  if (args->is_gated) sums = gate(q, sums, args->swiglu, in->rows, n);
+  return store_product(q, &args->out, sums, in->rows);
 }
 
 // The choices that have an expert, as rows that are grouped by it.
@@ -175,18 +170,20 @@ gk_status cpu_gemv_experts(queue *q, const gemv_experts_args *args) {
   const row_groups *groups = &choices.groups;
   int64_t hidden = args->hidden, n = args->out.n;
 
-  const float *x = widen_input(q, in, choices.token, groups->rows);
-  const float *h = multiply(q, x, groups, &args->up, in->dtype, 2 * hidden, in->k);
-  float *s = gate(q, h, args->swiglu, groups->rows, hidden);
-  if (!s) return GK_ERROR_MEMORY;
+  const float *h = multiply(
+      q, (product){normed(q, in), choices.token, groups, &args->up, in->dtype, 2 * hidden, in->k});
+  const float *s = gate(q, h, args->swiglu, groups->rows, hidden);
+  void *rounded = s ? new_rows(q, in->dtype, groups->rows, hidden) : NULL;
+  if (!rounded) return GK_ERROR_MEMORY;
+  store_at(rounded, in->dtype, 0, s, groups->rows * hidden);
   for (int32_t i = 0; args->h && i < count; i++) {
     if (choices.row[i] < 0) continue;
     store_at(args->h, in->dtype, 2 * hidden * args->inverse[i], h + 2 * hidden * choices.row[i],
              2 * hidden);
   }
-  round_all(s, in->dtype, groups->rows * hidden);
-  const float *results = multiply(q, s, groups, &args->down, in->dtype, n, hidden);
-  float *sum = results ? new_floats(q, in->rows, n) : NULL;
+  const float *results =
+      multiply(q, (product){rounded, NULL, groups, &args->down, in->dtype, n, hidden});
+  float *sum = results ? new_rows(q, GK_F32, in->rows, n) : NULL;
   expert_rows rows = {results, GK_F32, choices.row, route.weights, in->rows, route.top_k, n};
   if (sum) cpu_combine(q, &(combine_args){rows, sum, NULL, GK_F32});
   return store_product(q, &args->out, sum, in->rows);

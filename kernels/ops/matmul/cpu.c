@@ -3,9 +3,10 @@
 // Threads take tiles of c, and each tile is a single-threaded SGEMM. The tiling depends on the
 // sizes alone, so any number of threads gives the same bits. Where c is too small to keep
 // threads busy, K is split too, and the parts are added in order. 16-bit operands are converted to
-// f32 in buffers, K_CHUNK steps of K at a time.
+// f32 in buffers, K_CHUNK steps of K at a time, unless dots.h is faster on them as they lie.
 #include "cpu/cpu.h"
 #include "cpu/blas.h"
+#include "cpu/dots.h"
 
 enum {
   MAX_SIDE = 512,
@@ -107,16 +108,28 @@ static void gemm_f32(const cpu_blas *blas, float_matrix c, float_matrix a, float
             a.layout.pitch, b.data, b.layout.pitch, add ? 1.0F : 0.0F, c.data, c.layout.pitch);
 }
 
-static int64_t buffer_floats(extent tile) {
-  return round_up((tile.rows + tile.columns) * K_CHUNK + tile.rows * tile.columns, 64);
+// For the operands, and after them for the sums.
+static int64_t operand_floats(extent tile, int64_t k) {
+  return max64((tile.rows + tile.columns) * K_CHUNK, DOTS_ROWS * min64(k, DOTS_LONGEST_K));
+}
+
+static int64_t buffer_floats(extent tile, int64_t k) {
+  return round_up(operand_floats(tile, k) + tile.rows * tile.columns, 64);
 }
 
 static void gemm_16_bit(const cpu_blas *blas, float_matrix c, float_matrix a, float_matrix b,
                         extent size, int64_t k, bool add, float *buffer) {
-  float *b_buffer = buffer + size.rows * K_CHUNK, *c_buffer = b_buffer + size.columns * K_CHUNK;
+  float *b_buffer = buffer + size.rows * K_CHUNK, *c_buffer = buffer + operand_floats(size, k);
   float_matrix sums =
       add ? widen(c, size, c_buffer) : (float_matrix){c_buffer, GK_F32, {false, size.columns}};
-  for (int64_t first = 0; first < k; first += K_CHUNK) {
+  bool is_direct =
+      !a.layout.transposed && b.layout.transposed && dots_beat_blas(a.dtype, size.rows, k);
+  if (is_direct) {
+    cpu_dots(&(dots_args){sums.data, a.data, b.data, a.dtype, size.rows, size.columns, k,
+                          sums.layout.pitch, a.layout.pitch, b.layout.pitch, .add = add},
+             buffer);
+  }
+  for (int64_t first = 0; !is_direct && first < k; first += K_CHUNK) {
     int64_t chunk_k = min64(K_CHUNK, k - first);
     gemm_f32(blas, sums, widen(submatrix(a, 0, first), (extent){size.rows, chunk_k}, buffer),
              widen(submatrix(b, first, 0), (extent){chunk_k, size.columns}, b_buffer), size,
@@ -203,7 +216,8 @@ gk_status cpu_matmul(queue *q, const matmul_args *args) {
     call.partials = queue_scratch(q, (size_t)(call.parts * result_count(args)) * sizeof(float));
     if (!call.partials) return GK_ERROR_MEMORY;
   }
-  int64_t floats = dtype_is_half(args->batch.operand[1].dtype) ? buffer_floats(call.tile) : 0;
+  int64_t floats =
+      dtype_is_half(args->batch.operand[1].dtype) ? buffer_floats(call.tile, call.part_k) : 0;
   int64_t cost =
       call.tile.rows * call.tile.columns + min64(call.part_k, MIN_WORK) * step_cost(call.tile);
   gk_status status = for_each_row(q, call.tiles * call.parts, cost, (size_t)floats * sizeof(float),
