@@ -24,6 +24,16 @@ local function both_passes(bench, name, op, x, other)
 end
 
 ---@type {[1]: string, [2]: fun(bench: bench.Bench, name: string)}[]
+local function sampling(temperature, top_p)
+  return function(bench, name)
+    local logits = gk.randn({ 1, VOCABULARY }, BF16)
+    local options = { temperature = temperature, top_p = top_p, seeds = gk.arange(1) }
+    bench.time(name .. "/fwd", function()
+      gk.sample(logits, options)
+    end, {})
+  end
+end
+
 local CASES = {
   {
     "rms_norm",
@@ -57,6 +67,8 @@ local CASES = {
       end, {})
     end,
   },
+  { "sample-greedy", sampling(0, 1) },
+  { "sample-top_p", sampling(1, 0.9) },
   {
     "gemv",
     function(bench, name)

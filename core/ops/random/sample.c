@@ -1,6 +1,7 @@
 // Choosing the next token from each row of logits.
 #include "ops/random/random.h"
 
+// NOLINTNEXTLINE(misc-redundant-expression)
 static_assert(GK_SAMPLE_MAX_VOCABULARY == 1 << TOKEN_BITS, "the kernels' limit is the stated one");
 
 // Beyond these, logits that differ at all are infinitely far apart, or all are equal.

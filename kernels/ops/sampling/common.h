@@ -65,6 +65,12 @@ HOST_DEVICE float gumbel_noise(uint32_t word) {
   return -precise_log(exponential, exponential - 1);
 }
 
+// Above gumbel_noise(word), which is below -ln u. A float's bits are a lower bound on its log2.
+HOST_DEVICE float noise_bound(uint32_t word) {
+  float bits = (float)(int32_t)float_bits((float)(int32_t)(word >> 1));
+  return (127 + 31.01F - bits * 0x1p-23F) * LN_2F;
+}
+
 // ---- The contest ----
 
 // A score of -inf is nobody's, and one of +inf stands for a logit of +inf or NaN.

@@ -148,12 +148,6 @@ static uint64_t find_cutoff(const cpu_row *r, cutoff_workspace *work) {
 
 // ---- The draw ----
 
-// Above gumbel_noise(word), which is below -ln u. A float's bits are a lower bound on its log2.
-static float noise_bound(uint32_t word) {
-  float bits = (float)(int32_t)float_bits((float)(int32_t)(word >> 1));
-  return (127 + 31.01F - bits * 0x1p-23F) * LN_2F;
-}
-
 // Makes a stretch's words, and marks the tokens whose log weight and noise might reach `lead`.
 VECTORISED FLATTENED static void mark_contenders(const cpu_row *r, int64_t first,
                                                  const float *restrict x, int count, float lead,
