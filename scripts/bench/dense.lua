@@ -23,7 +23,6 @@ local function both_passes(bench, name, op, x, other)
   end, { bytes = bytes + 2 * x:numel() })
 end
 
----@type {[1]: string, [2]: fun(bench: bench.Bench, name: string)}[]
 local function sampling(temperature, top_p)
   return function(bench, name)
     local logits = gk.randn({ 1, VOCABULARY }, BF16)
@@ -34,6 +33,7 @@ local function sampling(temperature, top_p)
   end
 end
 
+---@type {[1]: string, [2]: fun(bench: bench.Bench, name: string)}[]
 local CASES = {
   {
     "rms_norm",
