@@ -55,6 +55,18 @@ function guards.row_flags(rows)
   end
 end
 
+---Calls fn(subject) now or, in a recording, before each replay. It is for the host's mirror of what
+---the graph does on the device.
+---@param fn function
+---@param subject any
+function guards.each_run(fn, subject)
+  if open then
+    table.insert(open.mirrors, { fn, subject })
+  else
+    fn(subject)
+  end
+end
+
 local function make_check(noted)
   local all_links, surveyed, recorded_in = { noted.originals }, {}, epoch
   for _, layer in ipairs(noted.layers) do
@@ -91,6 +103,9 @@ local function make_replay(noted, graph)
   end
   local is_first = true -- the recording has seen to the flags
   return function()
+    for _, mirror in ipairs(noted.mirrors) do
+      mirror[1](mirror[2])
+    end
     for rows in pairs(is_first and {} or ends_current) do
       rows:update()
     end
@@ -112,12 +127,13 @@ end
 
 ---Records fn as a graph.
 ---@param fn function
+---@param device string? the default one by default
 ---@return gk.Recording
-function guards.record(fn)
+function guards.record(fn, device)
   local noted = { layers = {}, assigned = {}, originals = new_links(), revisions = {} }
-  noted.row_flags = {}
+  noted.row_flags, noted.mirrors = {}, {}
   open = noted
-  local results = table.pack(pcall(internal.record, fn))
+  local results = table.pack(pcall(internal.record, fn, device))
   open = nil
   if not results[1] then
     for rows in pairs(noted.row_flags) do

@@ -7,12 +7,12 @@ static void release_graph(void *object) {
 
 static const handle_kind GRAPH_HANDLE = {"gk.Graph", "graph", release_graph};
 
-// record(fn) returns the graph of what fn does on the default device, then fn's results. It catches
+// record(fn, [device]) returns the graph of what fn does on a device, then fn's results. It catches
 // errors rather than use a to-be-closed value, which a dying coroutine would leave open. Nor can fn
 // yield, so no other code gets into the graph.
 static int record(call *c) {
   lua_State *L = c->L;
-  gk_device device = default_device(c);
+  gk_device device = OR_DEFAULT(arg_device, c, 2, "device", default_device(c));
   lua_settop(L, 1);
   handle *h = push_handle(c, &GRAPH_HANDLE);
   lua_insert(L, 1);

@@ -3,6 +3,7 @@ local gk, internal = ...
 local calls = internal.load("nn/calls")
 local check = internal.load("check")
 local common = internal.load("nn/common")
+local guards = internal.load("guards")
 local layouts = internal.load("models/layouts")
 local loss = internal.load("models/loss")
 local scopes = internal.load("models/scopes")
@@ -204,6 +205,26 @@ scopes.parts[Decoder.forward] = function(self)
 end
 
 -- ---- The rest ----
+
+local PAGED_OPTIONS = {
+  layout = CALL_OPTIONS.layout,
+  per = { check.choice("head", "kv_head") },
+  last = CALL_OPTIONS.last,
+}
+
+---Runs the step that a paged cache has reserved, with `advance`, and gives its tokens' logits.
+---@param ids gk.Integers [rows, count]
+---@param cache gk.PagedCache with a layer for each block, and the model's `windows`
+---@param options? {layout: gk.Layout?, per: ("head"|"kv_head")?, last: boolean?}
+---@return gk.Tensor logits [rows, count, vocabulary]
+function Decoder:decode_paged(ids, cache, options, ...)
+  local who, paged = "decode_paged", internal.load("models/paged")
+  check.arity(who, options, ...)
+  guards.layer(internal.check_module(who, "self", self))
+  local call = check.options(who, options, PAGED_OPTIONS)
+  paged.check_step(who, self, matrix(who, "ids", ids), cache)
+  return paged.pass(self, cache, call)(ids)
+end
 
 ---Continues each prompt, and returns an array of the new ids for each.
 ---@param prompts integer[][] of any lengths

@@ -1,12 +1,8 @@
--- model:generate. Prompts of one length run as a batch, and the batches one after another, so no
--- padding or mask can change a result. A token costs one `decode` of each block or, if a layer has
--- none, a whole forward pass.
+-- model:generate: its arguments, its draws, and what becomes of each token. batching.lua computes
+-- the tokens, or unpaged.lua if a layer cannot use a paged cache.
 local gk, internal = ...
-local Block = internal.load("models/block")
 local check = internal.load("check")
-local Decoder = internal.load("models/decoder")
-local layouts = internal.load("models/layouts")
-local sampling = internal.load("models/sampling")
+local paged = internal.load("models/paged")
 local scopes = internal.load("models/scopes")
 
 local WHO = "generate"
@@ -21,6 +17,8 @@ local DEFAULT_TOKENS = 256
 ---@field stop integer[]? tokens that end a sequence; model.stop_tokens by default
 ---@field layout gk.Layout? at least as long as the longest prompt with its new tokens
 ---@field on_token (fun(sequence: integer, id: integer): boolean?)? false ends that sequence
+---@field max_batch integer? the most sequences that run at once; 32 by default
+---@field chunk integer? the most positions of prompts in one pass; 2048 by default
 
 local OPTIONS = {
   max_tokens = { check.size },
@@ -31,6 +29,8 @@ local OPTIONS = {
   stop = { check.array },
   layout = { check.optional_layout },
   on_token = { check.func },
+  max_batch = { check.count, 32 },
+  chunk = { check.count, 2048 },
 }
 
 -- ---- Arguments ----
@@ -69,116 +69,79 @@ local function stop_set(model, options)
   return set
 end
 
--- ---- The logits after a batch's latest tokens ----
+-- ---- Sequences ----
 
----A subclass with its own forward cannot use the decode that it inherits.
-local function has_decode(layer)
-  local holder = scopes.unwrapped(layer)
-  while type(holder) == "table" and not rawget(holder, "decode") do
-    if rawget(holder, "forward") then
-      return false
-    end
-    holder = holder == scopes.unwrapped(layer) and getmetatable(holder)
-      or (getmetatable(holder) or {}).__index
-  end
-  return type(holder) == "table" and layer.cache ~= nil
+---@class gk.Sequence
+---@field number integer its place among the prompts
+---@field ids integer[] the prompt, and then the new ones
+---@field new integer[]
+---@field count integer the most of those
+---@field seed integer
+---@field has_ended boolean?
+
+---@class gk.GenerateRun
+---@field options gk.GenerateOptions
+---@field sequences gk.Sequence[]
+---@field is_built_in boolean whether the model runs none of a script's code
+---@field sample fun(logits: gk.Tensor, seeds: gk.Tensor, lengths: gk.Tensor): gk.Tensor
+---@field sample_for fun(sequences: gk.Sequence[], logits: gk.Tensor): gk.Tensor
+---@field emit fun(sequence: gk.Sequence, id: integer): boolean whether the sequence goes on
+
+local GOLDEN = 0x9E3779B97F4A7C15
+
+---SplitMix64's output function.
+local function mix(z)
+  z = (z ~ z >> 30) * 0xBF58476D1CE4E5B9
+  z = (z ~ z >> 27) * 0x94D049BB133111EB
+  return z ~ z >> 31
 end
 
-local function can_decode(model)
-  for _, block in ipairs(model.blocks) do
-    local is_own = scopes.unwrapped(block).decode == Block.decode
-    if not has_decode(block) or is_own and not has_decode(block.attention) then
-      return false
+---A sequence's seed follows from the call's and from its prompt, so its neighbours in a batch
+---change nothing. Equal prompts get different ones.
+local function add_seeds(sequences, seed)
+  local repeats = {}
+  for _, sequence in ipairs(sequences) do
+    local state = mix(seed + GOLDEN)
+    for _, id in ipairs(sequence.ids) do
+      state = mix(state + GOLDEN + id)
     end
-  end
-  return model.forward == Decoder.forward
-end
-
-local function cut(layout, length)
-  return layout and layout:narrow(2, 1, length):narrow(3, 1, length)
-end
-
----@return fun(rows: integer[][]): gk.Tensor
-local function recomputing(model, layout)
-  return function(rows)
-    return model(rows, { layout = cut(layout, #rows[1]), last = true })
-  end
-end
-
----One query with no window sees every key, which needs no layout.
----@return fun(rows: integer[][]): gk.Tensor
-local function decoding(model, layout, capacity, caches)
-  local by_block, done = layouts.of_blocks(model, capacity, cut(layout, capacity)), 0
-  local function decode(block, i, x)
-    if not caches[i] then
-      caches[i] = gk.keep(block:cache(x:size(1), capacity, { dtype = x:dtype() }))
-    end
-    local sees_all = x:size(2) == 1 and not layout and not model.windows[i]
-    return block:decode(x, not sees_all and by_block[i] or nil, caches[i])
-  end
-  return function(rows)
-    local fresh = {}
-    for i, row in ipairs(rows) do
-      fresh[i] = table.move(row, done + 1, #row, 1, {})
-    end
-    done = #rows[1]
-    local x = model.embed(fresh) * model.embedding_scale
-    x = scopes.chain(model.blocks, 1, x, false, decode)
-    return model.head(model.norm(x:narrow(2, #fresh[1], 1)) * model.logit_scale)
+    repeats[state] = (repeats[state] or 0) + 1
+    sequence.seed = mix(state + repeats[state])
   end
 end
 
--- ---- The loop ----
-
----The caches of gk's own layers are freed at once, however a batch ends.
-local Caches = {}
-
-function Caches:__close()
-  for _, cache in ipairs(self.is_built_in and self or {}) do
-    for _, value in pairs(cache) do
-      local _ <close> = gk.type(value) and value or nil
-    end
+---Both take logits of [rows, 1, vocabulary]. The second has its numbers from the host.
+local function samplers(options)
+  local function sample(logits, seeds, lengths)
+    local rules = { temperature = options.temperature, top_k = options.top_k, top_p = options.top_p }
+    rules.seeds, rules.positions = seeds, lengths
+    return gk.sample(logits:squeeze(2), rules)
   end
+  local function sample_for(sequences, logits)
+    local seeds, lengths = {}, {}
+    for i, sequence in ipairs(sequences) do
+      seeds[i], lengths[i] = sequence.seed, #sequence.ids
+    end
+    return gk.scope(function()
+      local numbers = gk.tensor({ seeds, lengths }, { dtype = "i64", device = logits:device() })
+      return sample(logits, numbers[1], numbers[2])
+    end)
+  end
+  return sample, sample_for
 end
 
----@class gk.GenerateBatch
----@field sequences integer[] their places among the prompts
----@field rows integer[][] which grow. One that has ended goes on unseen
----@field count integer of new tokens
-
----@param batch gk.GenerateBatch
-local function run_batch(model, batch, options, run)
-  local rows, has_ended, open = batch.rows, {}, #batch.rows
-  local caches <close> = setmetatable({ is_built_in = scopes.is_built_in(model) }, Caches)
-  local logits_after = can_decode(model)
-      and decoding(model, options.layout, #rows[1] + batch.count - 1, caches)
-    or recomputing(model, options.layout)
-  local function next_ids()
-    local uniforms = {}
-    for i, sequence in ipairs(batch.sequences) do
-      uniforms[i] = run.generators[sequence]()
+local function emitter(stops, on_token)
+  return function(sequence, id)
+    table.insert(sequence.ids, id)
+    if id < 0 then
+      local format = "the logits of prompts[%d] are NaN or infinite at its token %d"
+      check.fail(WHO, format .. "; if f16 has overflowed, use bf16 or f32", sequence.number, #sequence.ids)
     end
-    return sampling.choose(logits_after(rows):squeeze(2), options, uniforms)
-  end
-  for _ = 1, batch.count do
-    for i, id in ipairs(scopes.call(caches.is_built_in, next_ids)) do
-      local sequence = batch.sequences[i]
-      table.insert(rows[i], math.max(id, 0))
-      if not has_ended[i] then
-        if id < 0 then
-          local format = "the logits of prompts[%d] are NaN or infinite at its token %d"
-          check.fail(WHO, format .. "; if f16 has overflowed, use bf16 or f32", sequence, #rows[i])
-        end
-        local new = run.results[sequence]
-        new[#new + 1] = not run.stops[id] and id or nil
-        if run.stops[id] or options.on_token and options.on_token(sequence, id) == false then
-          has_ended[i], open = true, open - 1
-        end
-      end
-    end
-    if open == 0 then
-      return
-    end
+    sequence.new[#sequence.new + 1] = not stops[id] and id or nil
+    sequence.has_ended = stops[id]
+      or on_token and on_token(sequence.number, id) == false
+      or #sequence.new == sequence.count
+    return not sequence.has_ended
   end
 end
 
@@ -187,26 +150,23 @@ end
 ---@param given gk.GenerateOptions?
 ---@return integer[][]
 return function(model, prompts, given)
-  local options = check.options(WHO, given, OPTIONS)
-  local run = { results = {}, stops = stop_set(model, options) }
-  local rows, batches, by_length = {}, {}, {}
+  local options, sequences, results = check.options(WHO, given, OPTIONS), {}, {}
+  local run = { options = options, sequences = sequences, is_built_in = scopes.is_built_in(model) }
+  run.emit = emitter(stop_set(model, options), options.on_token)
+  run.sample, run.sample_for = samplers(options)
   prompts = gk.type(prompts) == "tensor" and prompts:totable() or prompts
   for i, prompt in ipairs(check.array(WHO, "prompts", prompts)) do
     local ids, count = read_prompt(model, ("prompts[%d]"):format(i), prompt, options)
-    if not by_length[#ids] then
-      by_length[#ids] = { sequences = {}, rows = {}, count = count }
-      table.insert(batches, by_length[#ids])
-    end
-    table.insert(by_length[#ids].sequences, i)
-    table.insert(by_length[#ids].rows, ids)
-    rows[i], run.results[i] = ids, {}
+    results[i] = {}
+    sequences[i] = { number = i, ids = ids, count = count, new = results[i] }
   end
   local seed = options.seed
-    or sampling.is_greedy(options) and 0
+    or options.temperature == 0 and 0
     or gk.randint(1 << 62, {}, { device = "cpu" }):item()
-  run.generators = sampling.generators(math.tointeger(seed), rows)
-  for _, batch in ipairs(options.max_tokens ~= 0 and batches or {}) do
-    run_batch(model, batch, options, run)
+  add_seeds(sequences, math.tointeger(seed))
+  if #sequences > 0 and options.max_tokens ~= 0 then
+    local is_paged = #model.blocks > 0 and not paged.obstacle(model)
+    internal.load(is_paged and "models/batching" or "models/unpaged")(model, run)
   end
-  return run.results
+  return results
 end

@@ -22,7 +22,10 @@ end
 ---@param layer any
 ---@return boolean
 function scopes.is_built_in(layer)
-  layer = scopes.unwrapped(layer)
+  if tree.wrapped(layer) then
+    local is_plain = layer.forward == gk.nn.LoRA.forward or layer.forward == gk.nn.Recompute.forward
+    return is_plain and scopes.is_built_in(tree.wrapped(layer))
+  end
   local parts = tree.is_layer(layer) and scopes.parts[layer.forward]
   for _, part in ipairs(parts and parts(layer) or {}) do
     if not scopes.is_built_in(part) then
@@ -50,13 +53,14 @@ end
 ---@param x gk.Tensor
 ---@param is_own boolean whether the given x is such a one
 ---@param step fun(block: any, i: integer, x: gk.Tensor, is_built_in: boolean): gk.Tensor, any
+---@param built_in boolean[]? by block, if that is known
 ---@return gk.Tensor y
 ---@return any[] seconds by block
 ---@return boolean is_own whether y is such a one
-function scopes.chain(blocks, direction, x, is_own, step)
+function scopes.chain(blocks, direction, x, is_own, step, built_in)
   local seconds = {}
   for i = direction > 0 and 1 or #blocks, direction > 0 and #blocks or 1, direction do
-    local is_scoped = scopes.is_built_in(blocks[i])
+    local is_scoped = built_in and built_in[i] or scopes.is_built_in(blocks[i])
     local y
     y, seconds[i] = scopes.call(is_scoped, step, blocks[i], i, x, is_scoped)
     if is_scoped and is_own then

@@ -1,12 +1,16 @@
 -- Self-attention on a layout: the layer's options and parameters, its two passes, and decoding.
 -- attention_qkv.lua makes the queries, keys and values, and attention_cache.lua keeps them.
+-- attention_paged.lua decodes on a paged cache.
 -- The attention between the projections is the class's method, as attention_methods.lua has it.
 local gk, internal = ...
 local check = internal.load("check")
 local common = internal.load("nn/common")
+local guards = internal.load("guards")
 local kv_cache = internal.load("nn/attention_cache")
 local Linear = internal.load("nn/linear")
 local methods = internal.load("nn/attention_methods")
+local paged = internal.load("nn/attention_paged")
+local plain = internal.load("nn/plain")
 local qkv = internal.load("nn/attention_qkv")
 local RMSNorm = internal.load("nn/rms_norm")
 local rotary = internal.load("nn/attention_rotary")
@@ -243,6 +247,28 @@ function Attention:decode(x, layout, cache, options, ...)
   local y = self.out(qkv.join_heads(methods.of(self).decode(self, input, call)))
   cache.length = before + count
   return y
+end
+
+---The causal result for the tokens of a paged cache's step, whose keys and values it adds there.
+---@param x gk.Tensor [rows, count, width]
+---@param layout gk.Layout? of the whole sequence; it is intersected with causality and the window
+---@param cache gk.PagedCache
+---@param index integer this layer's number in the cache
+---@param options? {per: ("head"|"kv_head")?}
+---@return gk.Tensor y like x
+function Attention:decode_paged(x, layout, cache, index, options, ...)
+  check.arity("decode_paged", options, ...)
+  local who = internal.check_module("decode_paged", "self", self).name .. ":decode_paged"
+  local place = check.options(who, options, DECODE_OPTIONS)
+  place.cache, place.index = paged.a_cache(who, "cache", cache), check.count(who, "index", index)
+  place.layout = check.optional_layout(who, "layout", layout)
+  qkv.check_input(self, x)
+  if paged.obstacle(self) then
+    check.fail(who, "a layer that %s cannot use a paged cache; use decode", paged.obstacle(self))
+  end
+  guards.layer(self)
+  local stage = paged.stage(self, x, place)
+  return plain.is_built_in(self) and gk.scope(stage, x) or stage(x)
 end
 
 function Attention:settings(...)

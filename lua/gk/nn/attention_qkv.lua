@@ -62,9 +62,11 @@ function qkv.check_input(layer, x)
 end
 
 ---Views of the GEMM's result, or of its gradient.
+---@param layer gk.Attention
+---@param fused gk.Tensor
 ---@return gk.Tensor[] parts q, k and v, each [batch, its heads, length, its size]
 ---@return gk.Tensor both the heads of q, then those of k
-local function split(layer, fused)
+function qkv.split(layer, fused)
   local heads, kv_heads, size = layer.heads, qkv.key_heads(layer), layer.head_size
   local width = (heads + kv_heads) * size
   local both = qkv.split_heads(fused:narrow(3, 1, width), heads + kv_heads, size)
@@ -130,7 +132,7 @@ local function step_by_step(layer, part, i, norm, call, ctx, saves)
 end
 
 local function normalised_parts(layer, fused, call, ctx, saves)
-  local parts, norms = split(layer, fused), { layer.q_norm, layer.k_norm }
+  local parts, norms = qkv.split(layer, fused), { layer.q_norm, layer.k_norm }
   for i = Q, layer.clamp and V or K do
     if turns_with_norm(layer, norms[i]) then
       ctx.unnormed[i], parts[i] = parts[i], rotary.after_norm(layer, norms[i], parts[i], call)
@@ -145,7 +147,7 @@ local function fused_parts(layer, fused, call, ctx, saves)
   if layer.clamp then
     fused, ctx.clamp = clamp(layer, fused, saves)
   end
-  local parts, both = split(layer, fused)
+  local parts, both = qkv.split(layer, fused)
   if layer.rotary then
     rotary.rotate(layer, both, both, call, false)
   end
@@ -198,7 +200,7 @@ end
 ---@return gk.Tensor dx
 function qkv.backward(layer, ctx, call, grads)
   local dfused = gk.empty(ctx.shape, { dtype = grads[Q]:dtype(), device = grads[Q]:device() })
-  for i, target in ipairs((split(layer, dfused))) do
+  for i, target in ipairs((qkv.split(layer, dfused))) do
     part_backward(layer, ctx, call, i, target, grads[i])
   end
   if ctx.clamp then

@@ -52,19 +52,27 @@ local function frequencies_for(layer, x)
   return frequencies
 end
 
----The transpose is the inverse rotation at the same scale, and gk.rotary's inverse divides by it.
-local function options_for(layer, x, call, is_transposed)
+---The options of gk.rotary that are the same in every call.
+---@param layer gk.Attention
+---@param x gk.Tensor on the device that they are for
+---@return table
+function rotary.settings(layer, x)
   local own, frequencies = layer.rotary, frequencies_for(layer, x)
   return {
     base = not frequencies and own.base or nil,
     frequencies = frequencies,
-    scale = own.scale and (is_transposed and 1 / own.scale or own.scale),
+    scale = own.scale,
     features = own.features,
     interleaved = own.interleaved,
-    offset = call.offset,
-    positions = call.positions,
-    inverse = is_transposed,
   }
+end
+
+---The transpose is the inverse rotation at the same scale, and gk.rotary's inverse divides by it.
+local function options_for(layer, x, call, is_transposed)
+  local options = rotary.settings(layer, x)
+  options.offset, options.positions, options.inverse = call.offset, call.positions, is_transposed
+  options.scale = options.scale and (is_transposed and 1 / options.scale or options.scale)
+  return options
 end
 
 ---Writes the rotation of x, or its transpose, to `target`, which may be x.

@@ -15,6 +15,7 @@ return internal.lazy({}, {
   MoE = "nn/moe",
   Module = "nn/module",
   NSA = "nn/sparse_attention/nsa",
+  PagedCache = "nn/paged_cache",
   RMSNorm = "nn/rms_norm",
   Recompute = "nn/recompute",
   Sequential = "nn/sequential",

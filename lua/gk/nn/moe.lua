@@ -3,6 +3,7 @@ local gk, internal = ...
 local calls = internal.load("nn/calls")
 local check = internal.load("check")
 local common = internal.load("nn/common")
+local fused = internal.load("nn/fused")
 local sharded = internal.load("sharded")
 local tree = internal.load("nn/tree")
 local unset = internal.load("nn/unset")
@@ -230,6 +231,22 @@ function MoE:backward(ctx, dy)
     dx:add_(self.shared:backward(ctx.shared, type(dy) == "table" and dy[1] or dy))
   end
   return dx
+end
+
+-- In decoding, the shared experts add their result to that of the routed ones.
+fused.makers[MoE] = function(self, dtype, norm, scale)
+  local router, up, down, options = self.router, self.up, self.down, options_of(self)
+  if self.parallel or unset.tensors[router] or not fused.are_in(dtype, up, down) then
+    return nil
+  end
+  local shared = options.shared and fused.stage(options.shared, dtype, norm, scale)
+  options.shared = nil
+  local routed = fused.stage_of_op(function(x, all)
+    return gk.moe(x, router, up, down, all)
+  end, options, norm, scale)
+  return shared and function(x, residual)
+    return shared(x, routed(x, residual))
+  end or routed
 end
 
 function MoE:settings(...)
