@@ -15,6 +15,7 @@ local FAMILIES = {
   "group_gemm",
   "group_norm",
   "model",
+  "model_decode",
   "moe",
   "moe_decode",
   "selected_attention",
@@ -34,8 +35,8 @@ usage: gk scripts/bench.lua [FAMILY ...] [--json FILE] [--match TEXT] [--samples
 
 Before each sample the caches are emptied, and the GPU idles while the host queues the work. The
 median is reported. The cases are sized for a GPU; on a CPU they take minutes each. The family cpu
-is for the CPU alone, and leaves the caches warm. In attention_dynamic and model the GPU does not
-idle first, so the host's time counts.]]):format(table.concat(FAMILIES, ", "))
+is for the CPU alone, and leaves the caches warm. In attention_dynamic, model and model_decode the
+GPU does not idle first, so the host's time counts.]]):format(table.concat(FAMILIES, ", "))
 
 ---@param message string
 local function refuse(message)
@@ -82,6 +83,7 @@ local LEAD_SECONDS, SLOW_SAMPLES = 1.7e-3, 3
 ---@field flops? number
 ---@field bytes? number
 ---@field tokens? number
+---@field steps? integer a call is so many steps, and the time and the work are those of one
 ---@field warm? boolean leave the caches as they are
 ---@field no_lead? boolean count the time in which the host queues the work
 ---@field slow? boolean a call takes so long that one warm-up and a few samples do
@@ -113,7 +115,7 @@ function bench.time(case, work, amount)
     warmup = amount.slow and 1 or nil,
     cold = not amount.warm,
     lead = amount.no_lead and 0 or LEAD_SECONDS,
-  })
+  }) / (amount.steps or 1)
   local rate = amount.flops and ("%7.1f TFLOP/s"):format(amount.flops / seconds / 1e12)
     or amount.tokens and ("%7.0f tokens/s"):format(amount.tokens / seconds)
     or amount.bytes and ("%7.2f TB/s"):format(amount.bytes / seconds / 1e12)

@@ -2,11 +2,11 @@
 
 Before each sample a 256 MiB buffer is read, which empties L2, and the GPU then idles while the
 host queues the work, so that launch overhead is hidden. The median is reported. In
-attention_dynamic and model the GPU does not idle first, so the host's time counts.
+attention_dynamic, model and model_decode the GPU does not idle first, so the host's time counts.
 
 OUT.json gets {case: {peer: microseconds}}, and keeps the times that are not measured again. A peer
 whose name starts with "limit" is a yardstick that does not do the case's work. blksprs and apex's
-GroupNorm are timed if they are installed. The family model needs transformers.
+GroupNorm are timed if they are installed. The families of models need transformers.
 """
 
 import argparse
@@ -557,6 +557,28 @@ def model(bench: Bench) -> None:
     model_training(bench, "granite-1b-a400m")
 
 
+def decode_case(bench: Bench, case: str, decoder: Any, batch: int) -> None:
+    """Each sample adds one greedy token to the cache. The model is not compiled."""
+    ids = torch.randint(decoder.config.vocab_size, (batch, MODEL_LENGTH), device="cuda")
+    cache = decoder(ids, use_cache=True, logits_to_keep=1).past_key_values
+    latest = ids[:, -1:].clone()
+
+    def step() -> None:
+        latest.copy_(decoder(latest, past_key_values=cache).logits.argmax(-1))
+
+    bench.time(case, "transformers, eager", step, lead=0)
+
+
+def model_decode(bench: Bench) -> None:
+    for name, batches in (("qwen3-30b-a3b", (1, 8)), ("granite-1b-a400m", (1,))):
+        decoder = random_model(name).eval()
+        with torch.no_grad():
+            for batch in batches:
+                decode_case(bench, f"model_decode/{name}-b{batch}", decoder, batch)
+        del decoder
+        torch.cuda.empty_cache()
+
+
 # ---- group_norm ----
 
 
@@ -644,6 +666,7 @@ FAMILIES = {
         group_gemm,
         group_norm,
         model,
+        model_decode,
         moe,
         moe_decode,
         sparse,

@@ -10,7 +10,11 @@
 //   refuses  a collective returns an error
 //   no-start ncclCommInitRank returns an error
 //   no-peer  ncclCommInitRank never returns, as when another rank's has failed
+//
+// Kernels run as they are recorded, and a replay does nothing. With MOCK_GRAPHS set, they run at
+// each replay instead. That is only for kernels whose arguments point to no memory of the caller's.
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -136,29 +140,86 @@ static gk_status download(queue *q, const download_args *args) {
   return cpu_backend()->download(q, args);
 }
 
+// A graph is a list of launches. Each is followed by its arguments, and by an upload's bytes.
+typedef struct launch {
+  gk_status (*run)(queue *q, const void *args);
+  struct launch *next;
+  max_align_t args[];
+} launch;
+
+static launch *recorded, **next_launch;  // the second is NULL unless launches are being kept
+
+static void *keep_launch(gk_status (*run)(queue *, const void *), const void *args, size_t size,
+                         size_t more) {
+  launch *l = calloc(1, sizeof *l + size + more);
+  if (!l) abort();
+  l->run = run;
+  *next_launch = l;
+  next_launch = &l->next;
+  return memcpy(l->args, args, size);
+}
+
+#define RECORDABLE(name)                                                  \
+  static gk_status run_##name(queue *q, const void *args) {               \
+    return cpu_backend()->name(q, args);                                  \
+  }                                                                       \
+  static gk_status recordable_##name(queue *q, const name##_args *args) { \
+    if (!next_launch) return run_##name(q, args);                         \
+    keep_launch(run_##name, args, sizeof *args, 0);                       \
+    return GK_OK;                                                         \
+  }
+ALL_KERNELS(RECORDABLE)
+
+static gk_status upload(queue *q, const upload_args *args) {
+  if (!next_launch) return run_upload(q, args);
+  upload_args *kept = keep_launch(run_upload, args, sizeof *args, args->bytes);
+  kept->source = memcpy(kept + 1, args->source, args->bytes);
+  return GK_OK;
+}
+
 static gk_status fill(queue *q, const fill_args *args) {
   take_place_in_queue();
-  return cpu_backend()->fill(q, args);
+  return recordable_fill(q, args);
 }
 
 static gk_status capture_begin(queue *q) {
   is_recording = true;
+  recorded = NULL;
+  next_launch = getenv("MOCK_GRAPHS") ? &recorded : NULL;
   return GK_OK;
+}
+
+static void graph_release(queue *q, void *graph) {
+  for (launch *l = graph, *next; l; l = next) {
+    next = l->next;
+    free(l);
+  }
 }
 
 static gk_status capture_end(queue *q, void **graph) {
   is_recording = false;
+  next_launch = NULL;
+  if (graph) {
+    *graph = recorded;
+  } else {
+    graph_release(q, recorded);
+  }
   return GK_OK;
 }
 
 static gk_status graph_launch(queue *q, void *graph) {
   if (has_recorded_collective) run_collective();
-  return GK_OK;
+  gk_status status = GK_OK;
+  for (launch *l = graph; l && status == GK_OK; l = l->next) status = l->run(q, l->args);
+  return status;
 }
 
 const backend *cuda_backend(void) {
   static backend table;
   table = *cpu_backend();
+#define USE_RECORDABLE(name) table.name = recordable_##name;
+  ALL_KERNELS(USE_RECORDABLE)
+  table.upload = upload;
   table.is_host = false;
   table.count = count_devices;
   table.open = open_device;
@@ -178,6 +239,7 @@ const backend *cuda_backend(void) {
   table.capture_begin = capture_begin;
   table.capture_end = capture_end;
   table.graph_launch = graph_launch;
+  table.graph_release = graph_release;
   return &table;
 }
 

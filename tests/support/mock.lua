@@ -11,15 +11,18 @@ local LIBRARY = scratch.program():gsub("gk$", "tests/libmock_gpu.so")
 ---@param title string
 ---@param filter string a pattern for their names
 ---@param least integer how many must pass
-function mock.repeat_spec(title, filter, least)
+---@param has_graphs boolean? runs those too, on a mock that replays what it has recorded
+function mock.repeat_spec(title, filter, least, has_graphs)
   local file, quote = debug.getinfo(2, "S").source:sub(2), scratch.quote
   if not os.execute("test -f " .. quote(LIBRARY)) then
     return busted.pending(title .. " (the C tests are not built)")
   end
   busted.it(title, function()
     local command = "ASAN_OPTIONS=$ASAN_OPTIONS:verify_asan_link_order=0 "
+      .. (has_graphs and "MOCK_GRAPHS=1 " or "")
       .. 'LD_PRELOAD="$LD_PRELOAD "%s '
-      .. "%s %s -o TAP --tags=cuda --exclude-tags=graph --filter=%s %s 2>&1"
+      .. "%s %s -o TAP --tags=cuda --filter=%s %s 2>&1"
+      .. (has_graphs and "" or " --exclude-tags=graph")
     local program, runner = quote(_G.arg[-1]), quote(_G.arg[0])
     local pipe =
       assert(io.popen(command:format(quote(LIBRARY), program, runner, quote(filter), quote(file))))

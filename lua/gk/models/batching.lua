@@ -7,6 +7,7 @@ local gk, internal = ...
 local guards = internal.load("guards")
 local paged = internal.load("models/paged")
 local scopes = internal.load("models/scopes")
+local tree = internal.load("nn/tree")
 
 local RECORDING_STEPS = 4 -- about what a new graph costs, in steps
 local EXPECTED_TOKENS = 256 -- new ones, for which a sequence gets room at its start
@@ -147,11 +148,13 @@ local function admit(self)
   end
   self.admitted, self.live = last, self.live + #newcomers
   make_room(self, newcomers)
-  local sorted, few = table.move(newcomers, 1, #newcomers, 1, {}), FEW_POSITIONS[self.device] or FEW_POSITIONS.gpu
+  local sorted, few =
+    table.move(newcomers, 1, #newcomers, 1, {}), FEW_POSITIONS[self.device] or FEW_POSITIONS.gpu
   table.sort(sorted, is_longer)
   local group, tokens = {}, 0
   for i, sequence in ipairs(sorted) do
-    self.owed[sequence], group[#group + 1], tokens = sequence.count, sequence, tokens + #sequence.ids
+    self.owed[sequence], group[#group + 1], tokens =
+      sequence.count, sequence, tokens + #sequence.ids
     local next_one, padded = sorted[i + 1], (#group + 1) * #group[1].ids
     local padding = next_one and padded - tokens - #next_one.ids
     if not next_one or padded > options.chunk or padding > MOST_PADDING * padded + few then
@@ -227,8 +230,8 @@ end
 
 ---Ranks exchange rows through the host.
 local function has_ranks(model)
-  for _, block in ipairs(model.blocks) do
-    if block.mlp.parallel then
+  for _, mount in ipairs(tree.mounts(model)) do
+    if mount.layer.parallel then
       return true
     end
   end
@@ -239,7 +242,8 @@ end
 ---@param run gk.GenerateRun
 return function(model, run)
   local device, options = model.blocks[1].attention.qkv.weight:device(), run.options
-  local fields = { run = run, device = device, admitted = 0, owed = {}, live = 0, rows = {}, idle = 0 }
+  local fields =
+    { run = run, device = device, admitted = 0, owed = {}, live = 0, rows = {}, idle = 0 }
   local self <close> = setmetatable(fields, Batch) --[[@as gk.Batch]]
   self.cache = gk.nn.PagedCache(#model.blocks, { windows = model.windows, device = device })
   function self.cache._on_move() -- a graph would keep the old tensors alive

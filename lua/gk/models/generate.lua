@@ -113,7 +113,8 @@ end
 ---Both take logits of [rows, 1, vocabulary]. The second has its numbers from the host.
 local function samplers(options)
   local function sample(logits, seeds, lengths)
-    local rules = { temperature = options.temperature, top_k = options.top_k, top_p = options.top_p }
+    local rules =
+      { temperature = options.temperature, top_k = options.top_k, top_p = options.top_p }
     rules.seeds, rules.positions = seeds, lengths
     return gk.sample(logits:squeeze(2), rules)
   end
@@ -135,7 +136,12 @@ local function emitter(stops, on_token)
     table.insert(sequence.ids, id)
     if id < 0 then
       local format = "the logits of prompts[%d] are NaN or infinite at its token %d"
-      check.fail(WHO, format .. "; if f16 has overflowed, use bf16 or f32", sequence.number, #sequence.ids)
+      check.fail(
+        WHO,
+        format .. "; if f16 has overflowed, use bf16 or f32",
+        sequence.number,
+        #sequence.ids
+      )
     end
     sequence.new[#sequence.new + 1] = not stops[id] and id or nil
     sequence.has_ended = stops[id]

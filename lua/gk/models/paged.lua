@@ -12,7 +12,9 @@ local scopes = internal.load("models/scopes")
 local paged = {}
 
 local function behaves_as(class, layer)
-  return layer.forward == class.forward and layer.decode == class.decode and layer.cache == class.cache
+  return layer.forward == class.forward
+    and layer.decode == class.decode
+    and layer.cache == class.cache
 end
 
 ---What keeps a model off a paged cache, if anything does.
@@ -25,7 +27,8 @@ function paged.obstacle(model)
       return ("blocks[%d] is a script's own"):format(i)
     end
     local layer = scopes.unwrapped(block.attention)
-    local why = not behaves_as(Attention, layer) and "is a script's own" or attention.obstacle(layer)
+    local why = not behaves_as(Attention, layer) and "is a script's own"
+      or attention.obstacle(layer)
     if why then
       return ("blocks[%d].attention %s"):format(i, why)
     end
@@ -93,7 +96,8 @@ function paged.pass(model, cache, call)
     built_in[i] = scopes.is_built_in(block)
   end
   local function through(block, i, x)
-    local place = not passes[i] and { cache = cache, index = i, layout = call.layout, per = call.per }
+    local place = not passes[i]
+      and { cache = cache, index = i, layout = call.layout, per = call.per }
     passes[i] = passes[i] or block_pass(scopes.unwrapped(block), x, place)
     return passes[i](x, call.last and i == #blocks)
   end

@@ -30,7 +30,9 @@ end
 ---@param dtype string
 ---@return boolean
 function fused.takes_norm(norm, dtype)
-  return getmetatable(norm) == RMSNorm and plain.is_built_in(norm) and fused.are_in(dtype, norm.weight)
+  return getmetatable(norm) == RMSNorm
+    and plain.is_built_in(norm)
+    and fused.are_in(dtype, norm.weight)
 end
 
 ---The stage that calls op(x, options), with the norm and the residual among the options.
@@ -63,7 +65,8 @@ end
 fused.makers = { [Linear] = of_linear }
 
 fused.makers[SwiGLU] = function(layer, dtype, norm, scale)
-  local up, down = of_linear(layer.up, dtype, norm, 1, true), of_linear(layer.down, dtype, nil, scale)
+  local up, down =
+    of_linear(layer.up, dtype, norm, 1, true), of_linear(layer.down, dtype, nil, scale)
   return up and down and function(x, residual)
     return down(up(x), residual)
   end
@@ -77,7 +80,7 @@ end
 function fused.stage(layer, dtype, norm, scale)
   local make = fused.makers[getmetatable(layer)]
   local can_fuse = make and plain.is_built_in(layer) and (not norm or fused.takes_norm(norm, dtype))
-  return can_fuse and make(layer, dtype, norm, scale)
+  return can_fuse and scale ~= 0 and make(layer, dtype, norm, scale)
     or function(x, residual)
       local y = layer(norm and norm(x) or x)
       if scale == 1 then

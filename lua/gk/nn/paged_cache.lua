@@ -98,7 +98,8 @@ local function read_step(who, self, names, counts)
   end
   for row, sequence in ipairs(step.sequences) do
     if sequence and sequence.length > 0 and step.counts[row] < step.count then
-      local format = "counts[%d] must be the largest, %d, since only a new sequence can be padded; got %d"
+      local format =
+        "counts[%d] must be the largest, %d, since only a new sequence can be padded; got %d"
       check.fail(who, format, row, step.count, step.counts[row])
     end
   end
@@ -118,7 +119,8 @@ local function pages_lacking(who, pool, step)
   end
   local held = pool.count - #pool.free
   if held + lack > pool.most then
-    local format = "the cache is full: %d of its %d pages of %d positions are held, and the step needs %d more"
+    local format =
+      "the cache is full: %d of its %d pages of %d positions are held, and the step needs %d more"
     check.fail(who, format, held, pool.most, pool.page, lack)
   end
   return lack
@@ -142,7 +144,9 @@ local function send_numbers(self, step)
   local lengths, sent, is_sent = {}, self._sent, true
   for row, sequence in ipairs(step.sequences) do
     lengths[row] = sequence and sequence.length or 0
-    is_sent = is_sent and sent[LENGTHS][row] == lengths[row] and sent[COUNTS][row] == step.counts[row]
+    is_sent = is_sent
+      and sent[LENGTHS][row] == lengths[row]
+      and sent[COUNTS][row] == step.counts[row]
   end
   if not is_sent then
     local numbers <close> = self._numbers:narrow(2, 1, rows)
@@ -305,7 +309,11 @@ end
 local function store_for(who, pool, name, layer, t)
   local key = name .. layer
   if not pool.stores[key] and internal.is_recording() then
-    check.fail(who, "the first step of layer %d cannot be recorded, since it makes its pages", layer)
+    check.fail(
+      who,
+      "the first step of layer %d cannot be recorded, since it makes its pages",
+      layer
+    )
   elseif t:device() ~= pool.device then
     check.fail(who, "the cache is on %s, but %s is on %s", pool.device, name, t:device())
   end

@@ -40,8 +40,10 @@ end
 ---The layout of a sequence's last `count` positions, on its keys from `first` on.
 local function layout_of(pool, given, first, length, count)
   local cols = length - first
-  local own = cached(pool, last_rows, count, cols, pool.window or cols, given and given:block() or BLOCK)
-  return given and given:narrow(2, length - count + 1, count):narrow(3, first + 1, cols) & own or own
+  local own =
+    cached(pool, last_rows, count, cols, pool.window or cols, given and given:block() or BLOCK)
+  return given and given:narrow(2, length - count + 1, count):narrow(3, first + 1, cols) & own
+    or own
 end
 
 ---Writes a sequence's last positions, and gives all from `first` on.
@@ -61,14 +63,21 @@ local function of_row(pool, step, row, keys, values, q, options)
     return t:narrow(1, row, 1):narrow(3, step.count - count + 1, count)
   end
   local first, before = pool.held[sequence].first * pool.page, sequence.length - count
-  local k = appended(pool, keys, sequence, first, prepared(own(options.k), options.k_norm, options, before))
+  local k =
+    appended(pool, keys, sequence, first, prepared(own(options.k), options.k_norm, options, before))
   local v = appended(pool, values, sequence, first, own(options.v))
   local id = ("%p %p %d"):format(pool, options.layout, row)
   step.layouts[id] = step.layouts[id]
     or { layout_of(pool, options.layout, first, sequence.length, count), options.layout }
   local scores = { scale = options.scale, softcap = options.softcap, sinks = options.sinks }
   scores.per = options.per
-  return gk.attention(prepared(own(q), options.q_norm, options, before), k, v, step.layouts[id][1], scores)
+  return gk.attention(
+    prepared(own(q), options.q_norm, options, before),
+    k,
+    v,
+    step.layouts[id][1],
+    scores
+  )
 end
 
 ---@param pool gk.PagePool

@@ -1,5 +1,6 @@
 -- model:generate.
 local gk = require("gk")
+local mock = require("support.mock")
 local models = require("support.models")
 local support = require("support")
 local refuses = support.refuses
@@ -26,7 +27,7 @@ end
 
 ---A model whose logits are the logarithms of these chances, whatever it reads.
 local function with_chances(chances)
-  local model = models.new("llama", { vocab_size = #chances, num_hidden_layers = 0 })
+  local model = models.new("llama", { vocab_size = #chances, num_hidden_layers = 1 })
   model.head.weight:fill_(0)
   model.head.bias = gk.tensor(chances):log()
   return model
@@ -215,3 +216,180 @@ support.on_each_device("generate", function()
     refuses_call('stop[1] must be an integer of at least 0, got "x"', { { 1 } }, { stop = { "x" } })
   end)
 end)
+
+local function random_ids(count)
+  return support.array(count, function()
+    return math.random(0, 49)
+  end)
+end
+
+local function calls_of(name, fn)
+  for _, row in ipairs(gk.profile(fn).ops) do
+    if row.name == name then
+      return row.calls
+    end
+  end
+  return 0
+end
+
+support.on_each_device("generate's batch", function(device)
+  before_each(function()
+    math.randomseed(7)
+  end)
+
+  for _, architecture in ipairs({ "gpt_oss", "deepseek_v3" }) do
+    it("gives a sequence what it gets alone, as others come and go, in " .. architecture, function()
+      local model, lengths = models.new(architecture), { 3, 120, 9, 1, 140, 8, 135, 2, 30 }
+      local prompts, ends = {}, { 40, 20, 1, 7, 2, 33, 12, 40, 5 }
+      local function new_options(own_ends)
+        local counts = {}
+        local function on_token(sequence)
+          counts[sequence] = (counts[sequence] or 0) + 1
+          return counts[sequence] < own_ends[sequence]
+        end
+        return { max_tokens = 40, seed = 2, temperature = 3, on_token = on_token }
+      end
+      local want = support.array(#lengths, function(i)
+        prompts[i] = random_ids(lengths[i])
+        return model:generate({ prompts[i] }, new_options({ ends[i] }))[1]
+      end)
+      for _, max_batch in ipairs({ 1, 3, 32 }) do
+        local options = new_options(ends)
+        options.max_batch = max_batch
+        assert.same(want, model:generate(prompts, options))
+      end
+    end)
+  end
+
+  it("reads a prompt in chunks, across the edges of pages and windows", function()
+    local model = models.new("gpt_oss", { sliding_window = 130, max_position_embeddings = 512 })
+    for _, layout in ipairs({ false, gk.layout.strided({ rows = 400, stride = 9 }) }) do
+      local prompt, options =
+        random_ids(382), { max_tokens = 4, temperature = 0, layout = layout or nil }
+      local new = model:generate({ prompt }, options)[1]
+      local text = table.move(new, 1, 4, 383, { table.unpack(prompt) })
+      local logits = model(
+        { text },
+        { layout = layout and layout:narrow(2, 1, 386):narrow(3, 1, 386) or nil }
+      )
+      assert.same(logits[1]:narrow(1, 382, 4):argmax(2):totable(), new)
+      for _, chunk in ipairs({ 5, 100, 128, 381 }) do
+        options.chunk = chunk
+        assert.same(new, model:generate({ prompt }, options)[1])
+      end
+    end
+  end)
+
+  it("reads short prompts together, and a long one in bounded memory", function()
+    local fields = { max_position_embeddings = 1 << 14, sliding_window = 100 }
+    local model = models.new("mixtral", fields)
+    local prompts = support.array(20, function(i)
+      return random_ids(10 + i % 3)
+    end)
+    assert.equal(
+      1,
+      calls_of("embedding", function()
+        model:generate(prompts, { max_tokens = 1 })
+      end)
+    )
+    local function peak_of(length)
+      local before = support.live_bytes()
+      gk.reset_peak()
+      model:generate({ random_ids(length) }, { max_tokens = 2, chunk = 256 })
+      return gk.memory().peak - before
+    end
+    assert.is_true(peak_of(8192) < 1.2 * peak_of(1024))
+  end)
+
+  it("keeps memory flat over 10,000 tokens under a window", function()
+    local fields = { max_position_embeddings = 1 << 30, sliding_window = 20, num_hidden_layers = 1 }
+    local model, count, live = models.new("mixtral", fields), 0, {}
+    local before = support.live_bytes()
+    local function on_token()
+      count = count + 1
+      live[count] = count % 1000 == 0 and gk.memory().live or nil
+      return count < 10000
+    end
+    model:generate({ { 1, 2 } }, { max_tokens = 1 << 29, on_token = on_token })
+    assert.equal(live[1000], live[10000])
+    assert.is_true(live[10000] - before < 65536)
+    assert.equal(before, gk.memory().live)
+  end)
+
+  it("replays a graph for each token, but never a script's code", function()
+    local model, options = models.new("qwen3_moe"), { max_tokens = 30, temperature = 0 }
+    local function run()
+      return model:generate(PROMPTS, options)
+    end
+    local want, calls = run(), 0
+    assert.equal(device == "cpu" and 0 or 28, calls_of("graph", run))
+    assert.equal(device == "cpu" and 0 or 1, calls_of("capture", run))
+    gk.set_device("cpu")
+    assert.same(want, run())
+    gk.set_device(device)
+    local Counted = nn.Recompute:extend("Counted")
+    function Counted:forward(x)
+      calls = calls + 1
+      return self.layer:forward(x)
+    end
+    model.blocks[1].mlp = Counted(model.blocks[1].mlp)
+    assert.same(want, run())
+    assert.is_true(calls >= 30)
+  end)
+
+  it("drops the rows of sequences that have ended", function()
+    local model, rows = models.new("llama"), {}
+    local options = { max_tokens = 40, temperature = 0 }
+    function options.on_token(sequence)
+      rows[sequence] = (rows[sequence] or 0) + 1
+      return sequence == 2 or rows[sequence] < 5
+    end
+    assert.equal(
+      device == "cpu" and 0 or 2,
+      calls_of("capture", function()
+        model:generate(PROMPTS, options)
+      end)
+    )
+    assert.same({ 5, 40, 5, 5 }, rows)
+  end)
+
+  it("lets on_token yield, use gk and generate, and frees all if it is given up", function()
+    local model, options = models.new("olmoe"), { max_tokens = 12, temperature = 0 }
+    local want, before = model:generate(PROMPTS, options), support.live_bytes()
+    local function run()
+      return model:generate(PROMPTS, {
+        max_tokens = 12,
+        temperature = 0,
+        on_token = function(sequence)
+          assert.same(want[sequence], model:generate({ PROMPTS[sequence] }, options)[1])
+          coroutine.yield()
+        end,
+      })
+    end
+    local go_on, got = coroutine.wrap(run), nil
+    repeat
+      got = gk.scope(go_on)
+    until got
+    assert.same(want, got)
+    local given_up = coroutine.create(run)
+    for _ = 1, 20 do
+      assert(coroutine.resume(given_up))
+    end
+    assert.is_true(gk.memory().live > before)
+    assert(coroutine.close(given_up))
+    assert.equal(before, gk.memory().live)
+  end)
+
+  it("names NaN logits that arise in a later step", function()
+    local model, count = models.new("llama"), 0
+    local function on_token()
+      count = count + 1
+      model.norm.weight:mul_(count == 10 and 0 / 0 or 1)
+    end
+    local options = { max_tokens = 30, on_token = on_token }
+    refuses("the logits of prompts[1] are NaN", model.generate, model, { { 1, 2 } }, options)
+    gk.sync()
+  end)
+end)
+
+mock.repeat_spec("generate replays its steps on a mock GPU", "batch", 10, true)
