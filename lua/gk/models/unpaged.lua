@@ -1,4 +1,4 @@
--- Generating with layers that cannot use a paged cache, such as a script's own attention. Prompts of
+-- Generating with a layer that cannot use a paged cache, such as a script's attention. Prompts of
 -- one length run as a batch, and the batches one after another, so no padding or mask can change a
 -- result. A token costs one `decode` of each block or, if a layer has none, a whole forward pass.
 local gk, internal = ...

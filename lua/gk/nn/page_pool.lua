@@ -150,7 +150,7 @@ local function is_later(a, b)
 end
 
 ---Hands those out, the lowest first so that they tend to lie in a row, and writes what a row of the
----table lacks of the sequence's pages. Entries that are out of date stay, since no query reads them.
+---table lacks of the sequence's pages. Stale entries stay, since no query reads them.
 ---@param sequence gk.CachedSequence
 ---@param count integer
 ---@param row integer

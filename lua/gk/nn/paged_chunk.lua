@@ -48,8 +48,8 @@ end
 
 ---Writes a sequence's last positions, and gives all from `first` on.
 local function appended(pool, store, sequence, first, new)
-  local done = 0
-  for _, run in ipairs(pool:runs(store, sequence, sequence.length - new:size(3), sequence.length)) do
+  local done, before = 0, sequence.length - new:size(3)
+  for _, run in ipairs(pool:runs(store, sequence, before, sequence.length)) do
     run:copy_(new[1]:narrow(2, done + 1, run:size(2)))
     done = done + run:size(2)
   end

@@ -76,6 +76,28 @@ add("gk.nn.Attention.decode", function()
   return self, gk.rand({ 3, 2, 8 }), window(), self:cache(3, 10)
 end)
 
+---A cache that has one sequence, with a step of two more positions reserved or under way.
+local function paged_cache(is_advanced)
+  local cache = gk.nn.PagedCache(1, { page = 4 })
+  cache:reserve({ 1 }, 2)
+  if is_advanced then
+    cache:advance()
+  end
+  return cache
+end
+local reserved, advanced = call(paged_cache, false), call(paged_cache, true)
+local heads = floats(1, 2, 2, 4)
+add("gk.nn.PagedCache", given(2, { windows = { 3, false }, page = 4, capacity = 16 }))
+add("cache.reserve", given(advanced, { 1, false, "new" }, { 3, 0, 2 }))
+add_under("cache", "advance free __close", given(reserved))
+add_under("cache", "lengths positions", given(advanced))
+add_under("cache", "length release", given(advanced, 1))
+add("cache.attention", given(advanced, 1, heads, heads, heads, { rotary = true, scale = 0.5 }))
+add(
+  "gk.nn.Attention.decode_paged",
+  given(call(gk.nn.Attention, 8, 2), floats(1, 2, 8), window, advanced, 1, { per = "head" })
+)
+
 -- A subclass's methods are those of Attention, so its samples join theirs.
 local function choosing(name, options, length)
   local new, samples = layer(name, { 8, 2, options }, floats(1, length, 8)), common.SAMPLES

@@ -366,7 +366,8 @@ support.on_each_device("generate's batch", function(device)
         end,
       })
     end
-    local go_on, got = coroutine.wrap(run), nil
+    local go_on = coroutine.wrap(run)
+    local got
     repeat
       got = gk.scope(go_on)
     until got

@@ -176,7 +176,7 @@ support.on_each_device("a layer on a paged cache", function()
     finally(function()
       gk.set_memory_limit(nil)
     end)
-    gk.set_memory_limit(support.live_bytes() + 20000) -- the keys' new pages fit, but not the values'
+    gk.set_memory_limit(support.live_bytes() + 20000) -- room for new keys, but not for values
     refuses("memory", cache.reserve, cache, { 1 })
     gk.set_memory_limit(nil)
     cache:reserve({ 1 })
@@ -322,7 +322,7 @@ support.on_each_device("a model on a paged cache", function()
         local is_view = (" narrow reshape select slice transpose "):find(" " .. row.name .. " ")
         got[row.name] = not is_view and row.calls or nil
       end
-      want.paged_attention, want.embedding, want.add = 2, 1, 1
+      want.paged_attention, want.embedding, want.add_ = 2, 1, 1
       assert.same(want, got)
     end
   end)
