@@ -16,6 +16,7 @@
 ---@field MoBA gk.MoBA|fun(width: integer, heads: integer, options?: gk.MoBAOptions): gk.MoBA
 ---@field MoE gk.MoE|fun(width: integer, hidden: integer, n_experts: integer, options?: gk.MoEOptions): gk.MoE
 ---@field NSA gk.NSA|fun(width: integer, heads: integer, options?: gk.NSAOptions): gk.NSA
+---@field PagedCache gk.PagedCache|fun(layers: integer, options?: gk.PagedCacheOptions): gk.PagedCache
 ---@field RMSNorm gk.RMSNorm|fun(width: integer, options?: {eps: number?, dtype: string?, device: string?}): gk.RMSNorm
 ---@field Recompute gk.Recompute|fun(layer: gk.Module): gk.Recompute
 ---@field Sequential gk.Sequential|fun(...: gk.Module|gk.Op|(gk.Module|gk.Op)[]): gk.Sequential

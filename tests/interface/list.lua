@@ -85,7 +85,6 @@ local function add_lua_names()
   }) do
     add_object(name, object, sources)
   end
-  add_fields("PagedCache:", getmetatable(gk.nn.PagedCache(1)))
   add_fields("Plot:", getmetatable(gk.plot({})))
   add_fields("Profile:", getmetatable((gk.profile(os.time))))
   add_fields("Progress:", getmetatable((gk.progress(0))))

@@ -48,7 +48,6 @@ walk("stream", debug.getregistry()["gk.TextStream"])
 walk("info", getmetatable(gk.info("cpu")))
 walk("plot", getmetatable(gk.plot({})))
 walk("profile", getmetatable((gk.profile(os.time))))
-walk("cache", getmetatable(gk.nn.PagedCache(1, { device = "cpu" })))
 walk("op", getmetatable(gk.op({ forward = print, backward = print })))
 walk("optimizer", getmetatable(gk.optim.SGD({ { value = t, grad = t:clone() } })))
 return list

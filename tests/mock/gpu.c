@@ -207,10 +207,26 @@ static gk_status capture_end(queue *q, void **graph) {
   return GK_OK;
 }
 
+// No op is running in a replay, so its kernels' scratch memory is a list of the mock's own.
+static void *replay_scratch(void *owner, size_t bytes) {
+  enum { ALIGNMENT = 256 };
+  launch **list = owner, *l = aligned_alloc(ALIGNMENT, (bytes / ALIGNMENT + 2) * ALIGNMENT);
+  if (!l) return NULL;
+  l->next = *list;
+  *list = l;
+  return (char *)l + ALIGNMENT;
+}
+
 static gk_status graph_launch(queue *q, void *graph) {
   if (has_recorded_collective) run_collective();
   gk_status status = GK_OK;
+  launch *scratch = NULL;
+  q->op = "graph";
+  q->scratch = replay_scratch;
+  q->owner = (void *)&scratch;
   for (launch *l = graph; l && status == GK_OK; l = l->next) status = l->run(q, l->args);
+  q->owner = NULL;
+  graph_release(q, scratch);
   return status;
 }
 

@@ -28,7 +28,7 @@ function mock.repeat_spec(title, filter, least, has_graphs)
       assert(io.popen(command:format(quote(LIBRARY), program, runner, quote(filter), quote(file))))
     local report = pipe:read("a")
     assert(pipe:close(), report)
-    assert.matches(("\nok %d "):format(least), report)
+    assert.matches(("\nok %d "):format(least), "\n" .. report)
   end)
 end
 

@@ -17,6 +17,7 @@ local new_pool = internal.load("nn/page_pool")
 ---@field is_advanced boolean?
 ---@field layouts table those that chunks have made
 
+---The keys and values of a model's attention layers, in pages, for sequences that come and go.
 ---@class gk.PagedCache
 ---@field _device string
 ---@field _pools gk.PagePool[] one for each window
@@ -42,14 +43,14 @@ local a_cache = check.reader("a paged cache", function(value)
 end)
 
 ---@type gk.Reader
-function internal.check_paged_cache(who, name, value)
+local function open(who, name, value)
   if a_cache(who, name, value)._is_freed then
     check.fail(who, "the cache has been freed")
   end
   return value
 end
 
-local open = internal.check_paged_cache
+internal.check_paged_cache = open
 
 local function up_to(most)
   local fits = check.number_reader("an integer from 1 to " .. most, function(value)
@@ -372,14 +373,14 @@ local OPTIONS = {
 ---Makes an empty cache of keys and values in pages, for a model with so many attention layers.
 ---@param layers integer
 ---@param options? gk.PagedCacheOptions
----@return gk.PagedCache
-return function(layers, options, ...)
+function Cache:init(layers, options, ...)
   local who = "PagedCache"
   check.arity(who, options, ...)
   layers = up_to(MOST_LAYERS)(who, "layers", layers)
   local chosen = check.options(who, options, OPTIONS)
   local probe <close> = gk.empty({ 0 }, { device = chosen.device })
-  local self = { _device = probe:device(), _pools = {}, _pool_of = {}, _sequences = {}, _moves = 0 }
+  a_cache(who, "self", self)._device = probe:device()
+  self._pools, self._pool_of, self._sequences, self._moves = {}, {}, {}, 0
   local by_window = {}
   for i = 1, layers do
     local window = chosen.windows[i] or false
@@ -398,5 +399,12 @@ return function(layers, options, ...)
     end
     self._pool_of[i] = by_window[window]
   end
-  return setmetatable(self, Cache)
 end
+
+return setmetatable(Cache, {
+  __call = function(_, ...)
+    local self = setmetatable({}, Cache)
+    self:init(...)
+    return self
+  end,
+})

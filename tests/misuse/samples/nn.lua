@@ -88,11 +88,12 @@ end
 local reserved, advanced = call(paged_cache, false), call(paged_cache, true)
 local heads = floats(1, 2, 2, 4)
 add("gk.nn.PagedCache", given(2, { windows = { 3, false }, page = 4, capacity = 16 }))
-add("cache.reserve", given(advanced, { 1, false, "new" }, { 3, 0, 2 }))
-add_under("cache", "advance free __close", given(reserved))
-add_under("cache", "lengths positions", given(advanced))
-add_under("cache", "length release", given(advanced, 1))
-add("cache.attention", given(advanced, 1, heads, heads, heads, { rotary = true, scale = 0.5 }))
+add("gk.nn.PagedCache.init", given(advanced, 1))
+add("gk.nn.PagedCache.reserve", given(advanced, { 1, false, "new" }, { 3, 0, 2 }))
+add_under("gk.nn.PagedCache", "advance free __close", given(reserved))
+add_under("gk.nn.PagedCache", "lengths positions", given(advanced))
+add_under("gk.nn.PagedCache", "length release", given(advanced, 1))
+add("gk.nn.PagedCache.attention", given(advanced, 1, heads, heads, heads, { rotary = true, scale = 0.5 }))
 add(
   "gk.nn.Attention.decode_paged",
   given(call(gk.nn.Attention, 8, 2), floats(1, 2, 8), window, advanced, 1, { per = "head" })

@@ -311,7 +311,7 @@ support.on_each_device("generate's batch", function(device)
       return count < 10000
     end
     model:generate({ { 1, 2 } }, { max_tokens = 1 << 29, on_token = on_token })
-    assert.equal(live[1000], live[10000])
+    assert.is_true(live[10000] - live[1000] <= 512) -- the page table gains 4 bytes a page
     assert.is_true(live[10000] - before < 65536)
     assert.equal(before, gk.memory().live)
   end)
