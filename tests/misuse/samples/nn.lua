@@ -93,7 +93,7 @@ add("gk.nn.PagedCache.reserve", given(advanced, { 1, false, "new" }, { 3, 0, 2 }
 add_under("gk.nn.PagedCache", "advance free __close", given(reserved))
 add_under("gk.nn.PagedCache", "lengths positions", given(advanced))
 add_under("gk.nn.PagedCache", "length release", given(advanced, 1))
-add("gk.nn.PagedCache.attention", given(advanced, 1, heads, heads, heads, { rotary = true, scale = 0.5 }))
+add("gk.nn.PagedCache.attention", given(advanced, 1, heads, heads, heads, { rotary = true }))
 add(
   "gk.nn.Attention.decode_paged",
   given(call(gk.nn.Attention, 8, 2), floats(1, 2, 8), window, advanced, 1, { per = "head" })
