@@ -9,6 +9,7 @@ local shell = {}
 local function quoted(path)
   return "'" .. path:gsub("^%-", "./-"):gsub("'", [['\'']]) .. "'"
 end
+shell.quoted = quoted
 
 ---Whether two paths lead to one file or folder, by whatever links.
 ---@param a string
