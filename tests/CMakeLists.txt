@@ -17,6 +17,9 @@ endforeach()
 
 # The library does not export these parts.
 target_sources(capacity_test PRIVATE ../kernels/cpu/capacity.c)
+target_sources(dots_test PRIVATE
+  ../kernels/cpu/loops.c ../kernels/cpu/pool.c ../kernels/cpu/capacity.c)
+target_compile_options(dots_test PRIVATE -fopenmp-simd)
 target_sources(group_norm_tiling_test PRIVATE ../kernels/ops/group_norm/tiling.c)
 target_sources(pool_test PRIVATE ../kernels/cpu/pool.c ../kernels/cpu/capacity.c)
 set_tests_properties(pool_test PROPERTIES TIMEOUT 120)  # its failures are hangs

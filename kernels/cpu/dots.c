@@ -128,7 +128,8 @@ AVX2 static void avx2_pass(const dots_args *a, dots_pass pass) {
 #define HAS_AVX512 false
 #endif
 
-void cpu_dots(const dots_args *args, float *buffer) {
+static void run_passes(const dots_args *args, float *buffer,
+                       void (*run)(const dots_args *, dots_pass)) {
   for (int64_t first = 0; first < args->m; first += DOTS_ROWS) {
     dots_pass pass = {buffer, args->sums + first * args->sums_pitch,
                       min64(DOTS_ROWS, args->m - first)};
@@ -136,8 +137,12 @@ void cpu_dots(const dots_args *args, float *buffer) {
       int64_t row = args->gather ? args->gather[first + i] : first + i;
       load_at(buffer + i * args->k, args->x, args->dtype, row * args->x_pitch, args->k);
     }
-    BEST_PASS(args, pass);
+    run(args, pass);
   }
+}
+
+void cpu_dots(const dots_args *args, float *buffer) {
+  run_passes(args, buffer, BEST_PASS);
 }
 
 // With the same vectors it wins from a K that pays for adding up the lanes. Otherwise the BLAS has

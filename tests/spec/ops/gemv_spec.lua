@@ -3,6 +3,7 @@
 local gemm = require("support.gemm")
 local gemv = require("support.gemv")
 local gk = require("gk")
+local scratch = require("support.scratch")
 local support = require("support")
 
 local case, random, close, refuses = gemm.case, gemm.random, support.close, support.refuses
@@ -556,5 +557,26 @@ support.on_each_device("the experts of a few tokens", function()
     refuses("moe: residual must have shape [2, 8]", run_experts, p)
     p.options.norm = p.x
     refuses("moe: norm must have shape [8]", run_experts, p)
+  end)
+end)
+
+describe("products of 16-bit weights on the CPU", function()
+  it("have the same bits with any number of threads", function()
+    local code = [[
+      gk.seed(1)
+      local function draw(...) return gk.randn({ ... }, { dtype = "bf16" }) / 4 end
+      local router, up, down = draw(5, 264), draw(5, 528, 264), draw(5, 264, 264)
+      for _, rows in ipairs({ 1, 7, 70 }) do
+        local x = draw(rows, 264)
+        for _, y in ipairs({ gk.moe(x, router, up, down, { top_k = 3 }), gk.fused_linear(x, up[1]) }) do
+          print(table.concat(y:reshape({ -1 }):totable(), " "))
+        end
+      end]]
+    local function output(threads)
+      return scratch.run_gk({ "--device", "cpu", "-e", code }, "OMP_NUM_THREADS=" .. threads).out
+    end
+    local alone = output(1)
+    assert.is_true(#alone > 100000)
+    assert.is_true(alone == output(2) and alone == output(7))
   end)
 end)
