@@ -66,7 +66,7 @@ local function wrap_op(name, op, planting)
   local function forward(fn, ...)
     local dtype, results = first_float_dtype(table.pack(...)), table.pack(fn(...))
     results[1] = scaled(results[1], planting, site_of(name, nil, dtype))
-    if fn == op.forward then
+    if fn ~= op then
       dtypes[results[2]] = dtype
     end
     return table.unpack(results, 1, results.n)
