@@ -7,6 +7,7 @@
 // few long streams, which the hardware prefetches better than one, or than many short ones.
 #include "cpu/dots.h"
 
+#include "cpu/avx2.h"
 #include "cpu/cpu.h"
 
 // The rows of x in one pass over w, as f32, and their sums.
@@ -40,12 +41,6 @@ static void portable_pass(const dots_args *a, dots_pass pass) {
 }
 
 #ifdef __x86_64__
-#include <immintrin.h>
-
-#define AVX2 __attribute__((target("avx2,fma,f16c")))
-#define AVX2_INLINE AVX2 __attribute__((always_inline)) static inline
-#define UNROLLED _Pragma("GCC unroll 8")
-
 AVX2_INLINE __m256 widen_f16(__m128i bits) {
   return _mm256_cvtph_ps(bits);
 }
@@ -118,13 +113,10 @@ AVX2 static void avx2_pass(const dots_args *a, dots_pass pass) {
 #undef ROW
 }
 
-// Not every compiler can test for F16C, but every CPU with AVX2 has it.
-#define HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 #define BEST_PASS (HAS_AVX2 ? avx2_pass : portable_pass)
 #define HAS_AVX512 __builtin_cpu_supports("avx512f")
 #else
 #define BEST_PASS portable_pass
-#define HAS_AVX2 false
 #define HAS_AVX512 false
 #endif
 

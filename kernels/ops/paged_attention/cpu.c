@@ -13,7 +13,6 @@
 
 enum {
   TILE_ROWS = 64,
-  SGEMM_ROWS = 12,    // from here on, a tile widens its keys and calls SGEMM
   SPLIT_QUERIES = 8,  // more make enough tiles without splits
   LEAST_SPLIT = 512,  // slots
   MOST_SPLITS = 32,
@@ -21,7 +20,7 @@ enum {
 
 typedef struct {
   const paged_attention_args *a;
-  const cpu_blas *blas;  // if the tiles call SGEMM
+  const cpu_blas *blas;  // for the products, on a CPU without AVX2
   bool is_direct;        // the products read the cache where it lies
   head_rows q;           // after its steps
 
@@ -43,10 +42,20 @@ static float *partial_at(const paged_plan *p, int64_t row, int32_t split) {
 
 // ---- The new rows ----
 
-static void take_steps(const paged_attention_args *a, void *to, const void *from, const void *norm,
-                       const rotation *rotations) {
-  const head_row row = {from, norm, to, a->dtype, a->size, 0, 1};
-  write_head(&a->steps, &row, norm ? head_squares(&row) : 1, rotations);
+// In f32, where the loops vectorise.
+FLATTENED VECTORISED static void take_head_steps(const paged_attention_args *a, void *to,
+                                                 const void *from, const float *norm,
+                                                 const rotation *rotations) {
+  float before[MAX_HEAD_SIZE], after[MAX_HEAD_SIZE];
+  load_span(before, from, a->dtype, 1, a->size);
+  const head_row row = {before, norm, after, GK_F32, a->size, 0, 1};
+  const head_steps steps = a->steps;
+  write_head(&steps, &row, norm ? head_squares(&row) : 1, rotations);
+  store_span(to, a->dtype, 1, after, a->size);
+}
+
+static const float *widen_norm(const paged_attention_args *a, float *buffer, const void *norm) {
+  return norm ? view_span(buffer, norm, a->dtype, 1, a->size) : NULL;
 }
 
 static void prepare_token(const row_worker *thread, int64_t token) {
@@ -58,13 +67,16 @@ static void prepare_token(const row_worker *thread, int64_t token) {
   for (int32_t pair = 0; pair < a->steps.pairs; pair++) {
     rotations[pair] = rotation_at(&a->steps, position, pair);
   }
+  float buffers[2][MAX_HEAD_SIZE];
+  const float *q_norm = widen_norm(a, buffers[0], a->steps.q_norm);
+  const float *k_norm = widen_norm(a, buffers[1], a->steps.k_norm);
   for (int32_t h = 0; p->q.data != a->q.data && h < a->heads; h++) {
-    take_steps(a, row_at(a, &p->q, b, h, i), row_at(a, &a->q, b, h, i), a->steps.q_norm, rotations);
+    take_head_steps(a, row_at(a, &p->q, b, h, i), row_at(a, &a->q, b, h, i), q_norm, rotations);
   }
   const page_place at = place_of_key(a, b, a->k.data ? position : NO_KEY);
   for (int32_t h = 0; at.page >= 0 && h < a->kv_heads; h++) {
-    take_steps(a, row_at(a, &a->keys, at.page, h, at.position), row_at(a, &a->k, b, h, i),
-               a->steps.k_norm, rotations);
+    take_head_steps(a, row_at(a, &a->keys, at.page, h, at.position), row_at(a, &a->k, b, h, i),
+                    k_norm, rotations);
     memcpy(row_at(a, &a->values, at.page, h, at.position), row_at(a, &a->v, b, h, i),
            (size_t)a->value_size * (size_t)dtype_size(a->dtype));
   }
@@ -94,7 +106,7 @@ static query_tile tile_at(const paged_plan *p, int64_t number) {
   return t;
 }
 
-// Up to KEY_STEP of a list's keys, without its empty slots.
+// Up to KEY_STEP of a list's keys, without its empty slots. Rows of zeros fill it up.
 typedef struct {
   int32_t count;
   int32_t key[KEY_STEP];
@@ -107,6 +119,7 @@ static int32_t gather_keys(const paged_attention_args *a, const query_tile *t, i
   const int32_t head = t->head / (a->heads / a->kv_heads);
   const int64_t k_pitch = a->keys.position * dtype_size(a->dtype);
   const int64_t v_pitch = a->values.position * dtype_size(a->dtype);
+  static const float zeros[MAX_HEAD_SIZE];
   int32_t count = 0;
   for (int32_t run; slot < end && count < KEY_STEP; slot += run) {
     const int32_t key = key_in_slot(a, &t->list, slot);
@@ -128,7 +141,7 @@ static int32_t gather_keys(const paged_attention_args *a, const query_tile *t, i
   step->count = count;
   for (int32_t i = count; i < KEY_STEP; i++) {
     step->key[i] = NO_KEY;
-    step->k[i] = step->v[i] = NULL;
+    step->k[i] = step->v[i] = zeros;
   }
   return slot;
 }
@@ -146,6 +159,11 @@ static int64_t padded(int32_t size) {
   return round_up(size, FEATURE_STEP);
 }
 
+// Of the rows that the products get.
+static gk_dtype read_dtype(const paged_plan *p) {
+  return p->is_direct ? p->a->dtype : GK_F32;
+}
+
 // Converts rows to f32 in `to`, and points them there.
 static void widen_rows(float *to, const void **rows, int32_t count, gk_dtype dtype, int32_t size) {
   for (int32_t j = 0; j < count; j++, to += padded(size)) {
@@ -153,6 +171,19 @@ static void widen_rows(float *to, const void **rows, int32_t count, gk_dtype dty
     for (int64_t d = size; d < padded(size); d++) to[d] = 0;
     rows[j] = to;
   }
+}
+
+// softmax_exp2 for x up to 0, which needs under half the operations: the Taylor series of 2^r, and
+// a sum of exponents. Beside a narrow group's products, the general one takes a quarter of the
+// time.
+static inline float exp2_up_to_0(float x) {
+  const float shifted = x + 0x1.8p23F;  // its low bits hold the nearest integer
+  const float r = x - (shifted - 0x1.8p23F), rr = r * r;
+  const float high = (9.61812911e-3F + r * 1.33335581e-3F) + rr * 1.54035304e-4F;
+  const float series =
+      (1 + r * 0.693147181F) + rr * ((0.240226507F + r * 5.55041087e-2F) + rr * high);
+  const float power = series * bits_float((float_bits(shifted) + 127) << 23);
+  return bits_float(float_bits(power) & -(uint32_t) !(x < -100));
 }
 
 // Turns a row's dot products into P, and rescales its sums so far.
@@ -174,43 +205,37 @@ VECTORISED static void weigh_step(const paged_attention_args *a, const key_step 
     const float factor = raise_base(row, largest, false);
     for (int64_t d = 0, size = padded(a->value_size); d < size; d++) sums[d] *= factor;
   }
-  const row_total total = {row->base, 0};
+  const float base = row->base;
 #pragma omp simd reduction(+ : sum)
-  for (int j = 0; j < KEY_STEP; j++) sum += s[j] = probability(s[j], total);
+  for (int j = 0; j < KEY_STEP; j++) sum += s[j] = exp2_up_to_0((s[j] - base) * LOG2_EF);
   row->sum += sum;
 }
 
-// While it works on the keys it prefetches their values, and with those the next step's keys.
 static void attend_to_step(const paged_plan *p, const query_tile *t, tile_memory *m, key_step *step,
                            const key_step *next) {
   const paged_attention_args *a = p->a;
   const int32_t rows = t->heads * t->queries, count = step->count;
-  const int64_t size = padded(a->size), value_size = padded(a->value_size);
-  const gk_dtype read = p->is_direct ? a->dtype : GK_F32;
-  const int32_t bytes = dtype_size(a->dtype);
+  const cache_rows keys = {step->k, step->v, read_dtype(p), count, padded(a->size)};
+  const cache_rows values = {step->v, next->k, read_dtype(p), count, padded(a->value_size)};
   if (!p->is_direct) widen_rows(m->k, step->k, count, a->dtype, a->size);
   if (p->blas) {
-    cpu_sgemm(p->blas, false, true, rows, count, size, m->q, size, m->k, size, 0, m->scores[0],
-              KEY_STEP);
+    cpu_sgemm(p->blas, false, true, rows, count, keys.size, m->q, keys.size, m->k, keys.size, 0,
+              m->scores[0], KEY_STEP);
   }
   for (int32_t r = 0; !p->blas && r < rows; r += 2) {
-    const row_pair pair = {
-        step->k, read, count, size, r == 0 ? step->v : NULL, a->value_size * bytes};
-    score_row_pair(&pair, m->q + r * size, m->scores[r]);
+    score_row_pair(&keys, m->q + r * keys.size, m->scores[r]);
   }
   for (int32_t r = 0; r < rows; r++) {
     weigh_step(a, step, t->start + t->query + r / t->heads, &m->softmax[r], m->scores[r],
-               m->sums + r * value_size);
+               m->sums + r * values.size);
   }
   if (!p->is_direct) widen_rows(m->v, step->v, count, a->dtype, a->value_size);
   if (p->blas) {
-    cpu_sgemm(p->blas, false, false, rows, value_size, count, m->scores[0], KEY_STEP, m->v,
-              value_size, 1, m->sums, value_size);
+    cpu_sgemm(p->blas, false, false, rows, values.size, count, m->scores[0], KEY_STEP, m->v,
+              values.size, 1, m->sums, values.size);
   }
   for (int32_t r = 0; !p->blas && r < rows; r += 2) {
-    const row_pair pair = {step->v,        read, count, value_size, r == 0 ? next->k : NULL,
-                           a->size * bytes};
-    sum_row_pair(&pair, m->scores[r], m->sums + r * value_size);
+    sum_row_pair(&values, m->scores[r], m->sums + r * values.size);
   }
 }
 
@@ -226,7 +251,7 @@ static void begin_tile(const paged_plan *p, const query_tile *t, tile_memory *m)
     float q[MAX_HEAD_SIZE], *to = m->q + r * padded(a->size);
     load_span(q, row_at(a, &p->q, t->sequence, t->head + r % t->heads, t->query + r / t->heads),
               a->dtype, 1, a->size);
-    for (int32_t d = 0; d < a->size; d++) to[lane_of(p->is_direct ? a->dtype : GK_F32, d)] = q[d];
+    for (int32_t d = 0; d < a->size; d++) to[lane_of(read_dtype(p), d)] = q[d];
     m->softmax[r] = empty_softmax_row();
   }
 }
@@ -241,7 +266,7 @@ static void end_tile(const paged_plan *p, const query_tile *t, const tile_memory
     to[0] = m->softmax[r].base;
     to[1] = m->softmax[r].sum;
     for (int32_t d = 0; d < a->value_size; d++) {
-      to[2 + d] = sums[lane_of(p->is_direct ? a->dtype : GK_F32, d)];
+      to[2 + d] = sums[lane_of(read_dtype(p), d)];
     }
   }
 }
@@ -305,13 +330,11 @@ static paged_plan plan_tiles(const paged_attention_args *a) {
 gk_status cpu_paged_attention(queue *q, const paged_attention_args *a) {
   q->path = "cpu";
   paged_plan p = plan_tiles(a);
-  const int32_t tile_rows = p.tile_heads * p.tile_queries;
-  if (tile_rows >= SGEMM_ROWS) {
+  if (!HAS_AVX2) {
     p.blas = cpu_blas_open(q);
     if (!p.blas) return GK_ERROR_DEVICE;
   }
-  p.is_direct =
-      !p.blas && reads_directly(a->dtype, a->size) && reads_directly(a->dtype, a->value_size);
+  p.is_direct = !p.blas && (a->size | a->value_size) % FEATURE_STEP == 0;
 
   const int64_t tokens = (int64_t)a->batch * a->queries, rows = tokens * a->heads;
   const int64_t tiles = (int64_t)a->batch * (a->heads / p.sharing) * p.head_tiles * p.query_tiles;
@@ -329,9 +352,10 @@ gk_status cpu_paged_attention(queue *q, const paged_attention_args *a) {
   p.partials = queue_scratch(q, (size_t)(rows * p.splits * (2 + a->value_size)) * sizeof(float));
   if (!p.q.data || !p.partials) return GK_ERROR_MEMORY;
 
-  // Only the second loop needs memory, and so can fail. The append can then be repeated.
+  // The append does not depend on the pools, so it can be repeated if the second loop lacks memory.
   for_each_row(q, tokens, (int64_t)a->heads * a->size, 0, prepare_token, &p);
-  const int64_t task_work = (slots / (tiles * p.splits) + 1) * tile_rows * a->size / 4;
+  const int64_t task_work =
+      (slots / (tiles * p.splits) + 1) * p.tile_heads * p.tile_queries * a->size / 4;
   const gk_status status = for_each_row(q, tiles * p.splits, min64(task_work, INT32_MAX),
                                         sizeof(tile_memory), attend_to_split, &p);
   if (status != GK_OK) return status;

@@ -1,42 +1,19 @@
-// The two products of paged attention on the CPU, for a pair of query rows and up to KEY_STEP rows
-// of the cache, which are widened in registers. Sums are kept in vectors of eight on every CPU, so
-// their order is fixed.
+// The two products of paged attention in AVX2, for a pair of query rows and up to KEY_STEP rows of
+// the cache, which are widened in registers. Each prefetches the rows that the other will read.
 #ifndef GK_KERNELS_OPS_PAGED_ATTENTION_CPU_PRODUCTS_H
 #define GK_KERNELS_OPS_PAGED_ATTENTION_CPU_PRODUCTS_H
 
+#include "cpu/avx2.h"
 #include "cpu/cpu.h"
 
 enum { KEY_STEP = 64, FEATURE_STEP = 32 };
 
-typedef float floats8 __attribute__((vector_size(32), aligned(4), may_alias));
-typedef uint32_t words8 __attribute__((vector_size(32), aligned(2), may_alias));
-
-#ifdef __clang__
-#define SHUFFLE8(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE8(a, b, ...) __builtin_shuffle(a, b, (words8){__VA_ARGS__})
-#endif
-
-// The sums of neighbours, as x86's vhaddps.
-#define PAIR_SUMS(a, b) \
-  (SHUFFLE8(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE8(a, b, 1, 3, 9, 11, 5, 7, 13, 15))
-
-#define INLINED __attribute__((always_inline)) static inline
-
 typedef struct {
-  const void *const *rows;
+  const void *const *rows, *const *ahead;  // all KEY_STEP of each can be read
   gk_dtype dtype;
   int32_t count;
-  int64_t size;
-
-  // KEY_STEP other rows to prefetch meanwhile, of which some may be NULL; or NULL.
-  const void *const *ahead;
-  int32_t ahead_bytes;
-} row_pair;
-
-static inline bool reads_directly(gk_dtype dtype, int32_t size) {
-  return (dtype == GK_F32 || dtype == GK_BF16) && size % FEATURE_STEP == 0;
-}
+  int64_t size;  // a multiple of FEATURE_STEP
+} cache_rows;
 
 // A shift and a mask widen sixteen bf16: first the even features, then the odd ones. The f32 rows
 // that go with them, of q and of the sums, have feature d at this place.
@@ -44,90 +21,97 @@ static inline int32_t lane_of(gk_dtype dtype, int32_t d) {
   return dtype == GK_BF16 ? (d & ~15) | (d & 1) << 3 | (d & 15) >> 1 : d;
 }
 
-INLINED void load_sixteen(floats8 *low, floats8 *high, const void *row, gk_dtype dtype, int64_t d) {
-  if (dtype == GK_BF16) {
-    const words8 bits = *(const words8 *)((const uint16_t *)row + d);
-    *low = (floats8)(bits << 16);
-    *high = (floats8)(bits & 0xFFFF0000);
-  } else {
-    *low = *(const floats8 *)((const float *)row + d);
-    *high = *(const floats8 *)((const float *)row + d + 8);
-  }
+#ifdef __x86_64__
+AVX2_INLINE void sixteen_f32(__m256 *to, const float *from) {
+  to[0] = _mm256_loadu_ps(from);
+  to[1] = _mm256_loadu_ps(from + 8);
 }
 
-INLINED void prefetch_row(const row_pair *p, int32_t j, int64_t first, int64_t end) {
-  if (!p->ahead || !p->ahead[j]) return;
-  for (int64_t at = first; at < end; at += CACHE_LINE) {
-    __builtin_prefetch((const char *)p->ahead[j] + at);
-  }
+AVX2_INLINE void sixteen_f16(__m256 *to, const __m128i_u *from) {
+  to[0] = _mm256_cvtph_ps(from[0]);
+  to[1] = _mm256_cvtph_ps(from[1]);
 }
 
-INLINED void score_row_pair_of(gk_dtype dtype, const row_pair *p, const float *q, float *scores) {
-  for (int32_t j = 0; j < p->count; j += 4) {
-    const void *k[4];
-    floats8 dots[2][4] = {0};
-    for (int i = 0; i < 4; i++) {
-      k[i] = p->rows[j + i < p->count ? j + i : j];
-      prefetch_row(p, j + i, 0, p->ahead_bytes);
-    }
-    for (int64_t d = 0; d < p->size; d += 16) {
-      const floats8 *first = (const floats8 *)(q + d), *second = (const floats8 *)(q + p->size + d);
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; i++) {
-        floats8 low, high;
-        load_sixteen(&low, &high, k[i], dtype, d);
-        dots[0][i] += low * first[0] + high * first[1];
-        dots[1][i] += low * second[0] + high * second[1];
+AVX2_INLINE void sixteen_bf16(__m256 *to, const __m256i_u *from) {
+  to[0] = _mm256_castsi256_ps(_mm256_slli_epi32(*from, 16));
+  to[1] = _mm256_castsi256_ps(*from & _mm256_set1_epi32(~0xFFFF));
+}
+
+// Sixteen features of row j from `d` on, which is `inside` its FEATURE_STEP.
+AVX2_INLINE void load_sixteen(__m256 *to, const cache_rows *c, gk_dtype dtype, int64_t j, int64_t d,
+                              int inside) {
+  if (inside * dtype_size(dtype) % CACHE_LINE == 0) {
+    __builtin_prefetch(element_at(c->ahead[j], dtype, d + inside));
+  }
+#define ROW(listed, name, ...) \
+  if (dtype == listed) sixteen_##name(to, element_at(c->rows[j], dtype, d + inside));
+  FLOAT_DTYPES(ROW)
+#undef ROW
+}
+
+AVX2_INLINE void score_in(gk_dtype dtype, cache_rows c, const float *q, float *scores) {
+  for (int64_t j = 0; j < c.count; j += 4) {
+    __m256 dots[2][4] = {0};
+    for (int64_t d = 0; d < c.size; d += FEATURE_STEP) {
+      UNROLLED for (int inside = 0; inside < FEATURE_STEP; inside += 16) {
+        __m256 x[2][2], k[2];
+        sixteen_f32(x[0], q + d + inside);
+        sixteen_f32(x[1], q + c.size + d + inside);
+        UNROLLED for (int i = 0; i < 4; i++) {
+          load_sixteen(k, &c, dtype, j + i, d, inside);
+          UNROLLED for (int n = 0; n < 4; n++) {
+            dots[n % 2][i] = _mm256_fmadd_ps(x[n % 2][n / 2], k[n / 2], dots[n % 2][i]);
+          }
+        }
       }
     }
-#pragma GCC unroll 2
-    for (int r = 0; r < 2; r++) {
-      const floats8 left = PAIR_SUMS(dots[r][0], dots[r][1]);
-      const floats8 right = PAIR_SUMS(dots[r][2], dots[r][3]);
-      floats8 all = PAIR_SUMS(left, right);
-      all += SHUFFLE8(all, all, 4, 5, 6, 7, 0, 1, 2, 3);
-      memcpy(scores + (r ? KEY_STEP : 0) + j, &all, 4 * sizeof(float));
+    UNROLLED for (int64_t r = 0; r < 2; r++) {
+      const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(dots[r][0], dots[r][1]),
+                                           _mm256_hadd_ps(dots[r][2], dots[r][3]));
+      _mm_storeu_ps(scores + r * KEY_STEP + j,
+                    _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
     }
   }
 }
 
-INLINED void sum_row_pair_of(gk_dtype dtype, const row_pair *p, const float *weights, float *sums) {
-  const int64_t share = round_up(ceil_div(p->ahead_bytes, p->size / FEATURE_STEP), CACHE_LINE);
-  for (int64_t d = 0, at = 0; d < p->size; d += FEATURE_STEP, at += share) {
-    floats8 *first = (floats8 *)(sums + d), *second = (floats8 *)(sums + p->size + d);
-    floats8 parts[2][4] = {0};
-    const int64_t end = min64(at + share, p->ahead_bytes);
-    for (int32_t j = 0; j < p->count; j++) {
-      floats8 v[4];
-      prefetch_row(p, j, at, end);
-      load_sixteen(&v[0], &v[1], p->rows[j], dtype, d);
-      load_sixteen(&v[2], &v[3], p->rows[j], dtype, d + 16);
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; i++) {
-        parts[0][i] += v[i] * weights[j];
-        parts[1][i] += v[i] * weights[KEY_STEP + j];
+AVX2_INLINE void sum_in(gk_dtype dtype, cache_rows c, const float *weights, float *sums) {
+  for (int64_t d = 0; d < c.size; d += FEATURE_STEP) {
+    __m256 parts[2][4] = {0};
+    for (int64_t j = 0; j < c.count; j++) {
+      __m256 v[4];
+      load_sixteen(v, &c, dtype, j, d, 0);
+      load_sixteen(v + 2, &c, dtype, j, d, 16);
+      UNROLLED for (int64_t r = 0; r < 2; r++) {
+        const __m256 weight = _mm256_set1_ps(weights[r * KEY_STEP + j]);
+        UNROLLED for (int i = 0; i < 4; i++) parts[r][i] =
+            _mm256_fmadd_ps(weight, v[i], parts[r][i]);
       }
     }
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
-      first[i] += parts[0][i];
-      second[i] += parts[1][i];
+    UNROLLED for (int64_t n = 0; n < 8; n++) {
+      float *to = sums + n / 4 * c.size + d + n % 4 * 8;
+      _mm256_storeu_ps(to, _mm256_loadu_ps(to) + parts[n / 4][n % 4]);
     }
   }
 }
 
 // scores [2, KEY_STEP] = q [2, size] rows^T. It may write up to three more scores in each row.
-VECTORISED static void score_row_pair(const row_pair *pair, const float *q, float *scores) {
-  const row_pair p = *pair;
-  p.dtype == GK_BF16 ? score_row_pair_of(GK_BF16, &p, q, scores)
-                     : score_row_pair_of(GK_F32, &p, q, scores);
+AVX2 static void score_row_pair(const cache_rows *c, const float *q, float *scores) {
+#define ROW(listed, ...) \
+  if (c->dtype == listed) score_in(listed, *c, q, scores);
+  FLOAT_DTYPES(ROW)
+#undef ROW
 }
 
 // sums [2, size] += weights [2, KEY_STEP] rows.
-VECTORISED static void sum_row_pair(const row_pair *pair, const float *weights, float *sums) {
-  const row_pair p = *pair;
-  p.dtype == GK_BF16 ? sum_row_pair_of(GK_BF16, &p, weights, sums)
-                     : sum_row_pair_of(GK_F32, &p, weights, sums);
+AVX2 static void sum_row_pair(const cache_rows *c, const float *weights, float *sums) {
+#define ROW(listed, ...) \
+  if (c->dtype == listed) sum_in(listed, *c, weights, sums);
+  FLOAT_DTYPES(ROW)
+#undef ROW
 }
+#else
+#define score_row_pair(c, q, scores) ((void)(c), __builtin_unreachable())
+#define sum_row_pair(c, weights, sums) ((void)(c), __builtin_unreachable())
+#endif
 
 #endif
