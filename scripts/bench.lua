@@ -6,6 +6,7 @@ local flags = dofile(folder .. "/lib/flags.lua")
 
 local FAMILIES = {
   "attention",
+  "attention_decode",
   "attention_dynamic",
   "attention_shapes",
   "cpu",

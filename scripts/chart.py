@@ -9,6 +9,7 @@ from compare import Times, fastest_peer, read_arguments
 
 NAMES = {
     "attention": "fused attention",
+    "attention_decode": "attention, decoding",
     "attention_dynamic": "attention, fresh layouts",
     "attention_shapes": "attention, other shapes",
     "dense": "dense ops",

@@ -462,6 +462,15 @@ def attention_shapes(bench: Bench) -> None:
     attention_with_options(bench, length)
 
 
+def attention_decode(bench: Bench) -> None:
+    """The peers' keys lie in one piece, not in pages."""
+    for batch, length in itertools.product((1, 8, 64), (4096, 32768)):
+        case = f"attention_decode/{batch}x{length}/fwd"
+        q, k, v = randn(batch, 32, 1, 128), *(randn(batch, 4, length, 128) for _ in "kv")
+        for peer in ("cuDNN", "FlashAttention-2"):
+            bench.time(case, peer, partial(sdpa, peer, False, q, k, v))
+
+
 def top_blocks(scores: Tensor, count: int, block: int) -> BlockMask:
     """The `count` best blocks of each row, as full blocks: those need no mask_mod."""
     indices = torch.zeros_like(scores, dtype=torch.int32)  # its width gives the number of keys
@@ -658,6 +667,7 @@ FAMILIES = {
     f.__name__: f
     for f in (
         attention,
+        attention_decode,
         attention_dynamic,
         attention_shapes,
         dense,
