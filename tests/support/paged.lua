@@ -1,10 +1,11 @@
 -- Problems for gk.paged_attention, and its definition in dense f32 ops on the CPU.
 --
--- A problem's pools hold NaN wherever no query sees a key, and its table has -1 for each page that
--- is neither seen nor written. So a kernel that reads too much fails, like one that writes too much.
+-- A problem has NaN in the rows of padding and wherever the pools hold no key that a query sees,
+-- and -1 for each page that is neither seen nor written. So a kernel that reads too much fails.
 local compare = require("support.compare")
 local gemm = require("support.gemm")
 local gk = require("gk")
+local inputs = require("support.inputs")
 
 local paged = {}
 
@@ -100,7 +101,8 @@ local function attend(p, q, k, v, seen)
   local base = scores:max(-1, { keepdim = true }):maximum(sinks):maximum(-1e30)
   local weights = (scores - base):exp()
   local total = weights:sum(-1, { keepdim = true }) + (sinks - base):exp()
-  return gk.matmul(grouped(weights / total:maximum(1e-30)), on_cpu(v)):reshape({ c.heads, -1, c.value_size })
+  local y = gk.matmul(grouped(weights / total:maximum(1e-30)), on_cpu(v))
+  return y:reshape({ c.heads, -1, c.value_size })
 end
 
 -- ---- How tensors lie in memory ----
@@ -120,7 +122,9 @@ local function each(view)
 end
 
 local POOLS = {
-  plain = each(function(t) return t:clone() end),
+  plain = each(function(t)
+    return t:clone()
+  end),
   tokens = each(as_tokens),
   unaligned = each(shifted),
   joint = function(keys, values)
@@ -157,14 +161,15 @@ local function options_for(c)
     o[key] = value
   end
   for name in (c.norms or ""):gmatch(".") do
-    o[name .. "_norm"] = (name == "q" or c.appends) and (gk.rand({ c.size }) + 0.5):to(c.dtype) or nil
+    if name == "q" or c.appends then
+      o[name .. "_norm"] = (gk.rand({ c.size }) + 0.5):to(c.dtype)
+    end
   end
   o.sinks = c.sinks and (gk.randn({ c.heads }) * 2 + 1):to(c.sinks) or o.sinks
   return o
 end
 
--- Gives the sequence its pages, and its rows in `before` and `after`, which are pairs of pools
--- [P page, Hkv, .].
+-- Computes a sequence's result, and gives its keys and values their places in the pools.
 local function add_sequence(p, b, free)
   local c, length = p.case, p.case.lengths[b]
   local count = math.min(c.queries, length)
@@ -211,7 +216,9 @@ function paged.new(c)
     page_count, longest = page_count - (-length // c.page), math.max(longest, length)
   end
   local function rows(heads, size)
-    return random({ batch, heads, c.queries, size }, c.dtype)
+    local lengths = gk.tensor(c.lengths, CPU):reshape({ -1, 1, 1, 1 })
+    local is_padding = (c.queries - gk.arange(c.queries, CPU)):unsqueeze(-1):to("f32"):gt(lengths)
+    return gk.where(is_padding, NAN, random({ batch, heads, c.queries, size }, c.dtype))
   end
   local p = { case = c, options = options_for(c), query = rows(c.heads, c.size) * (c.gain or 1) }
   p.new = { rows(c.kv_heads, c.size), rows(c.kv_heads, c.value_size) }
@@ -245,7 +252,8 @@ function paged.new(c)
     before[i] = gk.where(p.is_written, NAN, p.after[i]):to(device)
   end
   p.keys, p.values = POOLS[c.pools or "plain"](before[1], before[2])
-  local q, k, v = ROWS[c.rows or "plain"](p.query:to(device), p.new[1]:to(device), p.new[2]:to(device))
+  local lay_out = ROWS[c.rows or "plain"]
+  local q, k, v = lay_out(p.query:to(device), p.new[1]:to(device), p.new[2]:to(device))
   p.q, p.options.k, p.options.v = q, c.appends and k or nil, c.appends and v or nil
   p.pages = gk.tensor(p.table, { dtype = "i32" })
   p.lengths = gk.tensor(c.lengths, { dtype = "i32" })
@@ -288,7 +296,7 @@ function paged.verify(c)
     local ok, problem = pcall(paged.check, p, paged.run(p))
     if not ok then
       local lengths = table.concat(c.lengths, " ", 1, math.min(#c.lengths, 12))
-      error(("%s\nin %s with lengths %s"):format(problem, require("support.inputs").describe(c), lengths), 0)
+      error(("%s\nin %s with lengths %s"):format(problem, inputs.describe(c), lengths), 0)
     end
   end)
 end

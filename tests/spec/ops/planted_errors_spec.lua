@@ -26,6 +26,7 @@ local FAMILIES = {
   family("ops/attention", { [4] = "attention" }, "head size 64", "head size 24, with a bias"),
   family("ops/attention_options", { [6] = "attention" }, "with every option, in"),
   family("ops/selected_attention", { [3] = "selected_attention" }, "in blocks of 32"),
+  family("ops/paged_attention", { [0] = "paged_attention" }, "at the edges of tiles"),
   family("ops/merge_attention", { [2] = "merge_attention" }, "follows its definition"),
   family("ops/gmm", { [3] = "gmm" }, " bias: "),
   family("ops/group_gemm", { [3] = "group_gemm" }, ", bias "),

@@ -188,6 +188,31 @@ LIMITS["queries of `merge_attention`"] = function()
   support.refuses("at most 2147483647 queries", gk.merge_attention, { y }, { lse })
 end
 
+local function attend_paged(q, pool, options)
+  local pages = vast({ q:size(1), 1 }, "i32")
+  return gk.paged_attention(q, pool, pool, pages, vast({ q:size(1) }, "i32"), options)
+end
+
+LIMITS["positions of a sequence in `paged_attention`"] = function()
+  local one, most = vast({ 1, 1, 1, 1 }), 1073741823
+  edge(most, "at most 1073741823 positions", function(page)
+    return attend_paged(one, vast({ 1, 1, page, 1 }))
+  end)
+  refuses("at most 1073741823 queries", attend_paged, vast({ 1, 1, most + 1, 1 }), one)
+  local wide = gk.layout.causal({ rows = 1, cols = most + 1, block = 128 })
+  refuses("at most 1073741823 positions", attend_paged, one, one, { layout = wide })
+  local blocks = vast({ 1, 1, 1, 2 ^ 24 }, "i32")
+  refuses("at most 1073741823 keys", attend_paged, one, one, { blocks = blocks })
+end
+
+LIMITS["pages, or rows of `q`, in `paged_attention`"] = function()
+  local one = vast({ 1, 1, 1, 1 })
+  edge(MOST_I32, "the most pages are 2147483647", function(pages)
+    return attend_paged(one, vast({ pages, 1, 1, 1 }))
+  end)
+  refuses("2147483647 rows in all", attend_paged, vast({ 2 ^ 16, 2 ^ 14, 2, 1 }), one)
+end
+
 LIMITS["`offset` of rotary positions"] = function()
   for _, sign in ipairs({ 1, -1 }) do
     edge(2 ^ 32, "offset must be from -2^32 to 2^32", function(offset)
