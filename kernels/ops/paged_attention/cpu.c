@@ -198,7 +198,8 @@ VECTORISED static void weigh_step(const paged_attention_args *a, const key_step 
 #pragma omp simd reduction(max : largest)
   for (int j = 0; j < KEY_STEP; j++) {
     const float score = scale * s[j];
-    s[j] = (step->key[j] >= first) & (step->key[j] <= position) ? score : -INFINITY;
+    const bool is_seen = (step->key[j] >= first) & (step->key[j] <= position);
+    s[j] = is_seen ? score : -INFINITY;
     largest = s[j] > largest ? s[j] : largest;
   }
   if (largest > row->base) {

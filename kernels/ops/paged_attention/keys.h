@@ -1,9 +1,9 @@
 // Which keys a query of paged attention sees, and where they lie, for every device.
 //
-// The candidates of a query are a list of slots, each of which holds a key or none. With a window or
-// with nothing, the slots are consecutive keys. With a layout or selected blocks, they are the keys
-// of the listed blocks, one block after another. So a kernel's time follows the list, and one loop
-// serves all three.
+// The candidates of a query are a list of slots, each of which holds a key or none. With a window
+// or with nothing, the slots are consecutive keys. With a layout or selected blocks, they are the
+// keys of the listed blocks, one block after another. So a kernel's time follows the list, and one
+// loop serves all three.
 #ifndef GK_KERNELS_OPS_PAGED_ATTENTION_KEYS_H
 #define GK_KERNELS_OPS_PAGED_ATTENTION_KEYS_H
 
