@@ -2,7 +2,6 @@
 //
 // Each thread sums its part of 1 GiB in huge pages, as 1, 2, 4 and 8 streams, since how many the
 // hardware prefetches best varies. The result is the fastest of all passes.
-#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>

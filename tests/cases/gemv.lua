@@ -51,7 +51,7 @@ local function linear_cases(case)
     local options = { trans_b = true, bias = randn({ 37 }) }
     local arguments = { randn({ rows, k }), randn({ 37, k }), options }
     case(
-      "matmul of few rows",
+      "matmul_of_few_rows",
       arguments,
       { reference = linear, dtypes = HALVES, run = plainly("matmul") }
     )
@@ -87,9 +87,9 @@ local function experts_cases(case)
       residual_scale = 0.5,
     }
     case(
-      "moe in a block",
+      "moe_with_residual",
       { x, router, up, down, block },
-      { small = is_small, dtypes = HALVES, slack = ROUNDED, run = plainly("moe") }
+      { dtypes = HALVES, slack = ROUNDED, run = plainly("moe") }
     )
   end
   add(4, 8, 8, 3, 3, true)

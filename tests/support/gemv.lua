@@ -34,8 +34,8 @@ end
 
 -- ---- The block around a layer ----
 
--- The words "norm", "eps", "residual" and "scale" ask for those options, and "f32" for small tensors
--- of that dtype.
+-- The words "norm", "eps", "residual" and "scale" ask for those options, and "f32" for small
+-- tensors of that dtype.
 local function block_options(dtype, has, rows, n, k)
   return {
     norm = has.norm and random({ k }, has.f32 and "f32" or dtype) or nil,

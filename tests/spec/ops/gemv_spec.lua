@@ -568,9 +568,9 @@ describe("products of 16-bit weights on the CPU", function()
       local router, up, down = draw(5, 264), draw(5, 528, 264), draw(5, 264, 264)
       for _, rows in ipairs({ 1, 7, 70 }) do
         local x = draw(rows, 264)
-        for _, y in ipairs({ gk.moe(x, router, up, down, { top_k = 3 }), gk.fused_linear(x, up[1]) }) do
-          print(table.concat(y:reshape({ -1 }):totable(), " "))
-        end
+        local y = gk.moe(x, router, up, down, { top_k = 3 })
+        y = gk.cat({ y, gk.fused_linear(x, up[1]) }, 2)
+        print(table.concat(y:reshape({ -1 }):totable(), " "))
       end]]
     local function output(threads)
       return scratch.run_gk({ "--device", "cpu", "-e", code }, "OMP_NUM_THREADS=" .. threads).out
