@@ -92,4 +92,17 @@ function support.array(count, fn)
   return values
 end
 
+---@param fields table
+---@param more? table
+---@return table both a new table, in which `more` wins
+function support.merged(fields, more)
+  local both = {}
+  for _, part in ipairs({ fields, more }) do
+    for key, value in pairs(part) do
+      both[key] = value
+    end
+  end
+  return both
+end
+
 return support

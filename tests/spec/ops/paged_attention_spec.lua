@@ -16,15 +16,7 @@ local function pick(...)
   return (select(math.random(select("#", ...)), ...))
 end
 
-local function with(c, more)
-  local both = {}
-  for _, fields in ipairs({ c, more }) do
-    for key, value in pairs(fields) do
-      both[key] = value
-    end
-  end
-  return both
-end
+local with = support.merged
 
 -- Verifies a case on each of a GPU's kernels, with one query and with several. Its options may be
 -- a function of the case.

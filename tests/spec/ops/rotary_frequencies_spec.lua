@@ -3,15 +3,7 @@ local support = require("support")
 
 local refuses = support.refuses
 
-local function with(fields, more)
-  local all = {}
-  for _, part in ipairs({ fields, more }) do
-    for key, value in pairs(part) do
-      all[key] = value
-    end
-  end
-  return all
-end
+local with = support.merged
 
 -- Each frequency is compared with its own size, since they span many orders of magnitude.
 local function gives(want, want_scale, ...)

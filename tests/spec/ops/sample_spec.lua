@@ -5,15 +5,7 @@ local support = require("support")
 local INF, NAN = math.huge, 0 / 0
 local array, refuses = support.array, support.refuses
 
-local function with(options, more)
-  local both = {}
-  for _, part in ipairs({ options, more }) do
-    for key, value in pairs(part) do
-      both[key] = value
-    end
-  end
-  return both
-end
+local with = support.merged
 
 local function integers(values)
   return gk.tensor(values, { dtype = "i64" })
