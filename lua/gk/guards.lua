@@ -60,7 +60,7 @@ end
 ---@param fn function
 ---@param subject any
 function guards.each_run(fn, subject)
-  if open then
+  if internal.is_recording() then
     table.insert(open.mirrors, { fn, subject })
   else
     fn(subject)

@@ -16,7 +16,7 @@ local MODELS = {
 ---@param text integer[]
 ---@return gk.Tensor
 local function last_choices(model, text)
-  local _, ctx = model:forward({ text }, { last = true })
+  local _, ctx = model:forward(gk.tensor({ text }, { dtype = "i64" }), { last = true })
   local ids = {}
   for i, block in ipairs(ctx.blocks) do
     ids[i] = block.mlp.ids:reshape({ #text, -1 }):narrow(1, #text - STEPS + 1, STEPS)

@@ -43,6 +43,10 @@ local function list_numbers(value, into, seen)
     list_numbers((value.blocks or value.export)(value), into, seen)
   elseif kind == "table" and (getmetatable(value) or {}).set_lr then -- an optimiser
     list_numbers(value:state(), into, seen)
+  elseif getmetatable(value) == gk.nn.PagedCache then -- some of its tables go by address
+    for _, pool in ipairs(value._pools) do
+      list_numbers({ value._numbers, pool.table, pool.stores }, into, seen)
+    end
   elseif kind == "table" and not seen[value] then
     seen[value] = true
     list_numbers(getmetatable(value) and rawget(value, "_order") and value:parameters(), into, seen)

@@ -55,6 +55,12 @@ for _, case in ipairs({
     local loaded, ids = gk.models.load(folder, DIVIDED), gk.randint(50, { 2, 5 })
     assert_same_state(loaded, whole)
     t.close(loaded(ids), whole(ids), 1e-4)
+    local prompts, options =
+      { { 1, 2, 3 }, { 4 }, { 5, 6 } }, { max_tokens = 8, seed = 1, max_batch = 2 }
+    t.close(
+      gk.tensor(loaded:generate(prompts, options)),
+      gk.tensor(whole:generate(prompts, options))
+    )
     t.refuses(dist.rank() == 0 and "not a folder" or "failed on rank 0", loaded.save, loaded, file)
   end)
 end

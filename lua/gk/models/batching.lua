@@ -249,7 +249,11 @@ return function(model, run)
   function self.cache._on_move() -- a graph would keep the old tensors alive
     drop_graph(self)
   end
-  self.pass = paged.pass(model, self.cache, { layout = options.layout, last = true })
+  local pass = paged.pass(model, self.cache, { layout = options.layout, last = true })
+  self.pass = scopes.is_built_in(model.embed) and pass
+    or function(ids)
+      return pass(ids:clone()) -- a script's own layer may store them
+    end
   self.can_record = device ~= "cpu" and run.is_built_in and not has_ranks(model)
   local shape = { 2, math.min(#run.sequences, options.max_batch) }
   self.inputs = gk.keep(gk.zeros(shape, { dtype = "i64", device = device }))

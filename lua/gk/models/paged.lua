@@ -74,9 +74,11 @@ local function block_pass(block, like, place)
   end
 end
 
----The scale comes before the head, so it must not reach a bias.
+---The scale comes before the head, and may pass only a linear one with no bias.
 local function head_pass(model, dtype)
-  if model.logit_scale == 1 or not model.head.bias and scopes.is_built_in(model.head) then
+  local head = scopes.unwrapped(model.head)
+  local is_linear = head.forward == gk.nn.Linear.forward and not head.bias
+  if model.logit_scale == 1 or is_linear then
     return fused.stage(model.head, dtype, model.norm, model.logit_scale)
   end
   return function(x)

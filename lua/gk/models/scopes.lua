@@ -10,22 +10,21 @@ local scopes = {}
 ---@type table<function, fun(layer: any): gk.Module[]>
 scopes.parts = {}
 
----The layer inside any wrappers.
+---The layer inside any wrappers. One with a script's own forward counts as a layer.
 ---@param layer any
 ---@return any
 function scopes.unwrapped(layer)
   local inner = tree.wrapped(layer)
-  return inner and scopes.unwrapped(inner) or layer
+  local forward = inner and layer.forward
+  local is_plain = inner and (forward == gk.nn.LoRA.forward or forward == gk.nn.Recompute.forward)
+  return is_plain and scopes.unwrapped(inner) or layer
 end
 
 ---Whether a layer runs none of a script's code.
 ---@param layer any
 ---@return boolean
 function scopes.is_built_in(layer)
-  if tree.wrapped(layer) then
-    local is_plain = layer.forward == gk.nn.LoRA.forward or layer.forward == gk.nn.Recompute.forward
-    return is_plain and scopes.is_built_in(tree.wrapped(layer))
-  end
+  layer = scopes.unwrapped(layer)
   local parts = tree.is_layer(layer) and scopes.parts[layer.forward]
   for _, part in ipairs(parts and parts(layer) or {}) do
     if not scopes.is_built_in(part) then

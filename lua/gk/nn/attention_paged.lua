@@ -48,7 +48,8 @@ local function projector(layer, like, norm, options)
   options.rotary = layer.rotary and rotary.settings(layer, like) or nil
   local linear = fused.stage(layer.qkv, like:dtype(), norm, 1)
   return function(x)
-    return table.unpack((qkv.split(layer, linear(x))))
+    local parts = qkv.split(layer, linear(x))
+    return parts[1], parts[2], parts[3]
   end
 end
 

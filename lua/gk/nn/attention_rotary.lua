@@ -57,7 +57,8 @@ end
 ---@param x gk.Tensor on the device that they are for
 ---@return table
 function rotary.settings(layer, x)
-  local own, frequencies = layer.rotary, frequencies_for(layer, x)
+  local own = layer.rotary --[[@as gk.RotaryState]]
+  local frequencies = frequencies_for(layer, x)
   return {
     base = not frequencies and own.base or nil,
     frequencies = frequencies,

@@ -69,7 +69,7 @@ fused.makers[SwiGLU] = function(layer, dtype, norm, scale)
     of_linear(layer.up, dtype, norm, 1, true), of_linear(layer.down, dtype, nil, scale)
   return up and down and function(x, residual)
     return down(up(x), residual)
-  end
+  end or nil
 end
 
 ---@param layer any

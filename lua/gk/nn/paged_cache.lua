@@ -381,9 +381,9 @@ function Cache:init(layers, options, ...)
   local probe <close> = gk.empty({ 0 }, { device = chosen.device })
   a_cache(who, "self", self)._device = probe:device()
   self._pools, self._pool_of, self._sequences, self._moves = {}, {}, {}, 0
-  local by_window = {}
+  local by_window = {} ---@type table<integer|false, gk.PagePool>
   for i = 1, layers do
-    local window = chosen.windows[i] or false
+    local window = chosen.windows[i] or false ---@type any
     window = window and check.count(who, ("windows[%d]"):format(i), window)
     if not by_window[window] then
       by_window[window] = new_pool({

@@ -74,8 +74,13 @@ support.on_each_device("generate", function()
         local y, ctx = nn.Attention.forward(self, ...)
         return y * -20, ctx
       end
+      local Louder = nn.Recompute:extend("Louder")
+      function Louder:forward(...)
+        return self.layer:forward(...) * 20, {}
+      end
       local model = models.new("llama")
-      for _, layer in ipairs({ Mean(), nn.Recompute(Negated(16, 4)) }) do
+      local layers = { Mean(), nn.Recompute(Negated(16, 4)), Louder(nn.Attention(16, 4)) }
+      for _, layer in ipairs(layers) do
         model.blocks[1].attention = layer
         assert_greedy(model)
       end
@@ -381,6 +386,39 @@ support.on_each_device("generate's batch", function(device)
     assert.equal(before, gk.memory().live)
   end)
 
+  it(
+    "frees all and works again after an error at any point, as Ctrl-C raises in the REPL",
+    function()
+      local model, options = models.new("gpt_oss"), { max_tokens = 9, seed = 1, max_batch = 3 }
+      local want, before = model:generate(PROMPTS, options), support.live_bytes()
+      local is_interrupted, instructions = true, 100
+      while is_interrupted do
+        is_interrupted = not pcall(function()
+          debug.sethook(function()
+            debug.sethook()
+            error("interrupted")
+          end, "", instructions)
+          model:generate(PROMPTS, options)
+          debug.sethook()
+        end)
+        instructions = instructions + math.random(8000)
+      end
+      assert.is_true(instructions > 40000)
+      assert.equal(before, support.live_bytes())
+      assert.same(want, model:generate(PROMPTS, options))
+    end
+  )
+
+  it("leaves an embedding of a script's own the ids that it stores", function()
+    local model, seen = models.new("llama"), {}
+    function model.embed.forward(self, ids)
+      table.insert(seen, ids)
+      return nn.Embedding.forward(self, ids)
+    end
+    local new = model:generate({ { 4 } }, { max_tokens = 8 })[1]
+    assert.same({ { 4, table.unpack(new, 1, 7) } }, gk.cat(seen, 2):totable())
+  end)
+
   it("names NaN logits that arise in a later step", function()
     local model, count = models.new("llama"), 0
     local function on_token()
@@ -393,4 +431,4 @@ support.on_each_device("generate's batch", function(device)
   end)
 end)
 
-mock.repeat_spec("generate replays its steps on a mock GPU", "batch", 10, true)
+mock.repeat_spec("generate replays its steps on a mock GPU", "batch", 12, true)

@@ -281,8 +281,8 @@ support.on_each_device("a model on a paged cache", function()
       function(block)
         block.attention.q_norm, block.residual_scale = Doubled(8), 0.5
       end,
-      function(block)
-        block.residual_scale = 0
+      function(block, model)
+        block.residual_scale, model.head = 0, nn.Sequential(model.head, gk.tanh)
       end,
       function(block, model)
         nn.LoRA(model)

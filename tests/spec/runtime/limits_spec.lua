@@ -344,6 +344,17 @@ LIMITS["a model's `config.json`"] = function()
   end)
 end
 
+LIMITS["a `PagedCache`"] = function()
+  edge(10000, "from 1 to 10000", gk.nn.PagedCache)
+  edge(1 << 29, "from 1 to 536870912", function(page)
+    return gk.nn.PagedCache(1, { page = page })
+  end)
+  local cache = gk.nn.PagedCache(1, { page = 1 << 28 })
+  cache:reserve({ 1 }, 1 << 29)
+  cache:advance()
+  refuses("a sequence may have 536870912 positions", cache.reserve, cache, { 1 })
+end
+
 LIMITS["a tokenizer"] = function()
   local function load(change)
     local contents = tokenizer.fallback_contents()
