@@ -356,6 +356,14 @@ support.on_each_device("generate's batch", function(device)
       end)
     )
     assert.same({ 5, 40, 5, 5 }, rows)
+    local sizes = {}
+    function model.embed.forward(self, ids)
+      table.insert(sizes, #ids)
+      return nn.Embedding.forward(self, ids)
+    end
+    rows = {}
+    model:generate(PROMPTS, options)
+    assert.same({ 4, 1 }, { sizes[#sizes - 35], sizes[#sizes - 33] })
   end)
 
   it("lets on_token yield, use gk and generate, and frees all if it is given up", function()
