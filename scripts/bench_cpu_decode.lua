@@ -43,7 +43,7 @@ end
 local function read_bandwidth()
   local program = os.tmpname()
   local source = shell.quoted(here .. "/bench/read_bandwidth.c")
-  local command = "cc -O3 -march=native -pthread %s -o %s && %s %d"
+  local command = "cc -O3 -march=native -D_GNU_SOURCE -pthread %s -o %s && %s %d"
   local quoted = shell.quoted(program)
   local pipe = assert(io.popen(command:format(source, quoted, quoted, gk.info().processors)))
   local bandwidth = pipe:read("n")

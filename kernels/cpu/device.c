@@ -1,6 +1,7 @@
 // The CPU as a device: its memory, its clock and its table of kernels.
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "common/fault.h"
 #include "cpu/blas.h"
@@ -43,9 +44,14 @@ static void leave(queue *q) {
   cpu_blas_leave(cpu_of(q)->blas);
 }
 
+// Large blocks ask for huge pages, which are faster to fault in and to read through.
 static void *allocate(queue *q, size_t bytes) {
+  const size_t huge_page = 2 << 20;
+  bool is_large = bytes >= 2 * huge_page;
   void *memory = NULL;
-  return posix_memalign(&memory, 256, bytes) == 0 ? memory : NULL;
+  if (posix_memalign(&memory, is_large ? huge_page : 256, bytes) != 0) return NULL;
+  if (is_large) madvise(memory, bytes / huge_page * huge_page, MADV_HUGEPAGE);
+  return memory;
 }
 
 static void release(queue *q, void *memory) {

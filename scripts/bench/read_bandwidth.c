@@ -1,8 +1,9 @@
 // Prints the bytes a second at which THREADS threads can read memory, for bench_cpu_decode.lua.
 //
-// Each thread sums its part of 1 GiB in huge pages, as 1, 2, 4 and 8 streams, since how many the
-// hardware prefetches best varies. The result is the fastest of all passes.
+// Each thread has a core, and sums its part of 1 GiB in huge pages as 1, 2, 4 and 8 streams, since
+// how many the hardware prefetches best varies. The result is the fastest of all passes.
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +20,7 @@ typedef struct {
 
 static cache_line *memory;
 static size_t lines;  // of each thread
+static cpu_set_t allowed;
 static pthread_barrier_t barrier;
 static double fastest = 1e9;
 static volatile uint64_t sink;
@@ -42,7 +44,18 @@ static void read_part(const cache_line *part, size_t streams) {
   sink = low[0] + low[1] + low[2] + low[3];
 }
 
+// In so short a run, the scheduler may leave two threads on one core.
+static void take_core(size_t thread) {
+  size_t skipped = thread % (size_t)CPU_COUNT(&allowed), core = 0;
+  while (!CPU_ISSET(core, &allowed) || skipped-- > 0) core++;
+  cpu_set_t own;
+  CPU_ZERO(&own);
+  CPU_SET(core, &own);
+  sched_setaffinity(0, sizeof own, &own);
+}
+
 static void *run(void *part) {
+  take_core((size_t)((cache_line *)part - memory) / lines);
   memset(part, 1, lines * sizeof(cache_line));
   for (int pass = 0; pass < PASSES; pass++) {
     pthread_barrier_wait(&barrier);
@@ -70,6 +83,7 @@ int main(int count, char **words) {
   madvise(memory, BYTES, MADV_HUGEPAGE);
   // Streams that were a power of two apart would compete for the same sets of the caches.
   lines = (BYTES / sizeof(cache_line) / threads / MOST_STREAMS - 73) * MOST_STREAMS;
+  sched_getaffinity(0, sizeof allowed, &allowed);
   pthread_barrier_init(&barrier, NULL, (unsigned)threads);
   for (size_t i = 1; i < threads; i++) {
     if (pthread_create(&(pthread_t){0}, NULL, run, memory + i * lines) != 0) {

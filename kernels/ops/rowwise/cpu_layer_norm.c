@@ -18,7 +18,7 @@ static const float *as_floats(queue *q, column_vector v, row_layout rows, float 
   if (v.data) {
     load_span(floats, v.data, v.dtype, 1, rows.length);
   } else {
-    load_span(floats, &fallback, GK_F32, 0, rows.length);
+    for (int64_t i = 0; i < rows.length; i++) floats[i] = fallback;
   }
   return floats;
 }
