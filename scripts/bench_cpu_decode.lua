@@ -11,11 +11,12 @@ usage: gk scripts/bench_cpu_decode.lua FOLDER [--prompt N] [--tokens N] [--sampl
   FOLDER       a model, which is loaded in bf16
   --prompt N   tokens of the prompt (default: 256)
   --tokens N   greedy tokens to decode after the first (default: 128)
-  --samples N  rounds, each of which measures everything; the best figures count (default: 3)
+  --samples N  rounds (default: 5); that with the median share of the bandwidth is reported
 
-The read bandwidth comes from bench/read_bandwidth.c, which is built with cc.]]
+The read bandwidth comes from bench/read_bandwidth.c, which is built with cc. A round takes the
+mean of a run before it and one after it.]]
 
-local settings = { prompt = 256, tokens = 128, samples = 3 }
+local settings = { prompt = 256, tokens = 128, samples = 5 }
 local COUNT = flags.integer(1, 1000000)
 
 ---A token reads all the parameters, but for the experts that it does not choose, and the table of
@@ -54,12 +55,20 @@ end
 
 ---@param model gk.Model
 ---@param prompt integer[]
----@param tokens integer
----@return number seconds
-local function time(model, prompt, tokens)
-  return gk.time(function()
-    model:generate({ prompt }, { max_tokens = tokens, temperature = 0, stop = {} })
-  end, { samples = 1, warmup = 0, cold = false })
+---@return number prompt_seconds up to the first token
+---@return number decoding_seconds for the others
+local function time(model, prompt)
+  local count = 0
+  local resume = coroutine.wrap(function()
+    local options = { max_tokens = 1 + settings.tokens, temperature = 0, stop = {} }
+    function options.on_token()
+      count = count + 1
+      return count > 1 or coroutine.yield()
+    end
+    model:generate({ prompt }, options)
+  end)
+  local once = { samples = 1, warmup = 0, cold = false }
+  return gk.time(resume, once), gk.time(resume, once)
 end
 
 local function main()
@@ -73,13 +82,19 @@ local function main()
   gk.seed(0)
   local model = gk.models.load(paths[1], { dtype = "bf16" })
   local prompt = gk.randint(model.vocabulary, { settings.prompt }):totable()
-  local bandwidth, first, all = 0, math.huge, math.huge
-  for _ = 1, settings.samples do
-    bandwidth = math.max(bandwidth, read_bandwidth())
-    first = math.min(first, time(model, prompt, 1))
-    all = math.min(all, time(model, prompt, 1 + settings.tokens))
+  local bytes, before, rounds = bytes_of_token(model), read_bandwidth(), {}
+  for i = 1, settings.samples do
+    local first, rest = time(model, prompt)
+    local after = read_bandwidth()
+    rounds[i] =
+      { first = first, decoded = settings.tokens / rest, bandwidth = (before + after) / 2 }
+    before = after
   end
-  local bytes, decoded = bytes_of_token(model), settings.tokens / (all - first)
+  table.sort(rounds, function(a, b)
+    return a.decoded / a.bandwidth < b.decoded / b.bandwidth
+  end)
+  local median = rounds[math.ceil(#rounds / 2)]
+  local first, decoded, bandwidth = median.first, median.decoded, median.bandwidth
   print(("%8.1f tokens/s  prompt of %d"):format(settings.prompt / first, settings.prompt))
   print(("%8.1f tokens/s  decoding %d more"):format(decoded, settings.tokens))
   print(("%8.1f MB        of weights for each token"):format(bytes / 1e6))

@@ -66,20 +66,50 @@ AVX2_INLINE float add_lanes(__m256 lanes) {
   return sum[0] + sum[1];
 }
 
-// The tile of the rows `first`, first + gap and so on of w. `dtype`, pass.rows and `columns` are
-// constants here, so that its sums stay in registers.
-AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int columns,
-                      int64_t first, int64_t gap) {
-  const uint16_t *w = (const uint16_t *)a->w + first * a->w_pitch;
-  __m256 lanes[DOTS_ROWS][DOTS_COLUMNS] = {0};
-  for (int64_t s = 0; s < a->k; s += DOTS_LANES) {
-    UNROLLED for (int j = 0; j < columns; j++) {
-      __m256 weights = widen(dtype, w + j * gap * a->w_pitch + s);
-      UNROLLED for (int i = 0; i < pass.rows; i++) {
-        lanes[i][j] = _mm256_fmadd_ps(_mm256_loadu_ps(pass.x + i * a->k + s), weights, lanes[i][j]);
-      }
+// The first three are constants wherever this is used, so that a tile's sums stay in registers.
+typedef struct {
+  gk_dtype dtype;
+  int64_t rows, columns;
+  const float *x;
+  const uint16_t *w;
+  int64_t k, w_pitch;
+} tile_operands;
+
+AVX2_INLINE void step(tile_operands t, int64_t s, __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
+  UNROLLED for (int j = 0; j < t.columns; j++) {
+    __m256 weights = widen(t.dtype, t.w + j * t.w_pitch + s);
+    UNROLLED for (int i = 0; i < t.rows; i++) {
+      lanes[i][j] = _mm256_fmadd_ps(_mm256_loadu_ps(t.x + i * t.k + s), weights, lanes[i][j]);
     }
   }
+}
+
+// Steps through whole cache lines, and returns how far. Its non-temporal prefetches, which may go
+// past the end of w, make a token 3 to 8% faster on Zen 3. On Intel's cores they would bypass the
+// L2 cache's prefetcher.
+AVX2_INLINE int64_t stream(tile_operands t, __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
+  enum { LINE = CACHE_LINE / sizeof *t.w, AHEAD = 5 * CACHE_LINE };
+  bool prefetches = __builtin_cpu_is("amd");
+  int64_t s = 0;
+  for (; s + LINE <= t.k; s += LINE) {
+    if (prefetches) {
+      UNROLLED for (int j = 0; j < t.columns; j++) {
+        __builtin_prefetch((const char *)(t.w + j * t.w_pitch + s) + AHEAD, 0, 0);
+      }
+    }
+    UNROLLED for (int within = 0; within < LINE; within += DOTS_LANES) step(t, s + within, lanes);
+  }
+  return s;
+}
+
+// The tile of the rows `first`, first + gap and so on of w.
+AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int columns,
+                      int64_t first, int64_t gap) {
+  tile_operands t = {
+      dtype, pass.rows,       columns, pass.x, (const uint16_t *)a->w + first * a->w_pitch,
+      a->k,  gap * a->w_pitch};
+  __m256 lanes[DOTS_ROWS][DOTS_COLUMNS] = {0};
+  for (int64_t s = t.rows == 1 ? stream(t, lanes) : 0; s < t.k; s += DOTS_LANES) step(t, s, lanes);
   UNROLLED for (int i = 0; i < pass.rows; i++) {
     UNROLLED for (int j = 0; j < columns; j++) {
       float sum = add_lanes(lanes[i][j]), *out = pass.sums + i * a->sums_pitch + first + j * gap;

@@ -6,7 +6,7 @@
 #include "common/fault.h"
 #include "cpu/dots.h"
 
-enum { LONGEST_SLAB = 32 * DOTS_COLUMNS };
+enum { LONGEST_SLAB = 64 * DOTS_COLUMNS };
 
 // Rows first .. first + count - 1 are multiplied by one matrix of a stack.
 typedef struct {
