@@ -8,6 +8,7 @@ local guards = {}
 
 local open -- of the recording that is under way
 local epoch = 0
+local noted_for = setmetatable({}, { __mode = "k" }) -- by graph
 
 ---Puts every graph so far out of date. It is for a change to tensors that a graph may have reached
 ---in ways that are not noted here, such as a layer's field.
@@ -43,6 +44,17 @@ end
 function guards.revision(subject, revise, revision)
   if open then
     open.revisions[subject] = { revise, revision }
+  end
+end
+
+---Frees the graphs that have noted a subject's revision, since they would keep its old tensors.
+---@param subject any
+function guards.free_graphs(subject)
+  for graph, noted in pairs(noted_for) do
+    if noted.revisions[subject] then
+      noted.is_freed = true
+      local _ <close> = graph
+    end
   end
 end
 
@@ -92,8 +104,15 @@ local function make_check(noted)
         return false
       end
     end
-    return epoch == recorded_in
+    return epoch == recorded_in and not noted.is_freed
   end
+end
+
+---The same check for anything else that holds on to a layer's tensors.
+---@param layer gk.Module
+---@return fun(): boolean is_current
+function guards.watch(layer)
+  return make_check({ layers = { layer }, originals = new_links(), revisions = {} })
 end
 
 local function make_replay(noted, graph)
@@ -141,6 +160,7 @@ function guards.record(fn, device)
     end
     error(results[2], 0)
   end
+  noted_for[results[2]] = noted
   return {
     graph = results[2],
     results = table.pack(table.unpack(results, 3, results.n)),

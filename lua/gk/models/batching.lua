@@ -4,6 +4,7 @@
 -- On a GPU a step is one graph, whose sampled ids are the next step's input. The host reads them
 -- only after it has launched that next step, so the GPU does not wait for it.
 local gk, internal = ...
+local check = internal.load("check")
 local guards = internal.load("guards")
 local paged = internal.load("models/paged")
 local scopes = internal.load("models/scopes")
@@ -15,10 +16,14 @@ local MOST_PADDING = 0.25 -- of a pass over several prompts, beside a few positi
 local FEW_POSITIONS = { cpu = 8, gpu = 256 } -- that cost less than one more pass over the weights
 
 ---@class gk.Batch
+---@field model gk.Model
 ---@field run gk.GenerateRun
 ---@field device string
 ---@field cache gk.PagedCache
 ---@field pass fun(ids: gk.Tensor): gk.Tensor
+---@field is_current (fun(): boolean)? whether the model still has the layers that `pass` calls
+---@field is_built_in boolean whether they run none of a script's code
+---@field owns_logits boolean whether no script sees those
 ---@field can_record boolean
 ---@field admitted integer how many of the run's sequences have begun
 ---@field owed table<gk.Sequence, integer> for each in the cache, the most steps that it still needs
@@ -45,6 +50,40 @@ function Batch:__close()
   local _ <close> = self.inputs
   local _ <close> = self.unread and self.unread.read
   drop_graph(self)
+end
+
+-- ---- The model ----
+
+---Ranks exchange rows through the host.
+local function has_ranks(model)
+  for _, mount in ipairs(tree.mounts(model)) do
+    if mount.layer.parallel then
+      return true
+    end
+  end
+  return false
+end
+
+---Makes the pass, and again whenever on_token has replaced a layer or a parameter.
+local function follow_model(self)
+  local model, options = self.model, self.run.options
+  if self.pass and (not self.is_current or self.is_current()) then
+    return
+  end
+  local obstacle = paged.obstacle(model) or paged.mismatch(model, self.cache)
+  if obstacle then
+    check.fail("generate", "on_token has changed the model too much to go on: %s", obstacle)
+  end
+  drop_graph(self)
+  local pass = paged.pass(model, self.cache, { layout = options.layout, last = true })
+  self.pass = scopes.is_built_in(model.embed) and pass
+    or function(ids)
+      return pass(ids:clone()) -- a script's own layer may store them
+    end
+  self.is_warm, self.is_current = false, options.on_token and guards.watch(model)
+  self.is_built_in = scopes.is_built_in(model)
+  self.owns_logits = scopes.is_built_in(model.norm) and scopes.is_built_in(model.head)
+  self.can_record = self.device ~= "cpu" and self.is_built_in and not has_ranks(model)
 end
 
 -- ---- Tokens ----
@@ -108,28 +147,33 @@ end
 ---@param group gk.Sequence[] with the longest first
 local function prefill(self, group)
   local length, chunk = #group[1].ids, self.run.options.chunk
-  local ids <close> = gk.keep(scopes.call(self.run.is_built_in, function()
-    local logits
+  follow_model(self)
+  local ids <close> = gk.keep(scopes.call(self.is_built_in, function()
     for done = 0, length - 1, chunk do
-      local _ <close> = self.run.is_built_in and logits
-      logits = read_chunk(self, group, done, math.min(chunk, length - done))
+      local logits = read_chunk(self, group, done, math.min(chunk, length - done))
+      local _ <close> = self.owns_logits and logits
+      if length - done <= chunk then
+        return self.run.sample_for(group, logits)
+      end
     end
-    return self.run.sample_for(group, logits)
   end))
   launched(self, group, ids)
 end
 
----Grows the pools once for all the newcomers, and not chunk by chunk.
+---Grows the pools once for all the newcomers, and not chunk by chunk. Under a window, they take
+---turns with the pages for a chunk.
 local function make_room(self, newcomers)
   for _, pool in ipairs(self.cache._pools) do
-    local pages, longest = 0, 0
+    local pages, passing, longest = 0, 0, 0
     for _, sequence in ipairs(newcomers) do
       local length = #sequence.ids + math.min(sequence.count - 1, EXPECTED_TOKENS)
-      local chunk = math.min(#sequence.ids, self.run.options.chunk)
-      local seen = math.min(pool.window or length, length) + chunk + pool.page
-      pages, longest = pages + pool:pages_for(math.min(length, seen)), math.max(longest, length)
+      local all = pool:pages_for(length)
+      local kept = math.min(pool:pages_for(math.min(pool.window or length, length)) + 1, all)
+      pages, longest = pages + kept, math.max(longest, length)
+      passing = passing + math.max(pool:pages_for(#sequence.ids) - kept, 0)
     end
-    pool:make_room(pages, self.live, pool:pages_for(longest))
+    passing = math.min(passing, pool:pages_for(self.run.options.chunk))
+    pool:make_room(pages + passing, self.live, pool:pages_for(longest))
   end
 end
 
@@ -198,6 +242,7 @@ local function decode(self)
   local latest <close> = inputs[IDS]
   local column <close> = latest:unsqueeze(2)
   local logits = self.pass(column)
+  local _ <close> = self.owns_logits and logits
   return gk.scope(function()
     local ids = self.run.sample(logits, inputs[SEEDS], self.cache:lengths())
     latest:copy_(gk.maximum(ids, 0))
@@ -212,7 +257,11 @@ local function step(self)
     most_owed = math.max(most_owed, self.owed[sequence] or 0)
   end
   self.idle = self.idle + 1 - self.live / #rows
+  follow_model(self)
   self.cache:reserve(rows)
+  if self.recording and not self.recording.is_current() then -- the cache has grown
+    drop_graph(self)
+  end
   local will_last = most_owed > RECORDING_STEPS or self.admitted < #self.run.sequences
   if not self.recording and self.can_record and self.is_warm and will_last then
     self.recording = gk.keep(guards.record(function()
@@ -223,19 +272,9 @@ local function step(self)
     self.recording.replay()
     return launched(self, rows, self.recording.results[1])
   end
-  local ids <close> = gk.keep(scopes.call(self.run.is_built_in, decode, self))
+  local ids <close> = gk.keep(scopes.call(self.is_built_in, decode, self))
   self.is_warm = true
   launched(self, rows, ids)
-end
-
----Ranks exchange rows through the host.
-local function has_ranks(model)
-  for _, mount in ipairs(tree.mounts(model)) do
-    if mount.layer.parallel then
-      return true
-    end
-  end
-  return false
 end
 
 ---@param model gk.Model with a block or more, and no obstacle to a paged cache
@@ -243,18 +282,10 @@ end
 return function(model, run)
   local device, options = model.blocks[1].attention.qkv.weight:device(), run.options
   local fields =
-    { run = run, device = device, admitted = 0, owed = {}, live = 0, rows = {}, idle = 0 }
+    { model = model, run = run, device = device, admitted = 0, owed = {}, live = 0, rows = {} }
   local self <close> = setmetatable(fields, Batch) --[[@as gk.Batch]]
   self.cache = gk.nn.PagedCache(#model.blocks, { windows = model.windows, device = device })
-  function self.cache._on_move() -- a graph would keep the old tensors alive
-    drop_graph(self)
-  end
-  local pass = paged.pass(model, self.cache, { layout = options.layout, last = true })
-  self.pass = scopes.is_built_in(model.embed) and pass
-    or function(ids)
-      return pass(ids:clone()) -- a script's own layer may store them
-    end
-  self.can_record = device ~= "cpu" and run.is_built_in and not has_ranks(model)
+  follow_model(self)
   local shape = { 2, math.min(#run.sequences, options.max_batch) }
   self.inputs = gk.keep(gk.zeros(shape, { dtype = "i64", device = device }))
   repeat

@@ -223,6 +223,7 @@ function Decoder:decode_paged(ids, cache, options, ...)
   guards.layer(internal.check_module(who, "self", self))
   local call = check.options(who, options, PAGED_OPTIONS)
   paged.check_step(who, self, matrix(who, "ids", ids), cache)
+  local _ <close> = internal.paged_cache.undo_on_error(cache)
   return paged.pass(self, cache, call)(ids)
 end
 

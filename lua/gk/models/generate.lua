@@ -3,7 +3,6 @@
 local gk, internal = ...
 local check = internal.load("check")
 local paged = internal.load("models/paged")
-local scopes = internal.load("models/scopes")
 
 local WHO = "generate"
 local DEFAULT_TOKENS = 256
@@ -82,7 +81,6 @@ end
 ---@class gk.GenerateRun
 ---@field options gk.GenerateOptions
 ---@field sequences gk.Sequence[]
----@field is_built_in boolean whether the model runs none of a script's code
 ---@field sample fun(logits: gk.Tensor, seeds: gk.Tensor, lengths: gk.Tensor): gk.Tensor
 ---@field sample_for fun(sequences: gk.Sequence[], logits: gk.Tensor): gk.Tensor
 ---@field emit fun(sequence: gk.Sequence, id: integer): boolean whether the sequence goes on
@@ -157,7 +155,7 @@ end
 ---@return integer[][]
 return function(model, prompts, given)
   local options, sequences, results = check.options(WHO, given, OPTIONS), {}, {}
-  local run = { options = options, sequences = sequences, is_built_in = scopes.is_built_in(model) }
+  local run = { options = options, sequences = sequences }
   run.emit = emitter(stop_set(model, options), options.on_token)
   run.sample, run.sample_for = samplers(options)
   prompts = gk.type(prompts) == "tensor" and prompts:totable() or prompts

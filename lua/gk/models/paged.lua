@@ -36,26 +36,37 @@ function paged.obstacle(model)
   return model.forward ~= Decoder.forward and "its forward is a script's own" or nil
 end
 
+---How a cache's layers differ from a model's, if they do.
+---@param model gk.Model
+---@param cache gk.PagedCache
+---@return string?
+function paged.mismatch(model, cache)
+  local pools = cache._pool_of
+  if #pools ~= #model.blocks then
+    return ("the cache has %d layers, but the model has %d"):format(#pools, #model.blocks)
+  end
+  for i, pool in ipairs(pools) do
+    if pool.window ~= (model.windows[i] or nil) then
+      local format = "windows[%d] is %s in the cache, but %s in the model"
+      return format:format(i, pool.window or false, model.windows[i] or false)
+    end
+  end
+end
+
 ---Refuses what does not fit, before the lengths advance.
 ---@param who string
 ---@param model gk.Model
 ---@param ids gk.Tensor
 ---@param cache any
 function paged.check_step(who, model, ids, cache)
-  local pools, step = attention.a_cache(who, "cache", cache)._pool_of, cache._step
+  local step = attention.a_cache(who, "cache", cache)._step
   if paged.obstacle(model) then
     check.fail(who, "the model cannot use a paged cache, since %s", paged.obstacle(model))
-  elseif #pools ~= #model.blocks then
-    check.fail(who, "the cache has %d layers, but the model has %d", #pools, #model.blocks)
+  elseif paged.mismatch(model, cache) then
+    check.fail(who, "%s", paged.mismatch(model, cache))
   elseif step and (ids:size(1) ~= #step.counts or ids:size(2) ~= step.count) then
     local format = "ids must have shape [%d, %d], as the step was reserved, got %s"
     check.fail(who, format, #step.counts, step.count, check.shape_text(ids:shape()))
-  end
-  for i, pool in ipairs(pools) do
-    if pool.window ~= (model.windows[i] or nil) then
-      local format = "windows[%d] is %s in the cache, but %s in the model"
-      check.fail(who, format, i, pool.window or false, model.windows[i] or false)
-    end
   end
 end
 

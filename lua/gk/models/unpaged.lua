@@ -86,7 +86,7 @@ local function run_batch(model, batch, run)
   for i, sequence in ipairs(batch) do
     rows[i] = table.move(sequence.ids, 1, #sequence.ids, 1, {})
   end
-  local caches <close> = setmetatable({ is_built_in = run.is_built_in }, Caches)
+  local caches <close> = setmetatable({ is_built_in = scopes.is_built_in(model) }, Caches)
   local logits_after = can_decode(model)
       and decoding(model, layout, #rows[1] + batch[1].count - 1, caches)
     or recomputing(model, layout)
@@ -95,7 +95,7 @@ local function run_batch(model, batch, run)
     return ids:totable()
   end
   while open > 0 do
-    for i, id in ipairs(scopes.call(run.is_built_in, next_ids)) do
+    for i, id in ipairs(scopes.call(caches.is_built_in, next_ids)) do
       table.insert(rows[i], math.max(id, 0))
       if not batch[i].has_ended and not run.emit(batch[i], id) then
         open = open - 1

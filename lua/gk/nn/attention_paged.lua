@@ -9,7 +9,7 @@ local rotary = internal.load("nn/attention_rotary")
 
 internal.load("nn/paged_cache")
 
-local paged = { a_cache = internal.check_paged_cache }
+local paged = { a_cache = internal.paged_cache.read }
 
 ---What keeps a layer off a paged cache, if anything does.
 ---@param layer gk.Attention

@@ -1,5 +1,6 @@
 -- The pages of a paged cache's layers that have one window: which sequence holds which, the page
 -- table on the device, and each layer's keys and values. A page has the same number in all of them.
+-- Changes come in such an order that Ctrl-C may lose free pages, but never hands one out twice.
 local gk = ...
 
 ---@class gk.CachedSequence
@@ -87,17 +88,19 @@ function Pool:make_room(more, rows, width)
       self.stores[name] = gk.keep(gk.scope(larger_store, self, old, count))
       free_store(old)
     end
-    for page = self.count, count - 1 do
+    local first = self.count
+    self.count = count
+    for page = first, count - 1 do
       table.insert(self.free, page)
     end
-    self.count = count
   end
   local old = self.table
   local shape = old and old:shape() or { 0, 0 }
   if rows > shape[1] or width > shape[2] then
     self.on_move()
     shape = { math.max(rows, shape[1]), grown(shape[2], math.max(width, 1)) }
-    self.table, self.sent = gk.keep(gk.full(shape, -1, { dtype = "i32", device = self.device })), {}
+    self.sent = {}
+    self.table = gk.keep(gk.full(shape, -1, { dtype = "i32", device = self.device }))
     local _ <close> = old
   end
 end
@@ -113,8 +116,9 @@ end
 
 local function give_back(self, held, before)
   for place = held.first, before - 1 do
+    held.first = place + 1
     table.insert(self.free, held[place])
-    held[place], held.first = nil, place + 1
+    held[place] = nil
   end
 end
 
@@ -124,6 +128,27 @@ function Pool:slide(sequence)
   local held = self.window and self.held[sequence]
   if held then
     give_back(self, held, (sequence.length + 1 - self.window) // self.page)
+  end
+end
+
+---The shortest that the sequence could be, with all the keys that its next query would see.
+---@param sequence gk.CachedSequence
+---@return integer
+function Pool:least_length(sequence)
+  local held = self.held[sequence]
+  return held and held.first > 0 and held.first * self.page + self.window - 1 or 0
+end
+
+---Frees the pages past the sequence's length.
+---@param sequence gk.CachedSequence
+function Pool:trim(sequence)
+  local held, after = self.held[sequence], self:pages_for(sequence.length)
+  for _, sent in pairs(self.sent) do
+    sent.after = sent.held == held and math.min(sent.after, after) or sent.after
+  end
+  while held.after > after do
+    held.after = held.after - 1
+    table.insert(self.free, held[held.after])
   end
 end
 
@@ -161,12 +186,14 @@ function Pool:hand_out(sequence, count, row)
     table.sort(self.free, is_later)
   end
   for _ = 1, lack do
-    held[held.after], held.after = table.remove(self.free), held.after + 1
+    held[held.after] = table.remove(self.free)
+    held.after = held.after + 1
   end
   local sent = self.sent[row]
   local from = math.max(sent and sent.held == held and sent.after or 0, held.first)
   if from < held.after then
     local entries <close> = self.table[{ row, { from + 1, held.after } }]
+    self.sent[row] = nil
     entries:copy_(table.move(held, from, held.after - 1, 1, {}))
     self.sent[row] = { held = held, after = held.after }
   end

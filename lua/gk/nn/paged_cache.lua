@@ -11,6 +11,7 @@ local new_pool = internal.load("nn/page_pool")
 
 ---@class gk.CacheStep
 ---@field sequences (gk.CachedSequence|false)[] by row
+---@field before integer[] each row's length before the step
 ---@field counts integer[] of each row's new positions
 ---@field count integer the most of those
 ---@field longest integer of the sequences, after the step
@@ -26,8 +27,6 @@ local new_pool = internal.load("nn/page_pool")
 ---@field _step gk.CacheStep?
 ---@field _numbers gk.Tensor? i32 [2, rows]: each row's length, and what `advance` adds to it
 ---@field _sent integer[][] the same on the host
----@field _moves integer how often a tensor has been replaced
----@field _on_move function? is called before that
 ---@field _is_freed boolean?
 local Cache = { __name = "gk.PagedCache" }
 Cache.__index = Cache
@@ -49,8 +48,6 @@ local function open(who, name, value)
   end
   return value
 end
-
-internal.check_paged_cache = open
 
 local function up_to(most)
   local fits = check.number_reader("an integer from 1 to " .. most, function(value)
@@ -78,7 +75,8 @@ end
 
 ---@return gk.CacheStep
 local function read_step(who, self, names, counts)
-  local step, rows = { sequences = {}, counts = {}, count = 0, longest = 0, layouts = {} }, {}
+  local step = { sequences = {}, before = {}, counts = {}, count = 0, longest = 0, layouts = {} }
+  local rows = {}
   local each = type(counts) ~= "table" and a_length(who, "counts", counts == nil and 1 or counts)
   if #check.array(who, "sequences", names) == 0 then
     check.fail(who, "sequences is empty")
@@ -95,6 +93,7 @@ local function read_step(who, self, names, counts)
       step.longest = math.max(step.longest, sequence.length + count)
     end
     step.sequences[row], step.counts[row] = sequence, count
+    step.before[row] = sequence and sequence.length or 0
     step.count = math.max(step.count, each or count, 1)
   end
   for row, sequence in ipairs(step.sequences) do
@@ -118,6 +117,11 @@ local function pages_lacking(who, pool, step)
       lack = lack + pool:lack(sequence, step.counts[row])
     end
   end
+  if lack > #pool.free then -- those that wait still hold all of their latest step
+    for sequence in pairs(pool.held) do
+      pool:slide(sequence)
+    end
+  end
   local held = pool.count - #pool.free
   if held + lack > pool.most then
     local format =
@@ -127,32 +131,23 @@ local function pages_lacking(who, pool, step)
   return lack
 end
 
-local function note_move(self)
-  self._moves = self._moves + 1
-  if self._on_move then
-    self._on_move()
-  end
-end
-
 local function send_numbers(self, step)
   local rows, old = #step.counts, self._numbers
   if not old or old:size(2) < rows then
-    note_move(self)
-    self._numbers = gk.keep(gk.zeros({ 2, rows }, { dtype = "i32", device = self._device }))
+    guards.free_graphs(self)
     self._sent = { {}, {} }
+    self._numbers = gk.keep(gk.zeros({ 2, rows }, { dtype = "i32", device = self._device }))
     local _ <close> = old
   end
-  local lengths, sent, is_sent = {}, self._sent, true
-  for row, sequence in ipairs(step.sequences) do
-    lengths[row] = sequence and sequence.length or 0
-    is_sent = is_sent
-      and sent[LENGTHS][row] == lengths[row]
-      and sent[COUNTS][row] == step.counts[row]
+  local sent, is_sent = self._sent, true
+  for row, length in ipairs(step.before) do
+    is_sent = is_sent and sent[LENGTHS][row] == length and sent[COUNTS][row] == step.counts[row]
   end
   if not is_sent then
     local numbers <close> = self._numbers:narrow(2, 1, rows)
-    numbers:copy_({ lengths, step.counts })
-    self._sent = { lengths, step.counts }
+    self._sent = { {}, {} } -- in case of Ctrl-C
+    numbers:copy_({ step.before, step.counts })
+    self._sent = { table.move(step.before, 1, rows, 1, {}), step.counts }
   end
 end
 
@@ -197,6 +192,32 @@ function Cache:release(sequence, ...)
   end
 end
 
+---Shortens a sequence to its first positions, and frees the pages after them.
+---@param sequence any its name
+---@param length integer
+function Cache:truncate(sequence, length, ...)
+  local who = "PagedCache:truncate"
+  check.arity(who, length, ...)
+  local own = on_host(who, self)._sequences[a_name(who, "sequence", sequence)]
+  length = check.size(who, "length", length)
+  if length == 0 then
+    return self:release(sequence)
+  elseif length > self:length(sequence) then
+    local format = "length must be at most the sequence's, %d, got %d"
+    check.fail(who, format, self:length(sequence), length)
+  end
+  for _, pool in ipairs(self._pools) do
+    if length < pool:least_length(own) then
+      local format = "length must be 0 or at least %d, since a window of %d has moved on; got %d"
+      check.fail(who, format, pool:least_length(own), pool.window, length)
+    end
+  end
+  own.length, self._step = length, nil
+  for _, pool in ipairs(self._pools) do
+    pool:trim(own)
+  end
+end
+
 ---The positions that a sequence has, or 0. It does not wait for the device.
 ---@param sequence any its name
 ---@return integer
@@ -212,6 +233,7 @@ function Cache:free(...)
   check.arity("PagedCache:free", self, ...)
   if not a_cache("PagedCache:free", "self", self)._is_freed then
     self._is_freed, self._step = true, nil
+    guards.free_graphs(self)
     for _, pool in ipairs(self._pools) do
       pool:close()
     end
@@ -225,10 +247,10 @@ end
 
 -- ---- The device's half ----
 
----A graph is good for the same tensors and the same shape of step.
+---A graph is good for the same shape of step, at the same stage.
 local function revision(self)
   local step = self._step
-  return step and ("%d %d %d"):format(self._moves, #step.counts, step.count)
+  return step and ("%d %d %s"):format(#step.counts, step.count, step.is_advanced)
 end
 
 ---@return gk.CacheStep
@@ -250,13 +272,38 @@ end
 
 local function advance_on_host(self)
   local step = step_of("PagedCache:advance", self, false)
+  step.is_advanced = true
   for row, sequence in ipairs(step.sequences) do
     if sequence then
       sequence.length = sequence.length + step.counts[row]
       self._sent[LENGTHS][row] = sequence.length
     end
   end
-  step.is_advanced = true
+end
+
+---Takes back the `advance` of its `step`, if it is closed by an error.
+local Undo = {}
+
+function Undo:__close(failure)
+  local step = failure ~= nil and self.step
+  if step and step.is_advanced then
+    self.cache._step = nil
+    for row, sequence in ipairs(step.sequences) do
+      if sequence then
+        sequence.length = step.before[row]
+      end
+    end
+  end
+end
+
+internal.paged_cache = { read = open }
+
+---A value to close around a whole step, so that an error leaves no position without its keys.
+---@param cache gk.PagedCache
+---@return table
+function internal.paged_cache.undo_on_error(cache)
+  local step = cache._step
+  return setmetatable({ cache = cache, step = step and not step.is_advanced and step }, Undo)
 end
 
 ---Begins the step that was reserved: adds its counts to the lengths, on the device.
@@ -265,8 +312,8 @@ function Cache:advance(...)
   step_of("PagedCache:advance", self, false)
   local lengths <close> = numbers_of(self, LENGTHS)
   local counts <close> = numbers_of(self, COUNTS)
+  guards.each_run(advance_on_host, self) -- first, so that the device is never ahead unnoticed
   lengths:add_(counts)
-  guards.each_run(advance_on_host, self)
 end
 
 ---The lengths of the step's rows with its tokens, as a view that follows them.
@@ -290,7 +337,8 @@ function Cache:positions(...)
 end
 
 local ATTENTION_OPTIONS = { eps = { check.non_negative, 1e-5 }, layout = { check.optional_layout } }
-for name in ("q_norm k_norm scale softcap sinks per blocks block"):gmatch("%S+") do
+ATTENTION_OPTIONS.per = { check.choice("head", "kv_head") }
+for name in ("q_norm k_norm scale softcap sinks blocks block"):gmatch("%S+") do
   ATTENTION_OPTIONS[name] = { check.any }
 end
 ATTENTION_OPTIONS.rotary = {
@@ -344,6 +392,11 @@ function Cache:attention(layer, q, k, v, options, ...)
   check_heads(who, step, "q", q)
   check_heads(who, step, "k", k)
   check_heads(who, step, "v", v)
+  local sizes = call.layout and call.layout:shape()
+  if sizes and math.min(sizes[2], sizes[3]) < step.longest then
+    local format = "layout is %d by %d, but a sequence has %d positions with this step"
+    check.fail(who, format, sizes[2], sizes[3], step.longest)
+  end
   local keys, values = store_for(who, pool, "k", layer, k), store_for(who, pool, "v", layer, v)
   call.k, call.v, call.window = k, v, pool.window and math.min(pool.window, MOST_POSITIONS)
   local is_large = step.count > FEW_QUERIES and step.longest > FEW_KEYS
@@ -380,7 +433,7 @@ function Cache:init(layers, options, ...)
   local chosen = check.options(who, options, OPTIONS)
   local probe <close> = gk.empty({ 0 }, { device = chosen.device })
   a_cache(who, "self", self)._device = probe:device()
-  self._pools, self._pool_of, self._sequences, self._moves = {}, {}, {}, 0
+  self._pools, self._pool_of, self._sequences = {}, {}, {}
   local by_window = {} ---@type table<integer|false, gk.PagePool>
   for i = 1, layers do
     local window = chosen.windows[i] or false ---@type any
@@ -392,7 +445,7 @@ function Cache:init(layers, options, ...)
         device = self._device,
         most = chosen.capacity and -(-chosen.capacity // chosen.page) or math.maxinteger,
         on_move = function()
-          note_move(self)
+          guards.free_graphs(self)
         end,
       })
       table.insert(self._pools, by_window[window])

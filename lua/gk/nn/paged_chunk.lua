@@ -3,23 +3,30 @@
 -- goes by the lengths on the host, so it cannot be replayed.
 local gk, internal = ...
 local cached = internal.load("nn/cached_layout")
+local check = internal.load("check")
 
 local BLOCK = 128
+
+-- gk.rotary has more options than gk.paged_attention's `rotary`.
+local ROTARY_OPTIONS = {}
+for name in ("base features frequencies interleaved scale"):gmatch("%S+") do
+  ROTARY_OPTIONS[name] = { check.any }
+end
 
 ---q or k after its norm and its rotation. Tokens stay before heads in memory, as the result's will.
 local function prepared(t, norm, options, offset)
   local _, heads, count, size = table.unpack(t:shape())
-  local turn = options.rotary and { offset = offset }
-  for name, value in pairs(type(options.rotary) == "table" and options.rotary or {}) do
-    turn[name] = value
-  end
-  local turned = turn and (turn.features or turn.frequencies and 2 * #turn.frequencies or size)
+  local given = type(options.rotary) == "table" and options.rotary or nil
+  local turn = check.options("PagedCache:attention", given, ROTARY_OPTIONS)
+  turn.offset = offset
+  local turned = options.rotary
+    and (turn.features or turn.frequencies and 2 * #turn.frequencies or size)
   if norm and turned == size and size & (size - 1) == 0 then
     return internal.normed_rotary(t, norm, options.eps, turn)
   elseif norm then
     t = gk.rms_norm(t:transpose(2, 3), norm, { eps = options.eps }):transpose(2, 3)
   end
-  if not turn then
+  if not options.rotary then
     return t
   end
   local placement = { dtype = t:dtype(), device = t:device() }

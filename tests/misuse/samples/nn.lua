@@ -93,6 +93,7 @@ add("gk.nn.PagedCache.reserve", given(advanced, { 1, false, "new" }, { 3, 0, 2 }
 add_under("gk.nn.PagedCache", "advance free __close", given(reserved))
 add_under("gk.nn.PagedCache", "lengths positions", given(advanced))
 add_under("gk.nn.PagedCache", "length release", given(advanced, 1))
+add("gk.nn.PagedCache.truncate", given(advanced, 1, 1))
 add("gk.nn.PagedCache.attention", given(advanced, 1, heads, heads, heads, { rotary = true }))
 add(
   "gk.nn.Attention.decode_paged",

@@ -321,6 +321,61 @@ support.on_each_device("generate's batch", function(device)
     assert.equal(before, gk.memory().live)
   end)
 
+  it("keeps only the windows of long prompts that have been read", function()
+    local model = models.new("mixtral", { max_position_embeddings = 2048, sliding_window = 100 })
+    local prompts = support.array(8, function()
+      return random_ids(1000)
+    end)
+    local before, live = support.live_bytes(), 0
+    local function on_token()
+      live = gk.memory().live - before
+    end
+    model:generate(prompts, { max_tokens = 3, on_token = on_token })
+    local position = 2 * 2 * 8 * 4 -- bytes
+    assert.is_true(live < 1.2 * (8 * 256 + 2048) * position, live // position)
+  end)
+
+  it("frees each step's logits, though a block has a layer of a script's own", function()
+    local model = models.new("llama", { vocab_size = 20000, num_hidden_layers = 1 })
+    local mlp = model.blocks[1].mlp
+    function mlp.forward(_, x)
+      return x, {}
+    end
+    local before = support.live_bytes()
+    gk.reset_peak()
+    model:generate({ { 1 } }, { max_tokens = 60, temperature = 0 })
+    assert.is_true(gk.memory().peak - before < 8 * 20000 * 4)
+  end)
+
+  it("follows the parameters and layers that on_token replaces", function()
+    local function run(change)
+      local model, count = models.new("llama"), 0
+      local function on_token()
+        count = count + 1
+        return count == 8 and change(model) or nil
+      end
+      return model:generate({ { 1, 2 } }, { max_tokens = 20, seed = 1, on_token = on_token })[1]
+    end
+    local bias = gk.one_hot(gk.tensor(33, { dtype = "i64" }), 50, { dtype = "f32" }) * 1000
+    local function new_bias(model)
+      model.head.bias = bias
+    end
+    local function new_head(model)
+      model.head = nn.Module:extend("Fixed")()
+      function model.head.forward(_, x)
+        return bias:expand({ #x, 1, 50 }), {}
+      end
+    end
+    for _, change in ipairs({ new_bias, new_head }) do
+      local new = run(change)
+      assert.equal(("33"):rep(11), table.concat(new, "", 10))
+      assert.are_not.equal(33, new[8])
+    end
+    refuses("too much to go on: blocks[2].attention chooses its own blocks", run, function(model)
+      model.blocks[2].attention = nn.MoBA(16, 4)
+    end)
+  end)
+
   it("replays a graph for each token, but never a script's code", function()
     local model, options = models.new("qwen3_moe"), { max_tokens = 30, temperature = 0 }
     local function run()
@@ -439,4 +494,4 @@ support.on_each_device("generate's batch", function(device)
   end)
 end)
 
-mock.repeat_spec("generate replays its steps on a mock GPU", "batch", 12, true)
+mock.repeat_spec("generate replays its steps on a mock GPU", "batch", 15, true)

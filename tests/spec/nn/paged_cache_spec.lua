@@ -204,6 +204,124 @@ support.on_each_device("a layer on a paged cache", function()
     refuses("no step is reserved", step)
   end)
 
+  it("leaves no pages in a replayed graph, as it grows or is freed #graph", function()
+    local layer, x = nn.Attention(128, 2), gk.randn({ 1, 1, 128 })
+    local cache, before = nn.PagedCache(1, { page = 8, capacity = 400 }), support.live_bytes()
+    local step = gk.capture(function()
+      cache:advance()
+      layer:decode_paged(x, nil, cache, 1):free()
+    end)
+    collectgarbage("stop")
+    finally(function()
+      collectgarbage("restart")
+    end)
+    for _ = 1, 400 do
+      cache:reserve({ 1 })
+      step()
+    end
+    local pool = 400 * 2 * 128 * 4
+    assert.is_true(gk.memory().live - before < 1.2 * pool)
+    cache:free()
+    assert.is_true(gk.memory().live - before < 0.05 * pool)
+    refuses("the cache has been freed", step)
+  end)
+
+  it("keeps its lengths right if a replayed step's other cache is not reserved #graph", function()
+    local first, second = nn.PagedCache(1), nn.PagedCache(1)
+    local step = gk.capture(function()
+      first:advance()
+      second:advance()
+    end)
+    for _ = 1, 4 do
+      first:reserve({ 1 })
+      second:reserve({ 1 })
+      step()
+    end
+    first:reserve({ 1 })
+    refuses("no step is reserved", step)
+    first:reserve({ 1 })
+    first:advance()
+    assert.equal(first:length(1), first:lengths():item())
+  end)
+
+  it("keeps only the window of a sequence that waits", function()
+    local layer, x = nn.Attention(16, 4), gk.randn({ 6, 33, 16 })
+    local cache = nn.PagedCache(1, { windows = { 4 }, page = 4, capacity = 32 + 5 * 4 })
+    for name = 1, 6 do
+      cache:reserve({ name }, 32)
+      cache:advance()
+      layer:decode_paged(x[{ { name, name }, { 1, 32 } }], nil, cache, 1)
+    end
+    cache:reserve(array(6, math.tointeger))
+    cache:advance()
+    local want = layer(x, own_layout(33, 4)):narrow(2, 33, 1)
+    assert_near(want, layer:decode_paged(x:narrow(2, 33, 1), nil, cache, 1))
+  end)
+
+  it("goes back, and gives the pages to others, also when replayed #graph", function()
+    math.randomseed(9)
+    local layer, x = nn.Attention(16, 4), gk.randn({ 2, 150, 16 })
+    local cache = nn.PagedCache(2, { page = 2, windows = { 5 }, capacity = 300 })
+    local want = { layer(x, own_layout(150, 5)), layer(x, own_layout(150)) }
+    local new = gk.empty({ 2, 4, 16 })
+    local step = gk.capture(function()
+      cache:advance()
+      return { layer:decode_paged(new, nil, cache, 1), layer:decode_paged(new, nil, cache, 2) }
+    end)
+    for _ = 1, 36 do
+      local lengths, kept = { cache:length(1), cache:length(2) }, {}
+      new:copy_(gk.randn_like(new))
+      for row, length in ipairs(lengths) do
+        kept[row] = math.random(length == 0 and 1 or 0, 4)
+        new[row]:narrow(1, 1, kept[row]):copy_(x[row]:narrow(1, length + 1, kept[row]))
+      end
+      cache:reserve({ 1, 2 }, 4)
+      local ys = step()
+      for row, length in ipairs(lengths) do
+        for i = 1, kept[row] > 0 and 2 or 0 do
+          local y = ys[i][row]:narrow(1, 1, kept[row])
+          assert_near(want[i][row]:narrow(1, length + 1, kept[row]), y)
+        end
+        cache:truncate(row, length + kept[row])
+      end
+    end
+  end)
+
+  it("refuses to go back to keys that have left a window, or to go ahead", function()
+    local cache = nn.PagedCache(2, { page = 4, windows = { false, 6 }, capacity = 24 })
+    for _, count in ipairs({ 20, 1 }) do
+      cache:reserve({ 1 }, count)
+      cache:advance()
+    end
+    refuses("at most the sequence's, 21, got 22", cache.truncate, cache, 1, 22)
+    refuses("at most the sequence's, 0, got 1", cache.truncate, cache, 2, 1)
+    refuses("at least 17, since a window of 6 has moved on; got 16", cache.truncate, cache, 1, 16)
+    assert.equal(21, cache:length(1))
+    refuses("the cache is full", cache.reserve, cache, { 2 })
+    cache:truncate(1, 17)
+    cache:reserve({ 2 })
+    cache:truncate(1, 0)
+    refuses("no step is reserved", cache.advance, cache)
+    cache:reserve({ 2 }, 24)
+  end)
+
+  it("refuses the same options for a prompt as for a token", function()
+    for _, count in ipairs({ 1, 200 }) do
+      local cache, q = nn.PagedCache(1), gk.ones({ 1, 2, count, 8 })
+      cache:reserve({ 1 }, 10)
+      cache:advance()
+      cache:reserve({ 1 }, count)
+      cache:advance()
+      for text, options in pairs({
+        ['unknown option "offset"'] = { rotary = { offset = 3 } },
+        ["per must be"] = { per = "batch" },
+        ["layout is 10 by 10, but a sequence has " .. 10 + count] = { layout = own_layout(10) },
+      }) do
+        refuses(text, cache.attention, cache, 1, q, q, q, options)
+      end
+    end
+  end)
+
   it("refuses calls that do not fit", function()
     local layer, cache, x = nn.Attention(16, 4), nn.PagedCache(1), gk.ones({ 1, 2, 16 })
     local function refuses_step(text, other, input, index)
@@ -327,6 +445,40 @@ support.on_each_device("a model on a paged cache", function()
     end
   end)
 
+  it("loses no sequence to an error at any point of a step, as Ctrl-C raises", function()
+    local model = models.new("gpt_oss")
+    local want, is_interrupted, instructions = model(ids), true, 1
+    while is_interrupted do
+      local cache <close> = nn.PagedCache(2, { windows = model.windows, page = 2 })
+      local function step()
+        local done = cache:length(1)
+        cache:reserve({ 1, 2 }, 6)
+        return model:decode_paged(ids:narrow(2, done + 1, 6), cache), done
+      end
+      step()
+      is_interrupted = not pcall(function()
+        debug.sethook(function()
+          debug.sethook()
+          error("interrupted")
+        end, "", instructions)
+        step()
+        debug.sethook()
+      end)
+      local logits, done = step()
+      assert_near(want:narrow(2, done + 1, 6), logits)
+      instructions = instructions + 61
+    end
+    assert.is_true(instructions > 3000)
+  end)
+
+  it("does not take back a step that is over, when the next is not reserved", function()
+    local model, cache = models.new("llama"), nn.PagedCache(2)
+    cache:reserve({ 1, 2 }, 20)
+    model:decode_paged(ids, cache)
+    refuses("no step is reserved", model.decode_paged, model, ids, cache)
+    assert.equal(20, cache:length(1))
+  end)
+
   it("refuses a cache or ids that do not fit, before the lengths advance", function()
     local model = models.new("gpt_oss")
     local cache = nn.PagedCache(2, { windows = model.windows })
@@ -346,4 +498,4 @@ support.on_each_device("a model on a paged cache", function()
   end)
 end)
 
-mock.repeat_spec("a paged cache's steps are replayed on a mock GPU", "replayed by", 1, true)
+mock.repeat_spec("a paged cache's steps are replayed on a mock GPU", "replayed", 4, true)
