@@ -12,6 +12,16 @@ ALL_KERNELS(DECLARE_KERNEL)
 
 constexpr int ARRIVAL_COUNTERS = 1024;
 
+// For early_reads.cuh.
+struct byte_range {
+  uintptr_t first, end;
+};
+
+struct graph_place {
+  unsigned long long recording;
+  cudaGraphNode_t node;
+};
+
 struct cuda_queue {
   queue base;
   int index;
@@ -34,6 +44,10 @@ struct cuda_queue {
   } allowed[61];  // a cache for allow_shared_memory
   void *blas;     // cuBLAS, from its first use on
   void (*close_blas)(void *blas);
+  struct {
+    graph_place place;
+    byte_range written[3];
+  } running;  // the last op that has allowed early reads
 };
 
 static inline cuda_queue *cuda_of(queue *q) {
@@ -44,7 +58,8 @@ static inline cuda_queue *cuda_of(queue *q) {
 gk_status cuda_check(queue *q, cudaError_t error);
 
 // Raises a kernel's limit of dynamic shared memory, unless this queue has done so.
-gk_status allow_shared_memory(queue *q, const void *kernel, size_t bytes);
+gk_status allow_shared_memory(queue *q, const void *kernel, size_t bytes,
+                              bool prefers_shared = false);
 
 #define TRY(call)                         \
   do {                                    \
@@ -63,6 +78,7 @@ struct launch_shape {
   bool pdl = false;  // programmatic dependent launch; see pdl.cuh
   // A kernel whose shared_bytes vary gives their bound, since all contexts share its one limit.
   size_t most_shared_bytes = 0;
+  bool prefers_shared = false;  // the SM gives L1 as little as it can
 };
 
 // Queues a kernel on the context's stream.
@@ -78,9 +94,10 @@ gk_status launch(queue *q, void (*kernel)(Params...), launch_shape shape, const 
       dim3(unsigned(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
       cuda_of(q)->stream,           attributes,          shape.cluster > 0 ? 2U : 0U};
   if (shape.pdl && shape.cluster == 0) config.attrs = &attributes[1], config.numAttrs = 1;
-  if (shape.shared_bytes > 48 << 10) {
+  if (shape.shared_bytes > 48 << 10 || shape.prefers_shared) {
     size_t limit = shape.most_shared_bytes ? shape.most_shared_bytes : shape.shared_bytes;
-    TRY(allow_shared_memory(q, reinterpret_cast<const void *>(kernel), limit));
+    TRY(allow_shared_memory(q, reinterpret_cast<const void *>(kernel), limit,
+                            shape.prefers_shared));
   }
   return cuda_check(q, cudaLaunchKernelEx(&config, kernel, args...));
 }

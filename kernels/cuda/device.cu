@@ -12,12 +12,16 @@ gk_status cuda_check(queue *q, cudaError_t error) {
   return queue_fail(q, status, "CUDA reports: %s", cudaGetErrorString(error));
 }
 
-gk_status allow_shared_memory(queue *q, const void *kernel, size_t bytes) {
+gk_status allow_shared_memory(queue *q, const void *kernel, size_t bytes, bool prefers_shared) {
   auto &cache = cuda_of(q)->allowed;
   auto &known = cache[reinterpret_cast<uintptr_t>(kernel) % (sizeof cache / sizeof *cache)];
   if (known.kernel == kernel && known.bytes == bytes) return GK_OK;
   TRY(cuda_check(
       q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(bytes))));
+  if (prefers_shared) {
+    TRY(cuda_check(q, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                           cudaSharedmemCarveoutMaxShared)));
+  }
   known = {kernel, bytes};
   return GK_OK;
 }

@@ -26,6 +26,18 @@ __device__ inline float tanh_approx(float x) {
   return y;
 }
 
+// The offset of a byte in a row of shared memory, whose 16-byte chunks are permuted so that
+// ldmatrix has no bank conflicts. Padding would do that too, but cp.async then asks L2 for half as
+// many sectors again. Rows start on 128 bytes, so this also applies to an address.
+__device__ inline uint32_t swizzled_byte(uint32_t byte, uint32_t row) {
+  return byte ^ row % 8 * 16;
+}
+
+// The swizzled address `bytes` further along a row. Unswizzled, the two offsets share no bit.
+__device__ inline uint32_t along_swizzled(uint32_t address, uint32_t bytes) {
+  return (address ^ bytes % 128) + bytes / 128 * 128;
+}
+
 // Starts a copy of 16 bytes.
 __device__ inline void cp_async(uint32_t to, const void *from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
@@ -40,7 +52,17 @@ __device__ inline void cp_async_zfill(uint32_t to, const void *from, bool presen
       : "memory");
 }
 
-// The same for 4 or 8 bytes.
+// The same for data that is read once, and should be the first to leave L2.
+__device__ inline void cp_async_once(uint32_t to, const void *from, bool present) {
+  asm volatile(
+      "{\n.reg .pred p;\n.reg .b64 policy;\nsetp.eq.b32 p, %2, 0;\n"
+      "createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, policy;\n}" ::"r"(to),
+      "l"(from), "r"(int(present))
+      : "memory");
+}
+
+// cp_async_zfill for 4 or 8 bytes.
 template <int BYTES>
 __device__ void cp_async_small(uint32_t to, const void *from, bool present) {
   asm volatile(

@@ -65,13 +65,13 @@ typedef struct {
   const int32_t *inverse;
 } gemv_experts_args;
 
-// A GPU's block keeps a product's whole input in shared memory, in rows that are padded for its
-// steps along K and against bank conflicts. It needs so much beside them.
+// A GPU's block keeps a product's whole input in shared memory, in rows that are padded to its
+// steps along K. It needs so much beside them.
 #define GEMV_STEP 128
-#define GEMV_OTHER_BYTES (24 << 10)
+#define GEMV_OTHER_BYTES (84 << 10)
 
 HOST_DEVICE int64_t gemv_row_bytes(int64_t k) {
-  return 2 * round_up(k, GEMV_STEP) + 64;
+  return 2 * round_up(k, GEMV_STEP);
 }
 
 // Whether the kernels take `rows` of k features as the input of one product; a norm's weight counts

@@ -19,6 +19,7 @@
 #define TEAM_MAX(value) warp_reduce(value, max_op())
 #define TEAM_MAX_WORD(word) __reduce_max_sync(ALL_LANES, word)
 #define TEAM_SYNC() __syncwarp()
+#define TEAM_ROLLED _Pragma("unroll 1")  // short code starts sooner
 #else
 #define TEAM_FUNCTION static inline
 #define TEAM_LANES 1U
@@ -27,6 +28,7 @@
 #define TEAM_MAX(value) (value)
 #define TEAM_MAX_WORD(word) (word)
 #define TEAM_SYNC() ((void)0)
+#define TEAM_ROLLED
 #endif
 
 // Lane l takes l, l + TEAM_LANES, and so on, below `count`.
@@ -168,14 +170,26 @@ TEAM_FUNCTION void choose_experts(const route_args *args, int64_t token) {
     uint32_t expert = i * TEAM_LANES + TEAM_LANE;
     cached[i] = expert < experts ? expert_key(&r, expert) : 0;
   }
+  for (uint32_t sorted = 1; sorted < CACHED_KEYS; sorted++) {  // the best first
+    for (uint32_t i = sorted; i > 0; i--) {
+      const uint64_t before = cached[i - 1], own = cached[i];
+      cached[i - 1] = own > before ? own : before;
+      cached[i] = own > before ? before : own;
+    }
+  }
+  TEAM_ROLLED
   for (uint32_t choice = 0; choice < (uint32_t)args->top_k; choice++) {
-    uint64_t best = 0;
-    for (uint32_t i = 0; i < CACHED_KEYS; i++) best = better_key(best, cached[i], ceiling);
+    uint64_t best = cached[0];
+    TEAM_ROLLED
     for (uint32_t e = CACHED_KEYS * TEAM_LANES + TEAM_LANE; e < experts; e += TEAM_LANES) {
       best = better_key(best, expert_key(&r, e), ceiling);
     }
     best = team_max_key(best);
     ceiling = best - 1;
+    const bool is_taken = best == cached[0];
+    for (uint32_t i = 0; i < CACHED_KEYS; i++) {
+      cached[i] = !is_taken ? cached[i] : i + 1 < CACHED_KEYS ? cached[i + 1] : 0;
+    }
     if (choice % TEAM_LANES == TEAM_LANE) {
       args->ids[token * args->top_k + choice] = (int32_t) ~(uint32_t)best;
     }

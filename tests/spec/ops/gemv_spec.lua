@@ -136,12 +136,12 @@ support.on_each_device("gk.fused_linear", function()
     end)
 
     case("takes rows that fill shared memory, or are too long for it, in " .. dtype, function()
-      -- An H100 holds 8 rows of 12,928, with the norm's weight 8 of 11,392, and 1 of 103,808.
+      -- An H100 holds 8 rows of 9,088, with the norm's weight 8 of 8,064, and 1 of 73,216.
       for _, size in ipairs({
-        { 8, 11392 },
-        { 8, 12928 },
-        { 8, 12936 },
-        { 1, 103808 },
+        { 8, 8064 },
+        { 8, 9088 },
+        { 8, 9096 },
+        { 1, 73216 },
         { 1, 120000 },
       }) do
         linear(dtype, size[1], 9, size[2], "bias")
