@@ -113,6 +113,13 @@ typedef struct {
   const void *k[KEY_STEP], *v[KEY_STEP];
 } key_step;
 
+// How many slots, from that of a seen key on, are sure to hold the keys that follow it.
+static int64_t run_of_keys(const paged_attention_args *a, const key_list *list, int32_t key) {
+  if (!lists_blocks(a)) return list->count;
+  if (!a->blocks) return 1;  // a layout's masks have a bit for each key
+  return min64(key | ((1 << a->block_shift) - 1), list->position) + 1 - key;
+}
+
 // Returns the slot to go on from.
 static int32_t gather_keys(const paged_attention_args *a, const query_tile *t, int32_t slot,
                            int32_t end, key_step *step) {
@@ -126,9 +133,8 @@ static int32_t gather_keys(const paged_attention_args *a, const query_tile *t, i
     const page_place at = place_of_key(a, t->sequence, key);
     run = 1;
     if (at.page < 0) continue;
-    if (!lists_blocks(a)) {
-      run = (int32_t)min64(min64(end - slot, KEY_STEP - count), a->page_size.value - at.position);
-    }
+    run = (int32_t)min64(min64(end - slot, KEY_STEP - count),
+                         min64(run_of_keys(a, &t->list, key), a->page_size.value - at.position));
     const char *k = row_at(a, &a->keys, at.page, head, at.position);
     const char *v = row_at(a, &a->values, at.page, head, at.position);
     for (int32_t i = 0; i < run; i++) {

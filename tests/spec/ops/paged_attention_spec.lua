@@ -607,4 +607,22 @@ describe("paged attention on the CPU", function()
       end
     end
   end)
+
+  case("takes a long list of blocks in about the time of its keys", function()
+    gk.set_device("cpu")
+    local count, block = 2048, 128
+    local q, pool = gk.ones({ 1, 1, 1, 4 }), gk.ones({ 1, 1, count * block, 4 })
+    local function seconds(options)
+      local least = math.huge
+      for _ = 1, 3 do
+        local start = os.clock()
+        attend(q, pool, pool, { { 0 } }, { count * block }, options)
+        least = math.min(least, os.clock() - start)
+      end
+      return least
+    end
+    local all = gk.arange(count):reshape({ 1, 1, 1, count })
+    local ratio = seconds({ blocks = all, block = block }) / seconds({})
+    assert.is_true(ratio < 6, ratio)
+  end)
 end)
