@@ -560,6 +560,22 @@ support.on_each_device("the experts of a few tokens", function()
   end)
 end)
 
+support.on_gpu("a graph after a warm-up on the GEMV alone", function()
+  it("can hold the first call of cuBLAS", function()
+    local code = [[
+      local x, rows = gk.ones({ 64, 256 }, { dtype = "bf16" }), 1
+      local step = gk.capture(function()
+        return gk.matmul(x:narrow(1, 1, rows), x, { trans_b = true })
+      end)
+      step()
+      rows = 64
+      step()
+      print(step():eq(256):sum():item())]]
+    local result = scratch.run_gk({ "--device", "cuda", "-e", code })
+    assert.same({ 0, "4096\n", "" }, { result.status, result.out, result.err })
+  end)
+end)
+
 describe("products of 16-bit weights on the CPU", function()
   it("have the same bits with any number of threads", function()
     local code = [[
