@@ -1,9 +1,11 @@
 // Which memory a kernel may read before its pdl_wait, while the kernel before it still runs.
 //
-// A kernel that lets the next one start only after its own wait has seen everything older finish.
-// So all memory but what it writes itself is settled for that next kernel. This holds only if
-// nothing else comes between the two, and a host may share the stream. That is known for certain
-// while a graph is recorded, which is also where the time matters.
+// Suppose that a kernel lets the next one start only after its own wait. Everything older has then
+// finished, so the next may read all memory but what that kernel writes. The same holds for an op
+// of two kernels, with the writes of both, if the first does so and the second passes at once.
+//
+// Nothing else may come between the two, and a host may share the stream. So early reads are only
+// made in a graph, whose order is known while it is recorded. That is also where the time matters.
 #pragma once
 
 #include <initializer_list>
@@ -15,6 +17,11 @@
 #else
 #define CAPTURE_INFO cudaStreamGetCaptureInfo
 #endif
+
+// Comes before early reads that go through L1. It drops old lines, as the wait would have.
+__device__ inline void begin_early_reads() {
+  __threadfence();
+}
 
 // A launch with PDL of a kernel that is to share SMs with the ones before and after it. For that
 // they must all divide L1 and shared memory alike.

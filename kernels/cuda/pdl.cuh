@@ -1,6 +1,7 @@
 // Programmatic dependent launch (PDL): on Hopper, a kernel that is launched with `pdl` may start
-// while the one before it in the stream is still running. It must call pdl_wait before it touches
-// memory. Cards without PDL never start a kernel early, so there these functions do nothing.
+// while the one before it in the stream is still running. It must call pdl_wait before it writes
+// memory, and before it reads any that early_reads.cuh does not allow. Cards without PDL never
+// start a kernel early, so there these functions do nothing.
 #pragma once
 
 #include "cuda/cuda.cuh"

@@ -30,8 +30,8 @@ struct linear_product : along_rows {
 
 // With `is_early`, the weights may be read before the wait.
 template <gk_dtype DTYPE>
-__global__ __launch_bounds__(THREADS, 2) void gemv(const __grid_constant__ gemv_args args,
-                                                   bool is_early) {
+__global__ __maxnreg__(MOST_REGISTERS) void gemv(const __grid_constant__ gemv_args args,
+                                                 bool is_early) {
   const gemv_input &in = args.in;
   const tile_rows rows = {args.out.n, args.is_gated};
   const linear_product product = {

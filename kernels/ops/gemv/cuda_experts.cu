@@ -108,6 +108,7 @@ __device__ int list_experts(expert_list &list, const gemv_experts_args &args, fa
   static_assert(sizeof list.choices == THREADS * sizeof(int), "each thread clears a word");
   const int i = threadIdx.x, tokens = args.in.rows, top_k = args.route.top_k;
   const bool is_distinct = args.route.logits.data && tokens == 1;
+  // Every token's choice is -1, but for a lone token in entry e, whose choice is e.
   reinterpret_cast<int *>(list.choices)[i] = is_distinct && i % 2 == 0 ? ~0xFF | i / 2 : -1;
   if (is_distinct && !WITH_WEIGHTS && args.route.logits.experts <= THREADS) {
     rank_experts(list, args.route);
@@ -234,6 +235,7 @@ __global__ __launch_bounds__(THREADS,
                              2) void gemv_experts_down(const __grid_constant__ experts_params p) {
   __shared__ expert_list list;
   const int tokens = p.args.in.rows, hidden = p.args.hidden;
+  begin_early_reads();
   const int entries = list_experts<true>(list, p.args, p.faults);
   const tile_rows rows = {p.args.out.n, false};
   const down_product product = {p, list, rows, rows.tiles(), entries * int(p.down_steps.value)};

@@ -15,6 +15,9 @@
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 constexpr int TILE = 8, STAGES = 4;
 
+// So many leave room on an SM for a block of attention.
+constexpr int MOST_REGISTERS = 72;
+
 // A thread finishes one sum of a round of tiles.
 constexpr int ROUND = THREADS / (GEMV_ROWS * TILE);
 

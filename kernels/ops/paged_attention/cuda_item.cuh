@@ -153,21 +153,14 @@ struct split_attention {
           position(unsigned(pool.position / VECTOR)),
           vectors(size / VECTOR - int(lane() % 8)) {}
 
-    // The copies go out in one burst, which lets memory serve them from its open rows.
     __device__ void request(uint32_t to, const page_place (&places)[KEYS / 4]) const {
-      const uint4 *rows[KEYS / 4];
 #pragma unroll
       for (int i = 0; i < KEYS / 4; i++) {
-        rows[i] = from + (places[i].page * page + places[i].position * position);
-        asm volatile("" : "+l"(rows[i]));
-      }
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; i++) {
+        const uint4 *row = from + (places[i].page * page + places[i].position * position);
 #pragma unroll
         for (int at = 0; at < SIZE / VECTOR; at += 8) {
           cp_async_once(swizzled_byte(to, 4 * i) + 4 * i * sizeof(typename memory::row) + 16 * at,
-                        rows[i] + at, places[i].page >= 0 && at < vectors);
+                        row + at, places[i].page >= 0 && at < vectors);
         }
       }
     }

@@ -17,7 +17,6 @@ struct split_params {
 
   float wanted_splits;  // of all sequences; 0 if nothing is split, and there is no merge
   int most_slots;
-  unsigned most_items;
   int round_shift;      // a block's warps take 2^this slots at once
   softmax_row *states;  // [items, rows]
   float4 *outputs;      // [items, rows, quads]
@@ -27,6 +26,7 @@ struct split_params {
 
 struct sequence_items {
   int sequence, first, splits;  // with no splits, there is no such sequence
+  int all;                      // the items of all sequences
 };
 
 // Finds the first sequence for which is_it(sequence, the end of its items). A whole warp calls it,
@@ -44,17 +44,19 @@ __device__ sequence_items find_sequence(const split_params &p, Test is_it) {
   for (int base = WARP; base < batch; base += WARP) total += rounds_of(base + lane());
   const float rate =
       __fdividef(p.wanted_splits, float(max(__reduce_add_sync(ALL_LANES, total), 1)));
+  sequence_items items = {};
 #pragma unroll 1
-  for (int base = 0, before = 0; base < batch; base += WARP, rounds = rounds_of(base + lane())) {
+  for (int base = 0; base < batch; base += WARP, rounds = rounds_of(base + lane())) {
     const int sequence = base + lane(), splits = sequence < batch ? count_splits(rounds, rate) : 0;
-    const int end = before + warp_inclusive_scan(splits, sum_op()) * units;
+    const int end = items.all + warp_inclusive_scan(splits, sum_op()) * units;
     const int found = __ffs(__ballot_sync(ALL_LANES, is_it(sequence, end))) - 1;
-    before = __shfl_sync(ALL_LANES, end, found < 0 ? WARP - 1 : found);
-    if (found < 0) continue;
-    const int own = __shfl_sync(ALL_LANES, splits, found);
-    return {base + found, before - own * units, own};
+    items.all = __shfl_sync(ALL_LANES, end, WARP - 1);
+    if (found < 0 || items.splits > 0) continue;
+    items.sequence = base + found;
+    items.splits = __shfl_sync(ALL_LANES, splits, found);
+    items.first = __shfl_sync(ALL_LANES, end, found) - items.splits * units;
   }
-  return {};
+  return items;
 }
 
 // ---- Partial results ----
@@ -124,8 +126,9 @@ static __global__ __launch_bounds__(MERGE_THREADS) void paged_attention_merge(
   const int warp = blockIdx.x * (MERGE_THREADS / WARP) + threadIdx.x / WARP, ways = 1 << shift;
   int sequence = warp / warps, row = (warp % warps * WARP + lane()) >> shift, head, query;
   const int number = divide_by(&sequence, p.units.per_sequence), quad = divide_by(&row, p.quads);
+  begin_early_reads();
   const sequence_items items = find_sequence(p, [&](int own, int) { return own == sequence; });
-  if (items.splits <= 1 && warp > 0) return;
+  if (items.splits <= 1 && warp > 0) return;  // one must wait, or this could end before attention
   const work_unit unit = unit_at(&p.args, &p.units, sequence, number);
   const bool exists = items.splits > 1 && unit_row(&p.units, &unit, row, &head, &query);
   const int splits = exists ? items.splits : 0, way = lane() & (ways - 1);

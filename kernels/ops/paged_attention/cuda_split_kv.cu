@@ -11,7 +11,7 @@ constexpr int MOST_SPLIT_UNITS = 1023;
 // A kernel is compiled for each, since much of a short call's time goes on fetching instructions.
 enum class extras { NONE, NEW_TOKEN, LISTED_BLOCKS };
 
-// The registers leave room for a GEMV's block on the same SM.
+// The registers leave room on the SM for a GEMV's block, of 256 threads with 72 each.
 template <gk_dtype DTYPE, int SIZE, extras EXTRAS>
 __global__ __maxnreg__(SIZE == LARGEST_HEAD ? 255 : 184) void paged_attention_split_kv(
     const __grid_constant__ split_params given) {
@@ -22,11 +22,11 @@ __global__ __maxnreg__(SIZE == LARGEST_HEAD ? 255 : 184) void paged_attention_sp
   if (EXTRAS != extras::NONE) p.units.queries = 1;
   const int64_t line = (blockIdx.x * blockDim.x + threadIdx.x) * int64_t(32);
   if (line < int64_t(p.args.batch) * p.args.table_width) prefetch_l2(p.args.pages + line);
-  if (threadIdx.x == 0) prefetch_l2(p.args.lengths);
-  if (!p.is_early) pdl_wait_and_pass();
+  if (int(threadIdx.x) * 32 < p.args.batch) prefetch_l2(p.args.lengths + threadIdx.x * 32);
+  p.is_early ? begin_early_reads() : pdl_wait_and_pass();
   const int units = p.units.per_sequence.value;
   for (unsigned item = blockIdx.x;; item += gridDim.x) {
-    sequence_items own = {int(quotient(item, p.units.per_sequence)), 0, item < p.units.count};
+    sequence_items own = {int(quotient(item, p.units.per_sequence)), 0, 1, p.units.count};
     own.first = own.sequence * units;
     if (p.wanted_splits > 0) own = find_sequence(p, [&](int, int end) { return int(item) < end; });
     if (own.splits == 0) break;
@@ -35,7 +35,7 @@ __global__ __maxnreg__(SIZE == LARGEST_HEAD ? 255 : 184) void paged_attention_sp
     split_attention<DTYPE, SIZE>(p, *reinterpret_cast<tiles<SIZE> *>(split_shared), own.sequence,
                                  number)
         .run(item, split, own.splits, p.is_early && item == blockIdx.x);
-    if (item + gridDim.x >= p.most_items) break;
+    if (item + gridDim.x >= unsigned(own.all)) break;
   }
 }
 
@@ -117,7 +117,6 @@ gk_status launch_split_kv(queue *q, const paged_attention_args &args) {
     p.outputs = static_cast<float4 *>(queue_scratch(q, items * p.rows * args.value_size * 4));
     if (!p.states || !p.outputs) return GK_ERROR_MEMORY;
   }
-  p.most_items = unsigned(items);
 
   // Only floats are written by a kernel that allows early reads, so the tables cannot be among
   // them.
@@ -125,8 +124,9 @@ gk_status launch_split_kv(queue *q, const paged_attention_args &args) {
   const byte_range values = pool_range(args, args.values, args.value_size);
   p.is_early = may_read_early(q, {keys, values});
 
-  // A few idle SMs would attract all the merge's blocks, which then wait for each other's loads. A
-  // block with no item holds its SM just long enough, unless it could start early.
+  // If a few SMs were idle, all the merge's blocks would be placed there, and be slow. So there are
+  // blocks for every SM. One with no item ends after planning, by when the merge has been placed.
+  // That does not help if planning comes before the wait.
   const int64_t blocks = p.wanted_splits > 0 && !p.is_early ? resident : min64(items, resident);
   const launch_shape shape =
       beside_others(q, {blocks, warps * WARP, bytes - 1024}, q->shared_bytes);

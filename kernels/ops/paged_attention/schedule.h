@@ -74,9 +74,10 @@ static inline int32_t most_slots(const paged_attention_args *args) {
 }
 
 // The splits of units that have work for `rounds` blocks, where `rate` is the splits wanted for
-// each such round of all sequences. The margin keeps a whole quotient from being rounded down.
+// each such round of all sequences. The margin keeps a whole quotient from being rounded down. The
+// FMA is explicit, since two kernels must agree.
 HOST_DEVICE int32_t count_splits(int32_t rounds, float rate) {
-  const int32_t wanted = (int32_t)((float)rounds * rate + 1e-3F);
+  const int32_t wanted = (int32_t)fmaf((float)rounds, rate, 1e-3F);
   const int32_t splits = wanted < rounds ? wanted : rounds;
   return splits > 1 ? splits : 1;
 }

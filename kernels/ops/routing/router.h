@@ -19,7 +19,8 @@
 #define TEAM_MAX(value) warp_reduce(value, max_op())
 #define TEAM_MAX_WORD(word) __reduce_max_sync(ALL_LANES, word)
 #define TEAM_SYNC() __syncwarp()
-#define TEAM_ROLLED _Pragma("unroll 1")  // short code starts sooner
+#define UNFUSED_ADD(a, b) __fadd_rn(a, b)  // so that every kernel that routes chooses alike
+#define TEAM_ROLLED _Pragma("unroll 1")    // short code starts sooner
 #else
 #define TEAM_FUNCTION static inline
 #define TEAM_LANES 1U
@@ -28,6 +29,7 @@
 #define TEAM_MAX(value) (value)
 #define TEAM_MAX_WORD(word) (word)
 #define TEAM_SYNC() ((void)0)
+#define UNFUSED_ADD(a, b) ((a) + (b))
 #define TEAM_ROLLED
 #endif
 
@@ -110,7 +112,7 @@ TEAM_FUNCTION float merit_of(const ranking *r, uint32_t expert) {
   float score =
       has_sigmoids(r->args->gate) ? 1 / (1 + exp_float(-logit)) : probability_of(r->softmax, logit);
   if (score != score) return logit;  // so that the NaN behind such a softmax is chosen
-  return r->args->choice_bias ? score + r->args->choice_bias[expert] : score;
+  return r->args->choice_bias ? UNFUSED_ADD(score, r->args->choice_bias[expert]) : score;
 }
 
 // The sum of its best two experts' merits.
