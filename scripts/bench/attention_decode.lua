@@ -1,5 +1,5 @@
 -- One query for each sequence on a paged cache in bf16: 32 heads of 128 on 4 key heads, and pages
--- of 128 in shuffled order. "8x4096" is 8 sequences of 4096 keys.
+-- of 128, in order as the peers' keys are. "8x4096" is 8 sequences of 4096 keys.
 local gk = require("gk")
 
 local HEADS, KV_HEADS, DIM, PAGE = 32, 4, 128, 128
@@ -16,8 +16,7 @@ local function run(bench, batch, length)
   local q = gk.randn({ batch, HEADS, 1, DIM }, bf16)
   local keys = gk.randn({ count, KV_HEADS, PAGE, DIM }, bf16)
   local values = gk.randn(keys:shape(), bf16)
-  local _, order = gk.rand({ count }):sort()
-  local pages = order:reshape({ batch, -1 }):to("i32")
+  local pages = gk.arange(count):reshape({ batch, -1 }):to("i32")
   local lengths = gk.full({ batch }, length, { dtype = "i32" })
   bench.time(name, function()
     gk.paged_attention(q, keys, values, pages, lengths)

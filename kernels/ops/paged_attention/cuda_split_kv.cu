@@ -99,16 +99,19 @@ gk_status launch_split_kv(queue *q, const paged_attention_args &args) {
   p.quads = divisor_of(args.value_size / 4);
   p.sharing = divisor_of(args.heads / args.kv_heads);
   p.most_slots = most_slots(&args);
-  const bool is_alone =
-      p.units.count <= q->sm_count && shared_bytes(args, MOST_WARPS) <= q->shared_bytes;
-  const int warps = is_alone ? MOST_WARPS : MOST_WARPS / 2;
+  const int64_t units = p.units.count;
+  const bool fills_sms = 5 * (q->sm_count / units * units) >= 4 * q->sm_count;
+  const bool has_room = shared_bytes(args, MOST_WARPS) <= q->shared_bytes;
+  const int warps = fills_sms && has_room ? MOST_WARPS : MOST_WARPS / 2;
   const int round = warps * with_size(args, [](auto size) { return tiles<size.value>::KEYS; });
   p.round_shift = __builtin_ctz(round);
 
   const size_t bytes = shared_bytes(args, warps);
-  const int64_t units = p.units.count, rounds = ceil_div(p.most_slots, round);
-  const int64_t resident = q->sm_count * min64(2, q->shared_bytes / bytes);
-  const int64_t wanted = units <= resident ? resident : 4 * resident;
+  const int64_t rounds = ceil_div(p.most_slots, round);
+  int64_t blocks = q->sm_count * min64(2, q->shared_bytes / bytes);
+  if (units <= blocks)
+    blocks -= blocks % units;  // so that equal lengths leave none without an item
+  const int64_t wanted = units <= blocks ? blocks : 4 * blocks;
   int64_t items = units;
   if (units <= MOST_SPLIT_UNITS && rounds > 1) {
     p.wanted_splits = float(wanted) / float(p.units.per_sequence.value);
@@ -124,10 +127,10 @@ gk_status launch_split_kv(queue *q, const paged_attention_args &args) {
   const byte_range values = pool_range(args, args.values, args.value_size);
   p.is_early = may_read_early(q, {keys, values});
 
-  // If a few SMs were idle, all the merge's blocks would be placed there, and be slow. So there are
-  // blocks for every SM. One with no item ends after planning, by when the merge has been placed.
-  // That does not help if planning comes before the wait.
-  const int64_t blocks = p.wanted_splits > 0 && !p.is_early ? resident : min64(items, resident);
+  // If a few SMs were idle, all of a large merge's blocks would be placed there, and be slow. So
+  // blocks with no item are launched too. They end after planning, by when the merge has been
+  // placed. That does not help if planning comes before the wait.
+  if (p.wanted_splits == 0 || p.is_early) blocks = min64(blocks, items);
   const launch_shape shape =
       beside_others(q, {blocks, warps * WARP, bytes - 1024}, q->shared_bytes);
   TRY(with_half(args.dtype, [&](auto type) {
