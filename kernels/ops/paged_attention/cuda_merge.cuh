@@ -158,6 +158,12 @@ static inline gk_status launch_merge(queue *q, const split_params &p, int64_t sp
   int shift = 0;
   while (1 << shift < WARP && MERGE_LOADS << shift < splits) shift++;
   const int warps = int(ceil_div(p.rows * p.quads.value << shift, WARP));
-  const launch_shape shape = {ceil_div(p.units.count * warps, MERGE_THREADS / WARP), MERGE_THREADS};
-  return launch(q, paged_attention_merge, beside_others(q, shape, 0), p, shift, warps);
+  launch_shape shape = {ceil_div(p.units.count * warps, MERGE_THREADS / WARP), MERGE_THREADS};
+  // If attention leaves a few SMs idle, all the blocks would be placed there, and wait for each
+  // other's loads. Unused shared memory spreads them, unless a graph's next kernel needs the room.
+  constexpr size_t SPREADING_BYTES = 64 << 10;
+  if (cuda_of(q)->hopper && !p.is_early && shape.blocks <= q->sm_count)
+    shape.shared_bytes = SPREADING_BYTES;
+  return launch(q, paged_attention_merge, beside_others(q, shape, SPREADING_BYTES), p, shift,
+                warps);
 }

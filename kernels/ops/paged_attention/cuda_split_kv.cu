@@ -127,12 +127,8 @@ gk_status launch_split_kv(queue *q, const paged_attention_args &args) {
   const byte_range values = pool_range(args, args.values, args.value_size);
   p.is_early = may_read_early(q, {keys, values});
 
-  // If a few SMs were idle, all of a large merge's blocks would be placed there, and be slow. So
-  // blocks with no item are launched too. They end after planning, by when the merge has been
-  // placed. That does not help if planning comes before the wait.
-  if (p.wanted_splits == 0 || p.is_early) blocks = min64(blocks, items);
   const launch_shape shape =
-      beside_others(q, {blocks, warps * WARP, bytes - 1024}, q->shared_bytes);
+      beside_others(q, {min64(blocks, items), warps * WARP, bytes - 1024}, q->shared_bytes);
   TRY(with_half(args.dtype, [&](auto type) {
     return with_size(args, [&](auto size) {
       return launch(q, kernel_for<decltype(type)::value, size.value>(args), shape, p);
