@@ -1,6 +1,5 @@
 -- The dense product, which cuBLAS runs on a GPU unless it is one of gemv.lua's. Initcheck takes
 -- some of cuBLAS's results for unwritten, so its cases stay out of the tour.
-local gk = require("gk")
 local inputs = require("support.inputs")
 local references = require("support.references")
 

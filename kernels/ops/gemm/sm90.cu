@@ -101,7 +101,8 @@ gk_status sm90_grouped_gemm(queue *q, const grouped_gemm_args &args) {
   });
   dense_params p = {};
   p.single = whole;
-  p.has_short_groups = 4 * int64_t(height) <= 3 * shape.height;
+  p.has_short_groups =
+      whole.a.gather ? 4 * int64_t(height) <= 3 * shape.height : height <= PANEL / 2;
   set_schedule(q, grouped_schedule(&args, shape), shape.width / TILE_N, &p);
   TRY(encode_operands(q, args.kind, whole, &p.maps));
   return whole.a.gather || whole.b.gather ? launch_moe(q, p) : launch_dense(q, p);

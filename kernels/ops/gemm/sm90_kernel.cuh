@@ -16,8 +16,7 @@
 //   tile_mma            issues the wgmmas of one K step
 //   ONE_GROUP_A_STEP    whether it commits them as one; only then can two steps be in flight
 //   MEMORY_BOUND        if so, a step frees its stage without waiting for the next one's loads,
-//   which
-//                       idles the tensor cores but keeps more loads in flight
+//                       which idles the tensor cores but keeps more loads in flight
 //   epilogue            called around each step and each tile; see sm90_overlapped_epilogue.cuh
 #pragma once
 

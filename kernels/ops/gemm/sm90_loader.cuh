@@ -144,9 +144,11 @@ __device__ void keep_addresses(const matrix &x, const char *const (&from)[COUNT]
   for (const char *address : from) prefetch_l2(address);
 }
 
-// The gathered rows are the output's: the same ones in every step.
-__device__ inline void gather_output_rows(gemm_smem &smem, ring_position<STAGES> &place,
-                                          const matrix &x, window w, int steps) {
+// The gathered rows are the output's: the same ones in every step. With SPARES_L2, the spare lines
+// of the last panel are not read, which costs an instruction for each copy.
+template <bool SPARES_L2>
+__device__ void gather_output_rows(gemm_smem &smem, ring_position<STAGES> &place, const matrix &x,
+                                   window w, int steps) {
   constexpr int COUNT = TILE_M / GATHER_PASS;
   uint32_t row[COUNT];
 #pragma unroll
@@ -154,7 +156,7 @@ __device__ inline void gather_output_rows(gemm_smem &smem, ring_position<STAGES>
     // The spare lines of the last panel repeat earlier ones, one for each instruction of a warp. If
     // all took the same row, every SM would queue for one slice of L2.
 #pragma unroll
-  for (int i = COUNT - 1; i > 0; i--) {
+  for (int i = SPARES_L2 ? 0 : COUNT - 1; i > 0; i--) {
     const uint32_t earlier = __shfl_sync(ALL_LANES, row[max(i - PANEL_CHUNKS, 0)], 0);
     if (i * GATHER_PASS >= w.rows - own_line()) row[i] = earlier;
   }
@@ -170,7 +172,9 @@ __device__ inline void gather_output_rows(gemm_smem &smem, ring_position<STAGES>
       for (int i = 0; i < PANEL_CHUNKS; i++) from[i] = source.in_row(row[first + i]);
 #pragma unroll
       for (int i = 0; i < PANEL_CHUNKS; i++) {
-        cp_async_zfill(to + (first + i) * GATHER_PASS * LINE_BYTES, from[i], source.col < x.cols);
+        const bool is_spare = SPARES_L2 && (first + i) * GATHER_PASS >= w.rows - own_line();
+        cp_async_zfill(to + (first + i) * GATHER_PASS * LINE_BYTES, from[i],
+                       source.col < x.cols && !is_spare);
       }
       keep_addresses(x, from);
     }
@@ -231,7 +235,7 @@ __device__ void run_gather(gemm_smem &smem, const dense_params &p) {
     } else if (Op::A_TRANSPOSED) {
       gather_reduction<GATHER_A>(smem, place, p.single.a, w, w.col + work.at.rows, work.steps);
     } else {
-      gather_output_rows(smem, place, p.single.a, w, work.steps);
+      gather_output_rows<Op::MEMORY_BOUND>(smem, place, p.single.a, w, work.steps);
     }
     release_work_tile(smem, index);
   }

@@ -112,7 +112,8 @@ local function check_layer(title, ...)
   local c = settings(...)
   case(name_of(title, c), function()
     local forward_path, backward_path = verify(layer(c), c.slack)
-    assert.equal(gemm.path(c.dtype, c.h % 8 == 0), forward_path)
+    local is_gemv = c.t <= 8 and c.d % 8 == 0 -- which has one kernel for every GPU
+    assert.equal(gemm.path(c.dtype, c.h % 8 == 0 and not is_gemv), forward_path)
     assert.equal(gemm.path(c.dtype, c.h % 4 == 0 and c.d % 8 == 0), backward_path)
   end)
 end
@@ -409,7 +410,10 @@ support.on_gpu("moe at scale", function()
   end
   -- With a token or two an expert, a row of its gradient can be 40 times the typical one, and where
   -- its terms cancel their roundings remain.
-  check_layer("short groups", "bf16", { 4, 512, 384, 64, 8 }, { gate = "softmax_all", slack = 3 })
+  for _, tokens in ipairs({ 4, 9 }) do
+    local rules = { gate = "softmax_all", slack = 3 }
+    check_layer("short groups", "bf16", { tokens, 512, 384, 64, 8 }, rules)
+  end
   for _, tokens in ipairs({ 100, 400, 1000, 1800 }) do
     check_layer("short groups", "bf16", { tokens, 512, 384, 64, 8 }, { gate = "softmax_all" })
   end

@@ -92,7 +92,7 @@ support.on_each_device("generate.lua", function(device)
     -- The system's turn has 11 tokens, a user's 8 and its text, and an answer 11 and then 4.
     assert.matches("after 33,.*after 66,.*after 94,", result.err)
     result = text.run("generate", path(), device, { "m", "--chat", input = ("hello\n"):rep(9) })
-    assert.same({ 1, ("ok\n"):rep(4) }, { result.status, result.out })
+    assert.same({ 1, ("ok\n"):rep(4) }, { result.status, result.out }, result.err)
     assert.matches("has 136 tokens, which leaves no room in the model's length of 128", result.err)
   end)
 
