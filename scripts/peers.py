@@ -581,7 +581,8 @@ def decode_case(bench: Bench, case: str, decoder: Any, batch: int) -> None:
 def model_decode(bench: Bench) -> None:
     for name, batches in (("qwen3-30b-a3b", (1, 8)), ("granite-1b-a400m", (1,))):
         decoder = random_model(name).eval()
-        with torch.no_grad():
+        # cuDNN would plan anew for each length, which slows every step.
+        with torch.no_grad(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             for batch in batches:
                 decode_case(bench, f"model_decode/{name}-b{batch}", decoder, batch)
         del decoder
