@@ -18,7 +18,7 @@ bool op_check_block(op_frame *op, const residual_block *block, const gk_tensor *
 }
 
 static bool takes(const op_frame *op, gk_dtype dtype, int64_t rows, int64_t k) {
-  return gemv_takes(op->device->queue->shared_bytes, dtype, rows, k);
+  return gemv_takes(op->device->queue->shared_bytes, dtype, dtype, rows, k);
 }
 
 const gk_tensor *op_unfused_norm(op_frame *op, const gk_tensor *x, residual_block *block,

@@ -35,12 +35,17 @@
 
 #define ALL_DTYPES(X) REAL_DTYPES(X) INTEGER_DTYPES(X)
 
+// The formats of quantized.h have no elements that stand alone, so they are in none of the above.
+#define QUANTIZED_DTYPES(X) X(GK_FP8, fp8, ) X(GK_FP8_ROWS, fp8_rows, ) X(GK_MXFP4, mxfp4, )
+#define NO_QUANTIZED_CASE QUANTIZED_DTYPES(DTYPE_CASE) __builtin_unreachable();
+
 // Sets of dtypes, as bits.
 #define TYPE(dtype) (1U << (dtype))
 #define OR_TYPE(dtype, ...) | TYPE(dtype)
 #define FLOAT_TYPES (0 FLOAT_DTYPES(OR_TYPE))
 #define INTEGER_TYPES (0 INTEGER_DTYPES(OR_TYPE))
 #define ALL_TYPES (0 ALL_DTYPES(OR_TYPE))
+#define QUANTIZED_TYPES (0 QUANTIZED_DTYPES(OR_TYPE))
 #define INDEX_TYPES (TYPE(GK_I32) | TYPE(GK_I64))
 
 // FLOAT_DTYPES(DTYPE_CASE), for one, gives the labels of those rows in a switch.
@@ -66,6 +71,10 @@ HOST_DEVICE bool dtype_is_float(gk_dtype dtype) {
 HOST_DEVICE bool dtype_is_real(gk_dtype dtype) {
   return false REAL_DTYPES(ROW);
 }
+
+HOST_DEVICE bool dtype_is_quantized(gk_dtype dtype) {
+  return false QUANTIZED_DTYPES(ROW);
+}
 #undef ROW
 
 // Kernels ask for every vector that they load, so the sizes are four bits each of one constant.
@@ -80,7 +89,7 @@ HOST_DEVICE int dtype_size(gk_dtype dtype) {
 HOST_DEVICE int64_t dtype_lowest_integer(gk_dtype dtype) {
 #define ROW(listed, name, Bits, lowest, highest) \
   case listed: return lowest;
-  switch (dtype) { ALL_DTYPES(ROW) }  // NOLINT(bugprone-branch-clone)
+  switch (dtype) { ALL_DTYPES(ROW) NO_QUANTIZED_CASE }  // NOLINT(bugprone-branch-clone)
 #undef ROW
   return 0;
 }
@@ -88,7 +97,7 @@ HOST_DEVICE int64_t dtype_lowest_integer(gk_dtype dtype) {
 HOST_DEVICE int64_t dtype_highest_integer(gk_dtype dtype) {
 #define ROW(listed, name, Bits, lowest, highest) \
   case listed: return highest;
-  switch (dtype) { ALL_DTYPES(ROW) }
+  switch (dtype) { ALL_DTYPES(ROW) NO_QUANTIZED_CASE }
 #undef ROW
   return 0;
 }

@@ -157,6 +157,7 @@ HOST_DEVICE void store_integer(void *data, gk_dtype dtype, int64_t index, int64_
     case GK_I32: ((uint32_t *)data)[index] = (uint32_t)value; break;
     case GK_U8: ((uint8_t *)data)[index] = (uint8_t)value; break;
     case GK_BOOL: ((uint8_t *)data)[index] = value != 0; break;
+    NO_QUANTIZED_CASE
   }
   // clang-format on
 }
@@ -167,6 +168,7 @@ HOST_DEVICE double load_real(const void *data, gk_dtype dtype, int64_t index) {
     FLOAT_DTYPES(DTYPE_CASE) return load_float(data, dtype, index);
     case GK_F64: return ((const double *)data)[index];
     INTEGER_DTYPES(DTYPE_CASE) break;
+    NO_QUANTIZED_CASE
   }
   // clang-format on
   return (double)load_integer(data, dtype, index);
@@ -188,6 +190,7 @@ HOST_DEVICE void store_real(void *data, gk_dtype dtype, int64_t index, double va
     case GK_I32: store_integer(data, dtype, index, saturate(value, INT32_MIN, INT32_MAX)); break;
     case GK_U8: store_integer(data, dtype, index, saturate(value, 0, UINT8_MAX)); break;
     case GK_BOOL: store_integer(data, dtype, index, value != 0); break;
+    NO_QUANTIZED_CASE
   }
   // clang-format on
 }

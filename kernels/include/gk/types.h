@@ -24,8 +24,21 @@ typedef enum {
   GK_ERROR_CANCELLED,  // the host has stopped a script
 } gk_status;
 
-// GK_F64 serves storage and casts only. A GK_BOOL is one byte, 0 or 1.
-typedef enum { GK_F32, GK_F16, GK_BF16, GK_F64, GK_I32, GK_I64, GK_U8, GK_BOOL } gk_dtype;
+typedef enum {
+  GK_F32,
+  GK_F16,
+  GK_BF16,
+  GK_F64,  // serves storage and casts only
+  GK_I32,
+  GK_I64,
+  GK_U8,
+  GK_BOOL,  // one byte, 0 or 1
+
+  // The formats of quantised tensors; see gk/quantize.h.
+  GK_FP8,
+  GK_FP8_ROWS,
+  GK_MXFP4,
+} gk_dtype;
 
 // GK_ACT_GELU is the erf form.
 typedef enum { GK_ACT_NONE, GK_ACT_RELU, GK_ACT_SIGMOID, GK_ACT_SILU, GK_ACT_GELU } gk_activation;

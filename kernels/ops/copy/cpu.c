@@ -34,7 +34,7 @@ static inline __attribute__((always_inline)) void cast_from(void *restrict to, g
     for (int64_t i = 0; i < count; i++)                           \
       convert_element(to, listed, i, from, from_dtype, i, false); \
     break;
-  switch (to_dtype) { ALL_DTYPES(ROW) }
+  switch (to_dtype) { ALL_DTYPES(ROW) NO_QUANTIZED_CASE }
 #undef ROW
 }
 
@@ -42,7 +42,7 @@ VECTORISED FLATTENED static void cast_adjacent(void *to, gk_dtype to_dtype, cons
                                                gk_dtype from_dtype, int64_t count) {
 #define ROW(listed, ...) \
   case listed: cast_from(to, to_dtype, from, listed, count); break;
-  switch (from_dtype) { ALL_DTYPES(ROW) }
+  switch (from_dtype) { ALL_DTYPES(ROW) NO_QUANTIZED_CASE }
 #undef ROW
 }
 

@@ -4,7 +4,7 @@
 #ifndef GK_KERNELS_OPS_GEMM_ARGS_H
 #define GK_KERNELS_OPS_GEMM_ARGS_H
 
-#include "common/queue.h"
+#include "common/quantized.h"
 #include "common/swiglu.h"
 
 // No matrix, stacked or not, has more rows or columns, so coordinates fit 32 bits with a margin.
@@ -76,16 +76,32 @@ typedef struct {
   gemm_output out;
 } gemm_problem;
 
+// Operands that are quantised. Their `matrix` then has only its rows and columns set.
+typedef struct {
+  // A matrix for each group, in FORM_NT or FORM_NN.
+  quantized b;
+
+  // One matrix in GK_FP8_ROWS, which is not gathered, even for EPILOGUE_SWIGLU. It comes only in
+  // FORM_NT, with b in GK_FP8, and with gates that fill whole blocks. A GPU may then multiply the
+  // codes themselves, and keep about 14 bits of each block's sum.
+  quantized a;
+
+  // Only with a quantised a and EPILOGUE_SWIGLU, and then always: it receives the result, in
+  // GK_FP8_ROWS, and the output's `data` is scratch.
+  quantized out;
+} gemm_formats;
+
 // Group g owns rows offsets[g] .. offsets[g + 1] - 1 of a. In FORM_NT and FORM_NN, those are also
 // its rows of the output, and b is a stack of one matrix per group. In FORM_TN they are also its
 // rows of b, the output is the stack, and one of a and b may be gathered. Rows past the last group
-// are neither used nor written.
+// are neither used nor written. Outside FORM_TN, NULL `offsets` give one group all the rows.
 typedef struct {
   gemm_kind kind;
   gemm_problem problem;
   int32_t groups;
   const int32_t *offsets;
   const int32_t *by_size;  // the groups, longest first
+  gemm_formats formats;
 } grouped_gemm_args;
 
 // Nothing is gathered. The array is on the host, and the kernel may reorder it.

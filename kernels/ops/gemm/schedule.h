@@ -135,14 +135,14 @@ HOST_DEVICE bool schedule_tile(const schedule *s, const gemm_problem *problems, 
     number = slot % each;
   } else {
     owner = owner_of_slot(s, across, slot);
-    number = slot - first_slot_of(s, across, owner);
+    number = listed || s->offsets ? slot - first_slot_of(s, across, owner) : slot;
   }
   t->problem = listed ? owner : 0;
   t->group = listed ? 0 : owner;
 
   const gemm_problem *p = &problems[t->problem];
-  int32_t n = p->out.n, a_first = listed ? 0 : s->offsets[owner];
-  int32_t a_rows = listed ? p->a.rows : s->offsets[owner + 1] - a_first;
+  int32_t n = p->out.n, a_first = s->offsets ? s->offsets[owner] : 0;
+  int32_t a_rows = s->offsets ? s->offsets[owner + 1] - a_first : p->a.rows;
   int32_t m = s->kind.form == FORM_TN ? p->a.cols : a_rows;
   if (number >= tile_count(s->tiling, m, n)) return false;
   if (s->kind.epilogue == EPILOGUE_ADD && a_rows == 0) return false;
@@ -167,10 +167,10 @@ HOST_DEVICE int64_t paired_row(window w, int32_t n, int32_t i) {
 
 static inline schedule grouped_schedule(const grouped_gemm_args *args, tiling shape) {
   const gemm_problem *p = &args->problem;
-  int64_t row_slots = args->kind.form == FORM_TN
-                          ? (int64_t)args->groups * ceil_div32(p->a.cols, shape.height)
-                      : p->a.rows > 0 ? (int64_t)p->a.rows / shape.height + args->groups
-                                      : 0;
+  int64_t row_slots =
+      args->kind.form == FORM_TN       ? (int64_t)args->groups * ceil_div32(p->a.cols, shape.height)
+      : p->a.rows > 0 && args->offsets ? (int64_t)p->a.rows / shape.height + args->groups
+                                       : ceil_div32(p->a.rows, shape.height);
   schedule s = {args->kind,   shape,         row_slots * ceil_div32(p->out.n, shape.width),
                 args->groups, args->offsets, args->by_size,
                 NULL};

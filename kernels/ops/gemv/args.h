@@ -1,16 +1,16 @@
-// Products of a few rows of activations with 16-bit weights, as decoding meets them: a linear layer
+// Products of a few rows of 16-bit activations with weights, as decoding meets them: a linear layer
 // and the experts of a mixture. Reading the weights is all the cost, so each is read once, and the
 // steps around the product run in the same kernel. Sums are f32, and a result is rounded once.
 #ifndef GK_KERNELS_OPS_GEMV_ARGS_H
 #define GK_KERNELS_OPS_GEMV_ARGS_H
 
-#include "common/numeric.h"
+#include "common/quantized.h"
 #include "ops/routing/args.h"
 
 #define GEMV_ROWS 8           // the most rows of x
 #define GEMV_ASSIGNMENTS 128  // the most rows times top_k
 
-// x [rows, k], contiguous, in the weights' dtype. With `norm`, which is [k] and of that dtype too,
+// x [rows, k], contiguous. With `norm`, which is [k] and of the same dtype,
 // the product takes the RMSNorm of x, rounded to that dtype.
 typedef struct {
   const void *x, *norm;
@@ -19,10 +19,12 @@ typedef struct {
   float eps;
 } gemv_input;
 
-// Contiguous matrices whose rows run along K, and a bias for each of their rows, or NULL.
+// Matrices whose rows run along K, and a bias for each of their rows, or NULL. They are either
+// `data`, contiguous and in the input's dtype, or `packed`.
 typedef struct {
   const void *data, *bias;
   gk_dtype bias_dtype;
+  quantized packed;
 } gemv_weights;
 
 // y [rows, n] = residual + scale product. Both are contiguous, and `residual` may be NULL.
@@ -66,20 +68,28 @@ typedef struct {
 } gemv_experts_args;
 
 // A GPU's block keeps a product's whole input in shared memory, in rows that are padded to its
-// steps along K. It needs so much beside them.
-#define GEMV_STEP 128
-#define GEMV_OTHER_BYTES (84 << 10)
+// steps along K. A step takes 256 bytes from a row of weights, whose dtype is `format`.
+HOST_DEVICE int gemv_step(gk_dtype format) {
+  return 2048 / code_bits(format);
+}
 
-HOST_DEVICE int64_t gemv_row_bytes(int64_t k) {
-  return 2 * round_up(k, GEMV_STEP);
+HOST_DEVICE int64_t gemv_row_bytes(gk_dtype format, int64_t k) {
+  return 2 * ((k + gemv_step(format) - 1) & -(int64_t)gemv_step(format));
+}
+
+// The shared memory that it needs beside those rows.
+HOST_DEVICE int gemv_other_bytes(gk_dtype format) {
+  return (dtype_is_quantized(format) ? 88 : 84) << 10;
 }
 
 // Whether the kernels take `rows` of k features as the input of one product; a norm's weight counts
 // as a row. They also need x, the norm's weight and the weights to start on 16 bytes, and every
 // size to be from 1 to 2^30. `bytes` is the queue's `shared_bytes`.
-static inline bool gemv_takes(size_t bytes, gk_dtype dtype, int64_t rows, int64_t k) {
+static inline bool gemv_takes(size_t bytes, gk_dtype dtype, gk_dtype format, int64_t rows,
+                              int64_t k) {
   return dtype_is_half(dtype) && k > 0 && k % 8 == 0 && k <= 1 << 30 &&
-         (bytes == 0 || rows * gemv_row_bytes(k) + GEMV_OTHER_BYTES <= (int64_t)bytes);
+         (bytes == 0 ||
+          rows * gemv_row_bytes(format, k) + gemv_other_bytes(format) <= (int64_t)bytes);
 }
 
 #define GEMV_KERNELS(X) X(gemv) X(gemv_experts)
