@@ -39,6 +39,7 @@
 #include "gk/matmul.h"
 #include "gk/optim.h"
 #include "gk/products.h"
+#include "gk/quantize.h"
 #include "gk/random.h"
 #include "gk/reduce.h"
 #include "gk/rotary.h"

@@ -1,5 +1,8 @@
 // Casts, fills, and copies within a device, between devices, and to or from the host.
 #include "ops/saved.h"
+#include "runtime/quantized.h"
+
+#define COPIED_TYPES (ALL_TYPES | QUANTIZED_TYPES)
 
 typedef struct {
   const gk_tensor *dy;
@@ -11,12 +14,14 @@ static void cast_backward(op_frame *op, void *state) {
   if (slots->dx.tensor) op_copy(op, slots->dx.tensor, slots->dy);
 }
 
+static bool check_conversion(op_frame *op, const gk_tensor *t, gk_dtype dtype) {
+  return op_dtype(op, "dtype", dtype, COPIED_TYPES) && op_same_format(op, dtype, t);
+}
+
 gk_status gk_cast(gk_context *cx, const gk_tensor *x, gk_dtype dtype, gk_tensor **y,
                   gk_saved **saved) {
   op_frame op = op_begin(cx, "cast");
-  if (!op_input(&op, "x", x, ALL_TYPES) || !op_dtype(&op, "dtype", dtype, ALL_TYPES)) {
-    return op_end(&op);
-  }
+  if (!op_input(&op, "x", x, COPIED_TYPES) || !check_conversion(&op, x, dtype)) return op_end(&op);
   gk_tensor *out = op_result(&op, "y", y, dtype, x->shape);
   op_copy(&op, out, x);
   cast_slots *slots = op_save(&op, saved, cast_backward, sizeof *slots);
@@ -65,7 +70,8 @@ static gk_tensor *fetch(op_frame *op, const gk_tensor *t) {
   }
   size_t bytes = tensor_bytes(t);
   gk_tensor *copy = op_temporary(op, t->dtype, t->shape);
-  if (!copy) return NULL;
+  t = op_words(op, t);
+  if (!op_ok(op)) return NULL;
   if (op->device->backend->is_host) {
     op_check(op, gk_tensor_read(op->cx, t, copy->data, bytes));
   } else if (from->backend->is_host && gk_tensor_is_contiguous(t)) {
@@ -85,7 +91,8 @@ static bool is_ours(op_frame *op, const char *name, const gk_tensor *t) {
 
 gk_status gk_copy(gk_context *cx, gk_tensor *target, const gk_tensor *source) {
   op_frame op = op_begin(cx, "copy");
-  if (!op_target(&op, "the target", target, ALL_TYPES) || !is_ours(&op, "the source", source) ||
+  if (!op_target(&op, "the target", target, COPIED_TYPES) || !is_ours(&op, "the source", source) ||
+      !op_same_format(&op, target->dtype, source) ||
       !OP_REQUIRE(&op, shape_broadcasts_to(source->shape, target->shape),
                   "a source of shape %s does not broadcast to %s", SHAPE_TEXT(source->shape),
                   SHAPE_TEXT(target->shape))) {
@@ -93,7 +100,7 @@ gk_status gk_copy(gk_context *cx, gk_tensor *target, const gk_tensor *source) {
   }
   if (tensor_device(source) != op.device) {
     op_copy(&op, target, fetch(&op, source));
-  } else if (op_input(&op, "the source", source, ALL_TYPES)) {
+  } else if (op_input(&op, "the source", source, COPIED_TYPES)) {
     op_copy(&op, target, op_unaliased(&op, source, target));
   }
   return op_end(&op);
@@ -102,7 +109,7 @@ gk_status gk_copy(gk_context *cx, gk_tensor *target, const gk_tensor *source) {
 gk_status gk_to(gk_context *cx, const gk_tensor *t, gk_device device, gk_dtype dtype,
                 gk_tensor **out) {
   op_frame op = op_begin(cx, "to");
-  if (!is_ours(&op, "the tensor", t) || !op_dtype(&op, "dtype", dtype, ALL_TYPES) ||
+  if (!is_ours(&op, "the tensor", t) || !check_conversion(&op, t, dtype) ||
       !op_device(&op, device)) {
     return op_end(&op);
   }

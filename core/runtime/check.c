@@ -46,7 +46,7 @@ bool op_valid_shape(op_frame *op, gk_shape shape) {
 // "f32, f16 or bf16"
 static const char *types_text(unsigned types, char *text, size_t size) {
   size_t length = 0;
-  for (gk_dtype dtype = 0; (int)dtype < DTYPE_COUNT; dtype++) {
+  for (gk_dtype dtype = 0; gk_dtype_name(dtype); dtype++) {
     if (!(types & TYPE(dtype))) continue;
     const char *before = length == 0 ? "" : types >> dtype == 1 ? " or " : ", ";
     length += (size_t)snprintf(text + length, size - length, "%s%s", before, gk_dtype_name(dtype));
@@ -55,7 +55,7 @@ static const char *types_text(unsigned types, char *text, size_t size) {
 }
 
 bool op_dtype(op_frame *op, const char *name, gk_dtype dtype, unsigned types) {
-  char text[64];
+  char text[96];
   return OP_REQUIRE(op, gk_dtype_name(dtype), "%s is %d, which is no dtype", name, (int)dtype) &&
          OP_REQUIRE(op, types & TYPE(dtype), "%s must be %s, got %s", name,
                     types_text(types, text, sizeof text), gk_dtype_name(dtype));

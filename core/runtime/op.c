@@ -4,6 +4,8 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
+#include "runtime/quantized.h"
+
 struct host_memory {
   struct host_memory *next;
   alignas(max_align_t) char bytes[];
@@ -73,6 +75,7 @@ static bool admit(op_frame *op, const char *name, const gk_tensor *t, unsigned t
          (op->device || use_device(op, dev, name)) &&
          OP_REQUIRE(op, dev == op->device, "%s is on %s, but %s is on %s", op->device_source,
                     gk_device_name(op->device->id), name, gk_device_name(dev->id)) &&
+         (types & QUANTIZED_TYPES || op_plain(op, name, t)) &&
          op_dtype(op, name, t->dtype, types) &&
          OP_REQUIRE(op, !written || !t->storage->read_only, "%s is read-only", name) &&
          OP_REQUIRE(op, !written || !tensor_repeats(t),
@@ -91,6 +94,7 @@ bool op_target(op_frame *op, const char *name, gk_tensor *t, unsigned types) {
 
 static gk_tensor *allocate(op_frame *op, gk_dtype dtype, gk_shape shape) {
   if (!op_valid_shape(op, shape)) return NULL;
+  if (dtype_is_quantized(dtype) && !op_quantized_shape(op, "the result", dtype, shape)) return NULL;
   gk_tensor *t = tensor_new(op->device, op->name, dtype, shape);
   if (!t) op->status = GK_ERROR_MEMORY;
   return t;
@@ -140,7 +144,7 @@ void op_order_like(op_frame *op, gk_tensor *t, const gk_tensor *model) {
 
 gk_tensor *op_view(op_frame *op, const gk_tensor *t, int64_t offset, gk_shape shape,
                    const int64_t *stride) {
-  if (!op_ok(op)) return NULL;
+  if (!op_ok(op) || !op_plain(op, "the tensor", t)) return NULL;
   gk_tensor *view = tensor_view(t);
   if (!view) {
     op_fail(op, GK_ERROR_MEMORY, "out of host memory");
@@ -217,6 +221,12 @@ bool op_download(op_frame *op, void *target, const void *source, size_t bytes) {
 }
 
 bool op_copy(op_frame *op, gk_tensor *to, const gk_tensor *from) {
+  if (op_ok(op) && (TYPE(to->dtype) | TYPE(from->dtype)) & QUANTIZED_TYPES) {
+    op_same_format(op, to->dtype, from);
+    op_shape(op, "a quantised source", from, to->shape);
+    to = op_words(op, to);
+    from = op_words(op, from);
+  }
   return OP_RUN(op, copy, .walk = WALK(to->shape, to, from));
 }
 

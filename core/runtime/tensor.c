@@ -4,13 +4,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numeric.h"
+#include "runtime/quantized.h"
 
 const char *gk_dtype_name(gk_dtype dtype) {
 #define ROW(listed, name, ...) [listed] = #name,
-  static const char *const names[] = {ALL_DTYPES(ROW)};
+  static const char *const names[] = {ALL_DTYPES(ROW) QUANTIZED_DTYPES(ROW)};
 #undef ROW
-  return (unsigned)dtype < DTYPE_COUNT ? names[dtype] : NULL;
+  return (unsigned)dtype < sizeof names / sizeof *names ? names[dtype] : NULL;
+}
+
+bool gk_dtype_is_quantized(gk_dtype dtype) {
+  return dtype_is_quantized(dtype);
 }
 
 size_t gk_dtype_size(gk_dtype dtype) {
@@ -72,8 +76,13 @@ gk_tensor *tensor_over(device *dev, const char *what, gk_dtype dtype, gk_shape s
   return t;
 }
 
+static size_t bytes_of(gk_dtype dtype, gk_shape shape) {
+  if (dtype_is_quantized(dtype)) return quantized_bytes(dtype, shape);
+  return (size_t)shape_numel(shape) * gk_dtype_size(dtype);
+}
+
 gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape) {
-  block *b = device_allocate(dev, what, (size_t)shape_numel(shape) * gk_dtype_size(dtype));
+  block *b = device_allocate(dev, what, bytes_of(dtype, shape));
   if (!b) return NULL;
   gk_tensor *t = tensor_over(dev, what, dtype, shape, b->data);
   if (t) {
@@ -139,7 +148,11 @@ void *gk_tensor_data(const gk_tensor *t) {
 }
 
 size_t tensor_bytes(const gk_tensor *t) {
-  return (size_t)gk_tensor_numel(t) * gk_dtype_size(t->dtype);
+  return bytes_of(t->dtype, t->shape);
+}
+
+size_t gk_tensor_nbytes(const gk_tensor *t) {
+  return tensor_bytes(t);
 }
 
 bool gk_tensor_is_contiguous(const gk_tensor *t) {
@@ -161,6 +174,7 @@ bool tensor_repeats(const gk_tensor *t) {
 
 size_t tensor_span(const gk_tensor *t) {
   if (gk_tensor_numel(t) == 0) return 0;
+  if (dtype_is_quantized(t->dtype)) return tensor_bytes(t);
   int64_t last = 0;
   for (int axis = 0; axis < t->shape.rank; axis++) {
     last += (t->shape.size[axis] - 1) * t->stride[axis];

@@ -1,9 +1,9 @@
 // Views (other shapes and strides over the same storage), and the walks of strided kernels.
-#include "runtime/op.h"
+#include "runtime/quantized.h"
 
 // A view needs no device, so it can be made of any tensor while a graph is recorded.
 static bool view_source(op_frame *op, const gk_tensor *t) {
-  return OP_REQUIRE(op, t, "the tensor is missing");
+  return OP_REQUIRE(op, t, "the tensor is missing") && op_plain(op, "the tensor", t);
 }
 
 static gk_status finish(op_frame *op, const gk_tensor *view, gk_tensor **out) {
@@ -138,7 +138,7 @@ gk_status gk_reshape(gk_context *cx, const gk_tensor *t, gk_shape shape, gk_tens
 
 gk_status gk_contiguous(gk_context *cx, const gk_tensor *t, gk_tensor **out) {
   op_frame op = op_begin(cx, "contiguous");
-  if (view_source(&op, t) && !gk_tensor_is_contiguous(t)) op_input(&op, "the tensor", t, ALL_TYPES);
+  if (!t || !gk_tensor_is_contiguous(t)) op_input(&op, "the tensor", t, ALL_TYPES);
   return finish(&op, op_contiguous(&op, t), out);
 }
 

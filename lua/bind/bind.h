@@ -178,6 +178,7 @@ _Noreturn void raise_argument(call *c, int index, const char *argument, const ch
 
 void *arg_object(call *c, int index, const char *name, const handle_kind *kind);
 gk_tensor *arg_tensor(call *c, int index, const char *name);
+gk_tensor *arg_plain_tensor(call *c, int index, const char *name);  // refuses a quantised one
 gk_tensor *arg_optional_tensor(call *c, int index, const char *name);
 
 // A tensor, or a (nested) Lua array, which becomes an i64 tensor on `device`. That tensor replaces
@@ -202,7 +203,8 @@ const char *push_stray_key(lua_State *L, int index, lua_Integer length);
 // The position of a string in a NULL-terminated list.
 int arg_choice(call *c, int index, const char *name, const char *const *choices);
 
-gk_dtype arg_dtype(call *c, int index, const char *name);
+gk_dtype arg_dtype(call *c, int index, const char *name);  // a plain one
+gk_dtype arg_quantized_dtype(call *c, int index, const char *name);
 gk_device arg_device(call *c, int index, const char *name);
 gk_shape arg_shape(call *c, int index, const char *name);
 

@@ -145,7 +145,9 @@ function text.tensor(t)
     return "tensor (freed)"
   end
   local head = ("tensor %s [%s] on %s"):format(t:dtype(), table.concat(shape, ", "), t:device())
-  if internal.is_recording() then
+  if t:is_quantized() then
+    return ("%s (quantised, %d bytes)"):format(head, t:nbytes())
+  elseif internal.is_recording() then
     return head .. " (no values while a graph is recorded)"
   end
   return head .. gk.scope(values_of, t)

@@ -240,7 +240,11 @@ function Tensor:size(axis) end
 ---@return integer
 function Tensor:numel() end
 
----The elements' type.
+---The bytes that a contiguous copy takes, with the scales of a quantised tensor.
+---@return integer
+function Tensor:nbytes() end
+
+---The elements' type, or the format of a quantised tensor.
 ---@return gk.Dtype
 function Tensor:dtype() end
 

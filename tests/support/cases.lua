@@ -108,11 +108,13 @@ local function map(value, fn)
   return copy
 end
 
--- The tensors in a result, in order.
+-- The tensors in a result, in order. A quantised one counts as its codes and its scales.
 function cases.tensors(value)
   local list = {}
   map(value, function(t)
-    list[#list + 1] = t
+    for _, part in ipairs(t:is_quantized() and { t:parts() } or { t }) do
+      list[#list + 1] = part
+    end
   end)
   return list
 end

@@ -7,7 +7,7 @@
 
 // "f32", "bf16" and so on; NULL for a value that is no dtype.
 GK_API const char *gk_dtype_name(gk_dtype dtype);
-GK_API size_t gk_dtype_size(gk_dtype dtype);
+GK_API size_t gk_dtype_size(gk_dtype dtype);  // 0 for a format of gk/quantize.h
 
 // A contiguous tensor whose elements are not yet written. `*out` is never a destination.
 GK_API gk_status gk_empty(gk_context *cx, gk_device device, gk_dtype dtype, gk_shape shape,
@@ -22,6 +22,7 @@ GK_API gk_device gk_tensor_device(const gk_tensor *t);
 GK_API const gk_shape *gk_tensor_shape(const gk_tensor *t);
 GK_API const int64_t *gk_tensor_strides(const gk_tensor *t);  // in elements
 GK_API int64_t gk_tensor_numel(const gk_tensor *t);
+GK_API size_t gk_tensor_nbytes(const gk_tensor *t);  // of a contiguous copy, with any scales
 GK_API bool gk_tensor_is_contiguous(const gk_tensor *t);
 
 // The address of the first element, on the tensor's device.

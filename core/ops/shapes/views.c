@@ -2,6 +2,7 @@
 // of x's shape. The backward pass writes dy through the second.
 #include "ops/saved.h"
 #include "ops/shapes/axes.h"
+#include "runtime/quantized.h"
 
 enum { OF_X, OF_GRADIENT };
 
@@ -70,7 +71,8 @@ static void view_backward(op_frame *op, void *state) {
 
 // A view needs no device, and so can be made of any tensor while a graph is recorded.
 static bool source(op_frame *op, const gk_tensor *x, gk_saved **saved) {
-  return saved ? op_input(op, "x", x, ALL_TYPES) : OP_REQUIRE(op, x, "x is missing");
+  return saved ? op_input(op, "x", x, ALL_TYPES)
+               : OP_REQUIRE(op, x, "x is missing") && op_plain(op, "x", x);
 }
 
 // The windows do not overlap.

@@ -1,17 +1,196 @@
-// Quantising and dequantising on the CPU.
+// Quantising and dequantising on the CPU. A task is a panel of 512 columns, which have 16 bytes of
+// scales: of a row of blocks when quantising, and of one row when dequantising. Quantising reads
+// the panel twice, first for each block's largest magnitude and then for the codes.
 #include "cpu/cpu.h"
 
+#define PANEL_WORDS 4
+#define PANEL (PANEL_WORDS * SCALE_COLUMNS)
+#define MOST_BLOCKS (PANEL / MX_BLOCK)
+
+typedef struct {
+  int64_t matrix;
+  int32_t row, first, cols;
+  int blocks;
+} panel;
+
+static int block_cols(gk_dtype format) {
+  return format == GK_MXFP4 ? MX_BLOCK : FP8_BLOCK;
+}
+
+// Each matrix has `bands` of 2^shift rows.
+static panel find_panel(const quantized *q, int64_t task, int32_t bands, int shift) {
+  int64_t across = ceil_div(q->cols, PANEL), band = task / across;
+  panel p = {band / bands, (int32_t)(band % bands) << shift, (int32_t)(task % across) * PANEL};
+  p.cols = (int32_t)min64(PANEL, q->cols - p.first);
+  p.blocks = (int)ceil_div(p.cols, block_cols(q->format));
+  return p;
+}
+
+static uint8_t *panel_codes(const quantized *q, panel p, int32_t row) {
+  return codes_of_row(q, p.matrix, row) + code_pitch(q->format, p.first);
+}
+
+static uint32_t *panel_scales(const quantized *q, panel p) {
+  return scales_of_row(q, p.matrix, p.row) + p.first / SCALE_COLUMNS;
+}
+
+// ---- Quantising ----
+
+static inline void raise_blocks(uint32_t *restrict largest, const float *restrict x, int blocks,
+                                int width) {
+  for (int b = 0; b < blocks; b++, x += width) {
+    uint32_t most = largest[b];
+    for (int i = 0; i < width; i++)
+      most = magnitude_bits(x[i]) > most ? magnitude_bits(x[i]) : most;
+    largest[b] = most;
+  }
+}
+
+VECTORISED FLATTENED static void raise_largest(uint32_t *largest, const float *x, int blocks,
+                                               gk_dtype format) {
+  if (format == GK_MXFP4) {
+    raise_blocks(largest, x, blocks, MX_BLOCK);
+  } else {
+    raise_blocks(largest, x, blocks, FP8_BLOCK);
+  }
+}
+
+VECTORISED FLATTENED static void encode_e4m3_panel(uint8_t *restrict codes, const float *restrict x,
+                                                   const float *restrict factors, int cols) {
+  for (int b = 0; b * FP8_BLOCK < cols; b++, x += FP8_BLOCK, codes += FP8_BLOCK) {
+    int64_t count = min64(FP8_BLOCK, cols - b * FP8_BLOCK);
+    for (int64_t i = 0; i < count; i++) codes[i] = (uint8_t)float_to_e4m3(x[i] * factors[b]);
+  }
+}
+
+VECTORISED FLATTENED static void encode_e2m1_panel(uint32_t *restrict words,
+                                                   const float *restrict x,
+                                                   const float *restrict factors, int cols) {
+  float scaled[PANEL];
+  uint8_t codes[PANEL];
+  for (int64_t b = 0; b < cols / MX_BLOCK; b++) {
+    for (int i = 0; i < MX_BLOCK; i++) scaled[b * MX_BLOCK + i] = x[b * MX_BLOCK + i] * factors[b];
+  }
+  for (int i = 0; i < cols; i++) codes[i] = (uint8_t)float_to_e2m1(scaled[i]);
+  for (int64_t w = 0; w < cols / 8; w++) {
+    uint64_t eight;
+    memcpy(&eight, codes + 8 * w, sizeof eight);
+    eight = (eight | eight >> 4) & 0x00FF00FF00FF00FF;
+    eight = (eight | eight >> 8) & 0x0000FFFF0000FFFF;
+    words[w] = reorder_e2m1((uint32_t)(eight | eight >> 16));
+  }
+}
+
+// A row of the panel as f32, with zeros up to the end of its last block.
+static void load_panel_row(float *to, const quantize_args *args, panel p, int32_t row) {
+  int64_t source = args->gather ? args->gather[row] : p.matrix * args->to.rows + row;
+  load_at(to, args->x, args->dtype, source * args->pitch + p.first, p.cols);
+  for (int i = p.cols; i < p.blocks * block_cols(args->to.format); i++) to[i] = 0;
+}
+
+// Writes the panel's scales, and gives their reciprocals.
+static void choose_scales(const quantized *q, panel p, const uint32_t *largest, float *factors) {
+  uint32_t words[PANEL_WORDS] = {0};
+  for (int b = 0; b < p.blocks; b++) {
+    if (q->format == GK_MXFP4) {
+      words[b / 4] |= mx_scale(largest[b]) << b % 4 * 8;
+      factors[b] = 1 / e8m0_to_float(mx_scale(largest[b]));
+    } else {
+      words[b] = float_bits(fp8_scale(largest[b]));
+      factors[b] = 1 / bits_float(words[b]);
+    }
+  }
+  memcpy(panel_scales(q, p), words, sizeof words);
+}
+
+static void quantize_panel(const row_worker *worker, int64_t task) {
+  const quantize_args *args = worker->args;
+  const quantized *q = &args->to;
+  panel p = find_panel(q, task, scale_rows(q->format, q->rows), block_shift(q->format));
+  int32_t end = (int32_t)min64(q->rows, p.row + (1 << block_shift(q->format)));
+  float x[PANEL], factors[MOST_BLOCKS];
+  uint32_t largest[MOST_BLOCKS] = {0};
+  for (int32_t row = end - 1; row >= p.row; row--) {  // which leaves the first row in x
+    load_panel_row(x, args, p, row);
+    raise_largest(largest, x, p.blocks, q->format);
+  }
+  choose_scales(q, p, largest, factors);
+  for (int32_t row = p.row; row < end; row++) {
+    if (row > p.row) load_panel_row(x, args, p, row);
+    uint8_t *codes = panel_codes(q, p, row);
+    if (q->format == GK_MXFP4) {
+      encode_e2m1_panel((uint32_t *)codes, x, factors, p.cols);
+    } else {
+      encode_e4m3_panel(codes, x, factors, p.cols);
+      memset(codes + p.cols, 0, (size_t)(code_pitch(q->format, p.cols) - p.cols));
+    }
+  }
+}
+
 gk_status cpu_quantize(queue *q, const quantize_args *args) {
-  (void)args;
-  return queue_fail(q, GK_ERROR_DEVICE, "not written yet");
+  const quantized *to = &args->to;
+  int64_t tasks = args->matrices * scale_rows(to->format, to->rows) * ceil_div(to->cols, PANEL);
+  int64_t length = args->matrices * to->rows * to->cols / tasks;
+  return for_each_row(q, tasks, length, 0, quantize_panel, args);
+}
+
+// ---- Dequantising ----
+
+VECTORISED FLATTENED static void decode_e4m3_panel(float *restrict y, const uint8_t *restrict codes,
+                                                   const uint32_t *restrict scales, int cols) {
+  for (int b = 0; b * FP8_BLOCK < cols; b++, y += FP8_BLOCK, codes += FP8_BLOCK) {
+    int64_t count = min64(FP8_BLOCK, cols - b * FP8_BLOCK);
+    for (int64_t i = 0; i < count; i++) y[i] = e4m3_to_float(codes[i]) * bits_float(scales[b]);
+  }
+}
+
+VECTORISED FLATTENED static void decode_e2m1_panel(float *restrict y,
+                                                   const uint32_t *restrict words,
+                                                   const uint32_t *restrict scales, int cols) {
+  uint8_t codes[PANEL];
+  for (int64_t w = 0; w < cols / 8; w++) {
+    uint64_t eight = reorder_e2m1(words[w]);
+    eight = (eight | eight << 16) & 0x0000FFFF0000FFFF;
+    eight = (eight | eight << 8) & 0x00FF00FF00FF00FF;
+    eight = (eight | eight << 4) & 0x0F0F0F0F0F0F0F0F;
+    memcpy(codes + 8 * w, &eight, sizeof eight);
+  }
+  for (int i = 0; i < cols; i++) y[i] = e2m1_to_float(codes[i]);
+  for (int col = 0; col < cols; col += MX_BLOCK, y += MX_BLOCK) {
+    float scale = scale_in_word(GK_MXFP4, scales[col / SCALE_COLUMNS], (uint32_t)col);
+    for (int i = 0; i < MX_BLOCK; i++) y[i] *= scale;
+  }
+}
+
+static void dequantize_panel(const row_worker *worker, int64_t task) {
+  const dequantize_args *args = worker->args;
+  const quantized *q = &args->from;
+  panel p = find_panel(q, task, q->rows, 0);
+  int64_t at = (p.matrix * q->rows + p.row) * q->cols + p.first;
+  float buffer[PANEL], *y = args->dtype == GK_F32 ? (float *)args->y + at : buffer;
+  if (q->format == GK_MXFP4) {
+    decode_e2m1_panel(y, (const uint32_t *)panel_codes(q, p, p.row), panel_scales(q, p), p.cols);
+  } else {
+    decode_e4m3_panel(y, panel_codes(q, p, p.row), panel_scales(q, p), p.cols);
+  }
+  if (y == buffer) store_at(args->y, args->dtype, at, y, p.cols);
 }
 
 gk_status cpu_dequantize(queue *q, const dequantize_args *args) {
-  (void)args;
-  return queue_fail(q, GK_ERROR_DEVICE, "not written yet");
+  const quantized *from = &args->from;
+  int64_t across = ceil_div(from->cols, PANEL);
+  return for_each_row(q, args->matrices * from->rows * across, from->cols / across, 0,
+                      dequantize_panel, args);
+}
+
+// ---- Reordering ----
+
+VECTORISED static void reorder_words(task_range r) {
+  uint32_t *words = ((const reorder_codes_args *)r.args)->words;
+  FOR_RANGE (i, r) words[i] = reorder_e2m1(words[i]);
 }
 
 gk_status cpu_reorder_codes(queue *q, const reorder_codes_args *args) {
-  (void)args;
-  return queue_fail(q, GK_ERROR_DEVICE, "not written yet");
+  parallel_for(q, args->count, args->count, reorder_words, args);
+  return GK_OK;
 }

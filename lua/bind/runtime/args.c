@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "bind/bind.h"
+#include "common/dtype.h"
 
 #define LONGEST_QUOTE 60
 
@@ -83,6 +84,13 @@ void *arg_object(call *c, int index, const char *name, const handle_kind *kind) 
 
 gk_tensor *arg_tensor(call *c, int index, const char *name) {
   return arg_object(c, index, name, &TENSOR_HANDLE);
+}
+
+gk_tensor *arg_plain_tensor(call *c, int index, const char *name) {
+  gk_tensor *t = arg_tensor(c, index, name);
+  gk_dtype dtype = gk_tensor_dtype(t);
+  if (!dtype_is_quantized(dtype)) return t;
+  raise_error(c, "%s is quantised (%s): dequantize it first", name, gk_dtype_name(dtype));
 }
 
 gk_tensor *arg_optional_tensor(call *c, int index, const char *name) {
@@ -195,10 +203,22 @@ int arg_choice(call *c, int index, const char *name, const char *const *choices)
   raise_error(c, "%s must be one of %s, got %s", name, push_names(c->L, choices), got);
 }
 
+#define DTYPE_NAME(listed, name, ...) #name,
+static const char *const FORMATS[] = {QUANTIZED_DTYPES(DTYPE_NAME) NULL};
+#undef DTYPE_NAME
+
 gk_dtype arg_dtype(call *c, int index, const char *name) {
-  const char *names[32] = {NULL};
-  for (gk_dtype dtype = 0; gk_dtype_name(dtype); dtype++) names[dtype] = gk_dtype_name(dtype);
+  if (find_name(c->L, index, FORMATS) >= 0) {
+    raise_error(c, "%s must be a plain dtype, got %s: gk.quantize makes quantised tensors", name,
+                describe(c->L, index));
+  }
+  const char *names[DTYPE_COUNT + 1] = {NULL};
+  for (gk_dtype dtype = 0; (int)dtype < DTYPE_COUNT; dtype++) names[dtype] = gk_dtype_name(dtype);
   return (gk_dtype)arg_choice(c, index, name, names);
+}
+
+gk_dtype arg_quantized_dtype(call *c, int index, const char *name) {
+  return (gk_dtype)(GK_FP8 + arg_choice(c, index, name, FORMATS));
 }
 
 gk_device arg_device(call *c, int index, const char *name) {

@@ -36,6 +36,10 @@ gk_shape arg_shape_or_model(call *c, bool like, int options, placement *p) {
   const gk_tensor *x = arg_tensor(c, 1, "x");
   gk_device device = gk_tensor_device(x);
   *p = arg_placement(c, options, gk_tensor_dtype(x), &device);
+  if (gk_dtype_is_quantized(p->dtype)) {
+    raise_error(c, "x is quantised (%s): give a dtype, or dequantize it first",
+                gk_dtype_name(p->dtype));
+  }
   return *gk_tensor_shape(x);
 }
 
@@ -86,6 +90,12 @@ static int numel(call *c) {
   return 1;
 }
 
+static int nbytes(call *c) {
+  arg_end(c, 1);
+  lua_pushinteger(c->L, (lua_Integer)gk_tensor_nbytes(arg_tensor(c, 1, "self")));
+  return 1;
+}
+
 static int dtype(call *c) {
   arg_end(c, 1);
   lua_pushstring(c->L, gk_dtype_name(gk_tensor_dtype(arg_tensor(c, 1, "self"))));
@@ -99,7 +109,7 @@ static int device(call *c) {
 }
 
 static int item(call *c) {
-  const gk_tensor *t = arg_tensor(c, 1, "self");
+  const gk_tensor *t = arg_plain_tensor(c, 1, "self");
   arg_end(c, 1);
   lua_Integer count = gk_tensor_numel(t);
   if (count != 1) raise_error(c, "the tensor must have one element, but has %I", count);
@@ -108,7 +118,7 @@ static int item(call *c) {
 }
 
 static int totable(call *c) {
-  const gk_tensor *t = arg_tensor(c, 1, "self");
+  const gk_tensor *t = arg_plain_tensor(c, 1, "self");
   arg_end(c, 1);
   push_elements(c, t, *gk_tensor_shape(t));
   return 1;
@@ -152,7 +162,10 @@ static int to(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
   placement p = {gk_tensor_dtype(t), gk_tensor_device(t)};
   if (lua_istable(c->L, 2)) {
-    p = arg_placement(c, 2, p.dtype, &p.device);
+    int first = arg_options(c, 2, NAMES("dtype", "device"));
+    lua_pushstring(c->L, gk_dtype_name(p.dtype));  // which may be a format
+    if (!lua_rawequal(c->L, first, -1)) p.dtype = OR_DEFAULT(arg_dtype, c, first, "dtype", p.dtype);
+    p.device = OR_DEFAULT(arg_device, c, first + 1, "device", p.device);
   } else {
     arg_destination(c, 2, &p);
     if (!lua_isnoneornil(c->L, 3)) arg_destination(c, 3, &p);
@@ -188,14 +201,15 @@ static void assign(call *c, gk_tensor *target, int index, const char *name) {
 
 static int copy_(call *c) {
   arg_end(c, 2);
-  assign(c, arg_tensor(c, 1, "self"), 2, "source");
+  bool from_tensor = to_handle(c->L, 2, &TENSOR_HANDLE);
+  assign(c, (from_tensor ? arg_tensor : arg_plain_tensor)(c, 1, "self"), 2, "source");
   lua_settop(c->L, 1);
   return 1;
 }
 
 static int fill_(call *c) {
   arg_end(c, 2);
-  fill_from(c, arg_tensor(c, 1, "self"), 2);
+  fill_from(c, arg_plain_tensor(c, 1, "self"), 2);
   lua_settop(c->L, 1);
   return 1;
 }
@@ -219,7 +233,7 @@ static int get(call *c) {
     lua_gettable(c->L, -2);
     return 1;
   }
-  const gk_tensor *t = arg_tensor(c, 1, "t");
+  const gk_tensor *t = arg_plain_tensor(c, 1, "t");
   if (ends_ipairs(c->L, t)) return 0;
   push_part(c, t, 2);
   return 1;
@@ -227,7 +241,7 @@ static int get(call *c) {
 
 static int set(call *c) {
   lua_settop(c->L, 3);
-  assign(c, push_part(c, arg_tensor(c, 1, "t"), 2), 3, "value");
+  assign(c, push_part(c, arg_plain_tensor(c, 1, "t"), 2), 3, "value");
   discard_handle(c, -1);
   return 0;
 }
@@ -248,19 +262,13 @@ void open_tensor(const tables *t) {
   };
   static const binding ops[] = {{"cast", cast}, {0}};
   static const binding methods[] = {
-      {"shape", shape},
-      {"size", size},
-      {"numel", numel},
-      {"dtype", dtype},
-      {"device", device},
-      {"item", item},
-      {"totable", totable},
-      {"to", to},
-      {"clone", clone},
-      {"copy_", copy_},
-      {"fill_", fill_},
-      {"free", free_self},
-      {0},
+      {"shape", shape},    {"size", size},
+      {"numel", numel},    {"nbytes", nbytes},
+      {"dtype", dtype},    {"device", device},
+      {"item", item},      {"totable", totable},
+      {"to", to},          {"clone", clone},
+      {"copy_", copy_},    {"fill_", fill_},
+      {"free", free_self}, {0},
   };
   static const binding getter = {"t[i]", get}, setter = {"t[i] = value", set}, len = {"#t", length};
   add_functions(t->L, t->module, functions);

@@ -23,6 +23,12 @@ add("info.__tostring", given(call("info")))
 add("ctx.__index", given(ctx, "indices"))
 add("ctx.__close ctx.__gc ctx.__tostring", given(ctx))
 add_under("tensor", "shape numel dtype device totable clone contiguous free", given(x))
+add_under("tensor", "nbytes is_quantized", given(x))
+add(
+  "tensor.parts",
+  given(call("quantize", x, "fp8")),
+  given(call("quantize", floats(2, 32), "mxfp4"))
+)
 add_under("tensor", "__len __tostring __close __gc", given(x))
 add_under("tensor", "size __index", given(x, 2))
 add("tensor.item", given(floats(1)))
