@@ -26,9 +26,16 @@ bool write_npz(op_frame *op, const char *path, const gk_named_value *tensors, si
 // Orders structs whose first field is a name, for qsort and bsearch.
 int compare_names(const void *a, const void *b);
 
+// A plain tensor for a file. Codes are u8, and those in e2m1 have the order of memory.
+typedef struct {
+  const char *name;
+  const gk_tensor *tensor;
+  enum { HOLDS_ELEMENTS, HOLDS_E4M3, HOLDS_E2M1 } holds;
+} file_item;
+
 // What a file is to hold: tensors with distinct names, and an object of strings.
 typedef struct {
-  gk_named_value *tensors;
+  file_item *tensors;
   size_t count;
   json_t *metadata;
   const gk_tensor_source *source;  // of the values; NULL if `tensors` have them

@@ -217,7 +217,7 @@ int64_t npy_data_bytes(const gk_tensor *t) {
 static void write_array(op_frame *op, output_file *out, const gk_tensor *t) {
   gk_dtype dtype = npy_dtype(t->dtype);
   write_header(op, out, stored_type_of(dtype), t->shape);
-  write_elements(op, out, t, dtype);
+  write_elements(op, out, t, dtype, false);
 }
 
 bool write_npy(op_frame *op, const char *path, const gk_tensor *t) {

@@ -3,26 +3,30 @@
 #include <stdlib.h>
 
 #include "io/archive.h"
+#include "io/quantized.h"
 #include "io/sparse.h"
 
 typedef struct {
   const char *name;
   const char *shard;  // its file's name, if there is an index
   tensor_file *file;
-  bool is_part;   // of a sparse tensor or a layout
+  bool is_part;   // of a sparse tensor, a layout or a pair
   size_t member;  // its number, if there is an archive
 } entry;
 
-// What callers see: the entries, with each sparse tensor and layout in the place of its parts.
+// What callers see: the entries, with each sparse tensor and layout in the place of its parts. A
+// reader that joins pairs does the same for quantised tensors.
 typedef struct {
   const char *name;
-  const char *form;  // NULL for a tensor
+  const char *form;             // NULL for a tensor
+  const entry *codes, *scales;  // of a pair
+  char *own_name;               // to be freed
 } listed;
 
 struct gk_reader {
   char *path;
   char *passed_over;  // another version of the checkpoint in the folder that was opened
-  bool is_npy;
+  bool is_npy, joins_pairs;
   gk_json *index;
   archive *archive;
   json_t *metadata;
@@ -46,6 +50,7 @@ void gk_reader_close(gk_reader *r) {
   gk_json_release(r->index);
   archive_close(r->archive);
   json_decref(r->metadata);
+  for (size_t i = 0; i < r->listed_count; i++) free(r->list[i].own_name);
   free(r->files);
   free(r->entries);
   free(r->list);
@@ -207,6 +212,21 @@ static void list_whole(op_frame *op, gk_reader *r, const char *name, const char 
   }
 }
 
+// Pairs are known by their names alone, so no shard is opened.
+static void list_pairs(op_frame *op, gk_reader *r, gk_dtype format) {
+  pair_suffixes suffix = suffixes_of(format);
+  for (entry *scales = r->entries; scales < r->entries + r->count && op_ok(op); scales++) {
+    int stem = scales->is_part ? -1 : stem_length(scales->name, suffix.scales);
+    if (stem < 0) continue;
+    entry *codes = find_entry(r, op_format(op, "%.*s%s", stem, scales->name, suffix.codes));
+    if (!codes || codes->is_part) continue;
+    char *name = strndup(scales->name, (size_t)stem);
+    if (!have_memory(op, name)) return;
+    codes->is_part = scales->is_part = true;
+    r->list[r->listed_count++] = (listed){name, NULL, codes, scales, name};
+  }
+}
+
 static bool list_names(op_frame *op, gk_reader *r) {
   r->list = calloc(r->count + json_object_size(r->metadata) + 1, sizeof *r->list);
   if (!have_memory(op, r->list)) return false;
@@ -215,10 +235,19 @@ static bool list_names(op_frame *op, gk_reader *r) {
   json_object_foreach(r->metadata, key, form) {
     if (form_owner(key)) list_whole(op, r, form_owner(key), json_string_value(form));
   }
+  if (r->joins_pairs) {
+    list_pairs(op, r, GK_FP8);
+    list_pairs(op, r, GK_MXFP4);
+  }
   for (const entry *e = r->entries; e < r->entries + r->count; e++) {
     if (!e->is_part) r->list[r->listed_count++] = (listed){e->name};
   }
   qsort(r->list, r->listed_count, sizeof *r->list, compare_names);
+  for (size_t i = 1; r->joins_pairs && i < r->listed_count; i++) {
+    if (compare_names(&r->list[i - 1], &r->list[i]) != 0) continue;
+    return file_fail(op, r->path, "\"%.200s\" is stored twice: also as blocks and scales",
+                     r->list[i].name);
+  }
   return op_ok(op);
 }
 
@@ -234,15 +263,24 @@ static bool open_path(op_frame *op, gk_reader *r, folder_choice choice) {
          list_names(op, r);
 }
 
-gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out) {
+static gk_status open_reader(gk_context *cx, const char *path, bool joins_pairs, gk_reader **out) {
   op_frame op = op_begin(cx, "load");
   *out = calloc(1, sizeof **out);
+  if (*out) (*out)->joins_pairs = joins_pairs;
   if (!have_memory(&op, *out) || !OP_REQUIRE(&op, path && *path, "the path is empty") ||
       !open_path(&op, *out, resolve_folder(&op, path))) {
     gk_reader_close(*out);
     *out = NULL;
   }
   return op_end(&op);
+}
+
+gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out) {
+  return open_reader(cx, path, false, out);
+}
+
+gk_status gk_reader_open_quantized(gk_context *cx, const char *path, gk_reader **out) {
+  return open_reader(cx, path, true, out);
 }
 
 bool gk_reader_is_npy(const gk_reader *r) {
@@ -332,24 +370,70 @@ static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name)
   return readable ? t : NULL;
 }
 
+static const listed *find_pair(const gk_reader *r, const char *name) {
+  const listed *item = find_listed(r, name);
+  return item && item->codes ? item : NULL;
+}
+
+// What a plain tensor or a pair loads as, if gk can read it.
+static bool describe(op_frame *op, gk_reader *r, const char *name, loaded_as *out) {
+  const listed *pair = find_pair(r, name);
+  const stored_tensor *t = locate(op, r, pair ? pair->codes->name : name);
+  if (t && pair) {
+    const stored_tensor *scales = locate(op, r, pair->scales->name);
+    gk_dtype named_as = strcmp(name, t->name) == 0 ? GK_FP8 : GK_MXFP4;
+    return scales && describe_pair(op, r->path, named_as, t, scales, out);
+  }
+  if (t) *out = (loaded_as){t->type->dtype, t->shape};
+  return t && (!r->joins_pairs || !find_listed(r, name) || check_unpaired(op, r->path, t));
+}
+
 gk_status gk_reader_describe(gk_context *cx, gk_reader *r, const char *name, gk_dtype *dtype,
                              gk_shape *shape) {
   op_frame op = op_begin(cx, "load");
-  const stored_tensor *t = locate(&op, r, name);
-  if (t && dtype) *dtype = t->type->dtype;
-  if (t && shape) *shape = t->shape;
+  loaded_as as;
+  if (!describe(&op, r, name, &as)) return op_end(&op);
+  if (dtype) *dtype = as.dtype;
+  if (shape) *shape = as.shape;
   return op_end(&op);
 }
 
 gk_status gk_reader_stored_dtype(gk_context *cx, gk_reader *r, const char *name,
                                  const char **stored_dtype, bool *readable) {
   op_frame op = op_begin(cx, "load");
-  const stored_tensor *t = find_stored(&op, r, name);
+  const listed *pair = find_pair(r, name);
+  if (pair) find_stored(&op, r, pair->scales->name);
+  const stored_tensor *t = find_stored(&op, r, pair ? pair->codes->name : name);
   if (t) {
     *stored_dtype = t->type ? t->type->safetensors : t->type_name;
-    *readable = t->type && t->axes <= GK_MAX_AXES;
+    gk_status status = gk_reader_describe(cx, r, name, NULL, NULL);
+    *readable = status == GK_OK;
+    if (status != GK_ERROR_FILE) op_check(&op, status);
   }
   return op_end(&op);
+}
+
+// Fills `target` from a stored tensor's element number `first` on. A u8 target gets the bytes of an
+// 8-bit type as they are.
+static void read_run(op_frame *op, gk_reader *r, const char *name, int64_t first,
+                     gk_tensor *target) {
+  const stored_tensor *t = locate(op, r, name);
+  if (!t || !target) return;
+  stored_tensor run = *t;
+  run.begin += first * t->type->size;
+  if (target->dtype == GK_U8 && t->type->size == 1) run.type = stored_type_of(GK_U8);
+  gk_tensor *packed =
+      gk_tensor_is_contiguous(target) ? target : op_temporary(op, target->dtype, target->shape);
+  if (read_elements(op, &r->current->in, &run, packed) && packed != target) {
+    op_copy(op, target, packed);
+  }
+}
+
+static void read_pair(op_frame *op, gk_reader *r, const listed *pair, gk_tensor *q) {
+  if (!op_clear_padding(op, q)) return;
+  read_run(op, r, pair->codes->name, 0, op_codes(op, q));
+  read_run(op, r, pair->scales->name, 0, op_scales(op, q));
+  if (q->dtype == GK_MXFP4) op_reorder_codes(op, op_codes(op, q));
 }
 
 gk_status gk_reader_read_sized(gk_context *cx, gk_reader *r, const char *name, gk_device device,
@@ -360,10 +444,14 @@ gk_status gk_reader_read_sized(gk_context *cx, gk_reader *r, const char *name, g
   bool casts = given.cast_floats;
   if (casts) op_dtype(&op, "dtype", given.float_dtype, FLOAT_TYPES | TYPE(GK_F64));
   op_check(&op, refuse_capture(cx, "reading a file"));
-  const stored_tensor *t = locate(&op, r, name);
-  if (t && op_device(&op, device)) {
-    gk_dtype dtype = casts && dtype_is_real(t->type->dtype) ? given.float_dtype : t->type->dtype;
-    read_elements(&op, &r->current->in, t, op_result(&op, "out", out, dtype, t->shape));
+  loaded_as as;
+  if (!describe(&op, r, name, &as) || !op_device(&op, device)) return op_end(&op);
+  gk_dtype dtype = casts && dtype_is_real(as.dtype) ? given.float_dtype : as.dtype;
+  gk_tensor *target = op_result(&op, "out", out, dtype, as.shape);
+  if (dtype_is_quantized(dtype)) {
+    read_pair(&op, r, find_pair(r, name), target);
+  } else {
+    read_run(&op, r, name, 0, target);
   }
   return op_end(&op);
 }
@@ -374,14 +462,11 @@ gk_status gk_reader_read_part(gk_context *cx, gk_reader *r, const char *name, in
   op_check(&op, refuse_capture(cx, "reading a file"));
   const stored_tensor *t = locate(&op, r, name);
   int64_t count = gk_tensor_numel(target);
-  if (t && op_device(&op, gk_tensor_device(target)) &&
+  if (t && op_target(&op, "target", target, ALL_TYPES) &&
       OP_REQUIRE(&op, !t->column_major && first >= 0 && first <= shape_numel(t->shape) - count,
                  "tensor \"%.200s\" has no run of %" PRId64 " elements after %" PRId64, name, count,
                  first)) {
-    stored_tensor part = *t;
-    part.begin += first * t->type->size;
-    read_elements(&op, &r->current->in, &part,
-                  op_result(&op, "target", &target, target->dtype, target->shape));
+    read_run(&op, r, name, first, target);
   }
   return op_end(&op);
 }

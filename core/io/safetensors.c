@@ -193,21 +193,23 @@ int64_t contents_bytes(file_contents contents) {
 
 // With the widest elements first, every tensor is aligned for readers that map the file.
 static int compare_widths(const void *a, const void *b) {
-  const gk_named_value *s = a, *t = b;
+  const file_item *s = a, *t = b;
   int wider = dtype_size(t->tensor->dtype) - dtype_size(s->tensor->dtype);
   return wider ? wider : compare_names(a, b);
 }
 
 // NULL for lack of memory.
-static json_t *tensor_fields(const gk_tensor *t, int64_t begin, int64_t end) {
+static json_t *tensor_fields(const file_item *item, int64_t begin, int64_t end) {
+  const gk_tensor *t = item->tensor;
   json_t *shape = json_array();
   for (int axis = 0; axis < t->shape.rank; axis++) {
     if (json_array_append_new(shape, json_integer(t->shape.size[axis])) == 0) continue;
     json_decref(shape);
     return NULL;
   }
-  return json_pack("{s:s, s:o, s:[I, I]}", "dtype", stored_type_of(t->dtype)->safetensors, "shape",
-                   shape, "data_offsets", (json_int_t)begin, (json_int_t)end);
+  const char *type = item->holds == HOLDS_E4M3 ? "F8_E4M3" : stored_type_of(t->dtype)->safetensors;
+  return json_pack("{s:s, s:o, s:[I, I]}", "dtype", type, "shape", shape, "data_offsets",
+                   (json_int_t)begin, (json_int_t)end);
 }
 
 static const char *header_text(op_frame *op, const char *path, file_contents contents) {
@@ -217,9 +219,9 @@ static const char *header_text(op_frame *op, const char *path, file_contents con
   }
   int64_t begin = 0;
   for (size_t i = 0; i < contents.count && op_ok(op); i++) {
-    const gk_named_value *item = &contents.tensors[i];
+    const file_item *item = &contents.tensors[i];
     int64_t end = begin + (int64_t)tensor_bytes(item->tensor);
-    set_member(op, header, item->name, tensor_fields(item->tensor, begin, end));
+    set_member(op, header, item->name, tensor_fields(item, begin, end));
     if (end > MAX_FILE_BYTES) file_fail(op, path, "the tensors are too large for a file");
     begin = end;
   }
@@ -238,12 +240,12 @@ bool write_safetensors(op_frame *op, const char *path, file_contents contents) {
   output_write(op, &out, &length, sizeof length);
   output_write(op, &out, op_format(op, "%-*s", (int)length, text), (size_t)length);
   for (size_t i = 0; i < contents.count && op_ok(op); i++) {
-    const gk_named_value *item = &contents.tensors[i];
+    const file_item *item = &contents.tensors[i];
     const gk_tensor_source *source = contents.source;
     const gk_tensor *t = source ? source->values(source->state, item->name) : item->tensor;
     if (OP_REQUIRE(op, t && gk_tensor_numel(t) == gk_tensor_numel(item->tensor),
                    "there are no values for \"%.200s\"", item->name)) {
-      write_elements(op, &out, t, item->tensor->dtype);
+      write_elements(op, &out, t, item->tensor->dtype, item->holds == HOLDS_E2M1);
     }
   }
   return output_end(op, &out);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "io/archive.h"
+#include "io/quantized.h"
 #include "io/sparse.h"
 
 #define DEFAULT_SHARD_BYTES INT64_C(5000000000)
@@ -34,6 +35,10 @@ static bool check_name(op_frame *op, const char *path, gk_file_format format) {
 
 static bool check_npy(op_frame *op, const char *path, const gk_tensor *t) {
   return check_path(op, path) && OP_REQUIRE(op, t, "the tensor is missing") &&
+         OP_REQUIRE(op, !dtype_is_quantized(t->dtype),
+                    "the tensor is quantised (%s), which npy cannot hold; dequantize it, or save "
+                    "it by name in a .safetensors file",
+                    gk_dtype_name(t->dtype)) &&
          OP_REQUIRE(op, !ends_with(path, SAFETENSORS_SUFFIX) && !ends_with(path, ".json"),
                     "%.400s needs a table of named tensors; one tensor goes in an .npy file",
                     path) &&
@@ -94,36 +99,66 @@ static bool check_item(op_frame *op, const gk_named_value *item) {
          OP_REQUIRE(op, values == 1, "\"%.200s\" has %d values, not one", item->name, values);
 }
 
-// The file's bytes must not depend on the order in which the tensors were given.
+// The items start with their names. The file's bytes must not depend on their order.
+static bool sort_distinct(op_frame *op, void *items, size_t count, size_t size) {
+  if (!items || !op_ok(op)) return false;
+  qsort(items, count, size, compare_names);
+  for (const char *item = items; count > 1; count--, item += size) {
+    if (compare_names(item, item + size) != 0) continue;
+    return op_fail(op, GK_ERROR_ARGUMENT, "two tensors are named \"%.200s\"",
+                   *(const char *const *)item);
+  }
+  return true;
+}
+
 static gk_named_value *sorted_copy(op_frame *op, const gk_named_value *tensors, size_t count) {
   gk_named_value *copy = op_host_memory(op, count, sizeof *copy);
   for (size_t i = 0; copy && i < count && check_item(op, &tensors[i]); i++) copy[i] = tensors[i];
-  if (!copy || !op_ok(op)) return NULL;
-  qsort(copy, count, sizeof *copy, compare_names);
-  for (size_t i = 1; i < count; i++) {
-    if (compare_names(&copy[i - 1], &copy[i]) != 0) continue;
-    op_fail(op, GK_ERROR_ARGUMENT, "two tensors are named \"%.200s\"", copy[i].name);
+  return sort_distinct(op, copy, count, sizeof *copy) ? copy : NULL;
+}
+
+// Fails if a part of this quantised tensor would take the name of another value.
+static void check_pair_names(op_frame *op, const gk_named_value *item, const gk_named_value *sorted,
+                             size_t count) {
+  pair_suffixes suffix = suffixes_of(item->tensor->dtype);
+  for (int i = *suffix.codes ? 0 : 1; i < 2; i++) {
+    const char *part = op_format(op, "%s%s", item->name, i ? suffix.scales : suffix.codes);
+    OP_REQUIRE(op, !bsearch(&part, sorted, count, sizeof *sorted, compare_names),
+               "two tensors are named \"%.200s\": the quantised \"%.200s\" keeps its %s there",
+               part, item->name, i ? "scales" : "codes");
   }
-  return copy;
 }
 
 // Every name must be distinct: those that were given, and those of the parts.
 static file_contents plain_contents(op_frame *op, const gk_named_value *tensors, size_t count,
                                     const gk_save_options *options) {
-  file_contents contents = {sorted_copy(op, tensors, count), count, make_metadata(op, options)};
-  for (size_t i = 0; i < count && op_ok(op); i++) {
-    if (strcmp(tensors[i].name, METADATA_KEY) != 0) continue;
-    op_fail(op, GK_ERROR_ARGUMENT, "the format reserves the name " METADATA_KEY);
+  const gk_named_value *sorted = sorted_copy(op, tensors, count);
+  file_contents contents = {.metadata = make_metadata(op, options)};
+  for (size_t i = 0; sorted && i < count; i++) {
+    OP_REQUIRE(op, strcmp(sorted[i].name, METADATA_KEY) != 0,
+               "the format reserves the name " METADATA_KEY);
+    if (tensor_quantized(sorted[i].tensor).format) check_pair_names(op, &sorted[i], sorted, count);
   }
-  split_into_parts(op, &contents);
-  contents.tensors = sorted_copy(op, contents.tensors, contents.count);
+  split_into_parts(op, sorted, count, &contents);
+  sort_distinct(op, contents.tensors, contents.count, sizeof *contents.tensors);
   for (size_t i = 0; i < count && op_ok(op); i++) {
-    if (tensors[i].tensor) continue;
-    if (bsearch(&tensors[i], contents.tensors, contents.count, sizeof *tensors, compare_names)) {
+    if (tensors[i].tensor && tensors[i].tensor->dtype != GK_MXFP4) continue;
+    if (bsearch(&tensors[i], contents.tensors, contents.count, sizeof(file_item), compare_names)) {
       op_fail(op, GK_ERROR_ARGUMENT, "two tensors are named \"%.200s\"", tensors[i].name);
     }
   }
   return contents;
+}
+
+static void mark_e4m3_codes(op_frame *op, file_contents contents) {
+  for (size_t i = 0; i < contents.count && op_ok(op); i++) {
+    file_item *item = &contents.tensors[i];
+    if (item->tensor->dtype != GK_U8) continue;
+    const char *scales = op_format(op, "%s%s", item->name, suffixes_of(GK_FP8).scales);
+    if (scales && bsearch(&scales, contents.tensors, contents.count, sizeof *item, compare_names)) {
+      item->holds = HOLDS_E4M3;
+    }
+  }
 }
 
 static bool check_destination(op_frame *op, const char *path, int64_t shard_bytes) {
@@ -147,6 +182,7 @@ static bool save_safetensors(op_frame *op, const char *path, const gk_named_valu
   if (!check_destination(op, path, options->shard_bytes)) return false;
   file_contents contents = plain_contents(op, tensors, count, options);
   contents.source = source;
+  if (source) mark_e4m3_codes(op, contents);
   bool is_sharded = ends_with(path, INDEX_SUFFIX);
   output_file turn = {.descriptor = -1};
   if (settle(op)) {
@@ -219,6 +255,10 @@ static const gk_named_value *check_npz(op_frame *op, const char *path,
     const char *name = sorted[i].name;
     if (!OP_REQUIRE(op, sorted[i].tensor,
                     "\"%.200s\" is a sparse tensor or a layout, which npz cannot hold; save it in "
+                    "a .safetensors file",
+                    name) ||
+        !OP_REQUIRE(op, !dtype_is_quantized(sorted[i].tensor->dtype),
+                    "\"%.200s\" is quantised, which npz cannot hold; dequantize it, or save it in "
                     "a .safetensors file",
                     name) ||
         !OP_REQUIRE(op, strlen(name) <= longest,

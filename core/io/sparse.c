@@ -1,6 +1,7 @@
 // Sparse tensors and layouts as the plain tensors that a file holds, and back.
 #include "io/sparse.h"
 
+#include "io/quantized.h"
 #include "ops/sparse/sparse.h"
 
 enum { SHAPE_PART, PLACES_PART, MASKS_PART, VALUES_PART };
@@ -42,21 +43,22 @@ static void add_parts(op_frame *op, const gk_named_value *item, file_contents *c
                                        item->sparse ? item->sparse->blocks : NULL};
   const char *name;
   for (int i = 0; (name = part_name(op, item->name, kind, i)); i++) {
-    contents->tensors[contents->count++] = (gk_named_value){name, parts[i]};
+    contents->tensors[contents->count++] = (file_item){name, parts[i]};
   }
   const char *key = op_format(op, FORM_PREFIX "%s", item->name);
   if (key) set_member(op, contents->metadata, key, json_string(KINDS[kind].form));
 }
 
-void split_into_parts(op_frame *op, file_contents *contents) {
-  file_contents whole = *contents;
-  contents->tensors = op_host_memory(op, whole.count, MAX_PARTS * sizeof *whole.tensors);
-  contents->count = 0;
-  for (size_t i = 0; i < whole.count && op_ok(op); i++) {
-    if (whole.tensors[i].tensor) {
-      contents->tensors[contents->count++] = whole.tensors[i];
+void split_into_parts(op_frame *op, const gk_named_value *values, size_t count,
+                      file_contents *contents) {
+  contents->tensors = op_host_memory(op, count, MAX_PARTS * sizeof *contents->tensors);
+  for (size_t i = 0; i < count && op_ok(op); i++) {
+    if (!values[i].tensor) {
+      add_parts(op, &values[i], contents);
+    } else if (dtype_is_quantized(values[i].tensor->dtype)) {
+      add_pair(op, &values[i], contents);
     } else {
-      add_parts(op, &whole.tensors[i], contents);
+      contents->tensors[contents->count++] = (file_item){values[i].name, values[i].tensor};
     }
   }
 }

@@ -17,8 +17,10 @@ gk_stored_kind form_kind(const char *form);
 // Part `position` of a value of this kind, until op_end; NULL past the last.
 const char *part_name(op_frame *op, const char *name, gk_stored_kind kind, int position);
 
-// Replaces the sparse tensors and layouts by their parts, and adds their forms to the metadata.
-void split_into_parts(op_frame *op, file_contents *contents);
+// Gives `contents` the values, with parts in the place of each sparse or quantised tensor and each
+// layout, and adds the forms to its metadata.
+void split_into_parts(op_frame *op, const gk_named_value *values, size_t count,
+                      file_contents *contents);
 
 // ---- From reader.c ----
 

@@ -44,7 +44,9 @@ typedef struct {
 // Fills `target`, which is contiguous, has the stored shape and lies on the op's device.
 bool read_elements(op_frame *op, input_file *in, const stored_tensor *stored, gk_tensor *target);
 
-// Appends the elements of `t`, from any device, in row-major order and as `dtype`.
-bool write_elements(op_frame *op, output_file *out, const gk_tensor *t, gk_dtype dtype);
+// Appends the elements of `t`, from any device, in row-major order and as `dtype`. With `is_e2m1`,
+// they are codes in the order of memory, and the file gets that of checkpoints.
+bool write_elements(op_frame *op, output_file *out, const gk_tensor *t, gk_dtype dtype,
+                    bool is_e2m1);
 
 #endif

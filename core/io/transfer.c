@@ -1,6 +1,7 @@
 // Moving elements between a file and a tensor. What needs decoding, a cast or a trip to a GPU goes
 // in chunks, so that the extra memory stays small however large the tensor is.
 #include "io/stored.h"
+#include "runtime/quantized.h"
 
 #define CHUNK_ELEMENTS ((int64_t)1 << 20)
 
@@ -85,11 +86,16 @@ static void write_packed(op_frame *op, output_file *out, const gk_tensor *t) {
 }
 
 // Each tensor has its own frame, since devices may differ and copies should not pile up.
-bool write_elements(op_frame *op, output_file *out, const gk_tensor *t, gk_dtype dtype) {
+bool write_elements(op_frame *op, output_file *out, const gk_tensor *t, gk_dtype dtype,
+                    bool is_e2m1) {
   if (!op_ok(op)) return false;
   op_frame inner = op_begin(op->cx, op->name);
   op_input(&inner, "a tensor", t, ALL_TYPES);
   const gk_tensor *packed = op_as(&inner, t, dtype);
+  if (packed && is_e2m1) {
+    gk_tensor *codes = op_temporary(&inner, dtype, t->shape);
+    packed = op_copy(&inner, codes, t) && op_reorder_codes(&inner, codes) ? codes : NULL;
+  }
   if (packed) write_packed(&inner, out, packed);
   return op_check(op, op_end(&inner));
 }

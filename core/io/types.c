@@ -1,4 +1,5 @@
 // The element types of files, and how those that gk lacks widen without loss.
+#include "common/quantized.h"
 #include "io/stored.h"
 
 #define WIDENER(name, Stored, Wide)                                                              \
@@ -30,7 +31,7 @@ static float finite_fp8(int code, int mantissa_bits, int bias) {
 }
 
 static float e4m3(int code) {
-  return (code & 0x7F) == 0x7F ? NAN : finite_fp8(code, 3, 7);
+  return e4m3_to_float((uint32_t)code);
 }
 
 static float e5m2(int code) {
@@ -46,7 +47,7 @@ static float e5m2fnuz(int code) {
 }
 
 static float e8m0(int code) {
-  return code == 0xFF ? NAN : ldexpf(1, code - 127);
+  return e8m0_to_float((uint32_t)code);
 }
 
 static bool decode_fp8(uint16_t *target, const uint8_t *source, int64_t count,

@@ -40,23 +40,9 @@ gk_status gk_dequantize(gk_context *cx, const gk_tensor *q, gk_dtype dtype, gk_t
   return op_end(&op);
 }
 
-// Between the order of e2m1 codes in checkpoints and that in memory. `codes` is contiguous.
-static void reorder(op_frame *op, gk_tensor *codes) {
-  if (!op_ok(op) || gk_tensor_numel(codes) == 0) return;
-  OP_RUN(op, reorder_codes, codes->data, gk_tensor_numel(codes) / (int64_t)sizeof(uint32_t));
-}
-
-static bool shape_of_codes(op_frame *op, const gk_tensor *codes, gk_dtype format, gk_shape *shape) {
-  *shape = codes->shape;
-  if (format == GK_MXFP4) {
-    if (!OP_REQUIRE(op, shape->rank >= 3 && shape_last(*shape) == MX_BLOCK / 2,
-                    "codes must be [..., out, in / 32, 16] for mxfp4, got shape %s",
-                    SHAPE_TEXT(*shape))) {
-      return false;
-    }
-    shape->size[--shape->rank - 1] *= MX_BLOCK;
-  }
-  return op_valid_shape(op, *shape) && op_quantized_shape(op, "codes", format, *shape);
+static bool check_codes(op_frame *op, const gk_tensor *codes, gk_dtype format, gk_shape *shape) {
+  const char *lack = shape_from_codes(format, codes->shape, shape);
+  return OP_REQUIRE(op, !lack, "codes must %s, got shape %s", lack, SHAPE_TEXT(codes->shape));
 }
 
 gk_status gk_quantized_new(gk_context *cx, const gk_tensor *codes, const gk_tensor *scales,
@@ -66,19 +52,15 @@ gk_status gk_quantized_new(gk_context *cx, const gk_tensor *codes, const gk_tens
   if (!op_dtype(&op, "format", format, QUANTIZED_TYPES) ||
       !op_input(&op, "codes", codes, TYPE(GK_U8)) ||
       !op_input(&op, "scales", scales, format == GK_MXFP4 ? TYPE(GK_U8) : FLOAT_TYPES) ||
-      !shape_of_codes(&op, codes, format, &shape) ||
+      !check_codes(&op, codes, format, &shape) ||
       !op_shape(&op, "scales", scales, scales_shape(format, shape))) {
     return op_end(&op);
   }
   gk_tensor *out = op_result(&op, "q", q, format, shape);
-  gk_tensor *own_codes = op_codes(&op, out), *own_scales = op_scales(&op, out);
-  if (!op_ok(&op)) return op_end(&op);
-  if (tensor_bytes(own_codes) + tensor_bytes(own_scales) < tensor_bytes(out)) {
-    op_fill(&op, op_words(&op, out), gk_integer(0));  // for the padding
-  }
-  op_copy(&op, own_codes, codes);
-  op_copy(&op, own_scales, scales);
-  if (format == GK_MXFP4) reorder(&op, own_codes);
+  op_clear_padding(&op, out);
+  op_copy(&op, op_codes(&op, out), codes);
+  op_copy(&op, op_scales(&op, out), scales);
+  if (format == GK_MXFP4) op_reorder_codes(&op, op_codes(&op, out));
   return op_end(&op);
 }
 
@@ -94,7 +76,7 @@ gk_status gk_quantized_parts(gk_context *cx, const gk_tensor *q, gk_tensor **cod
   bool is_misaligned = q->dtype == GK_MXFP4 && (uintptr_t)out_codes->data % 16 != 0;
   gk_tensor *staged = is_misaligned ? op_temporary(&op, GK_U8, own_codes->shape) : out_codes;
   op_copy(&op, staged, own_codes);
-  if (q->dtype == GK_MXFP4) reorder(&op, staged);
+  if (q->dtype == GK_MXFP4) op_reorder_codes(&op, staged);
   if (is_misaligned) op_copy(&op, out_codes, staged);
   op_copy(&op, out_scales, own_scales);
   return op_end(&op);

@@ -35,18 +35,28 @@ quantized tensor_quantized(const gk_tensor *t) {
                      (int32_t)t->shape.size[t->shape.rank - 2], (int32_t)shape_last(t->shape)};
 }
 
+static const char *shape_lack(gk_dtype format, gk_shape shape) {
+  if (shape.rank < 2) return "be [..., out, in]";
+  if (max64(shape.size[shape.rank - 2], shape_last(shape)) > 1 << 30) {
+    return "have at most 2^30 rows and columns";
+  }
+  if (format != GK_MXFP4) return NULL;
+  if (shape.rank == GK_MAX_AXES) return "have at most 7 axes for mxfp4";  // its codes have one more
+  return shape_last(shape) % MX_BLOCK ? "have a multiple of 32 columns for mxfp4" : NULL;
+}
+
+const char *shape_from_codes(gk_dtype format, gk_shape codes, gk_shape *shape) {
+  *shape = codes;
+  if (format == GK_MXFP4) {
+    if (codes.rank < 3 || shape_last(codes) != MX_BLOCK / 2) return "be [..., out, in / 32, 16]";
+    shape->size[--shape->rank - 1] *= MX_BLOCK;
+  }
+  return shape_is_valid(*shape) ? shape_lack(format, *shape) : "stand for fewer elements";
+}
+
 bool op_quantized_shape(op_frame *op, const char *name, gk_dtype format, gk_shape shape) {
-  int most = format == GK_MXFP4 ? GK_MAX_AXES - 1 : GK_MAX_AXES;  // its codes have one more
-  return OP_REQUIRE(op, shape.rank >= 2 && shape.rank <= most,
-                    "%s must be [..., out, in] with at most %d axes for %s, got shape %s", name,
-                    most, gk_dtype_name(format), SHAPE_TEXT(shape)) &&
-         OP_REQUIRE(
-             op, max64(shape.size[shape.rank - 2], shape_last(shape)) <= 1 << MAX_QUANTIZED_POWER,
-             "%s must have at most 2^%d rows and columns for %s, got shape %s", name,
-             MAX_QUANTIZED_POWER, gk_dtype_name(format), SHAPE_TEXT(shape)) &&
-         OP_REQUIRE(op, format != GK_MXFP4 || shape_last(shape) % MX_BLOCK == 0,
-                    "the last axis of %s must be a multiple of %d for mxfp4, got shape %s", name,
-                    MX_BLOCK, SHAPE_TEXT(shape));
+  const char *lack = shape_lack(format, shape);
+  return OP_REQUIRE(op, !lack, "%s must %s, got shape %s", name, lack, SHAPE_TEXT(shape));
 }
 
 bool op_plain(op_frame *op, const char *name, const gk_tensor *t) {
@@ -90,4 +100,17 @@ gk_tensor *op_scales(op_frame *op, const gk_tensor *t) {
   if (!op_ok(op)) return NULL;
   return part_of(op, t, code_bytes(t->dtype, t->shape), t->dtype == GK_MXFP4 ? GK_U8 : GK_F32,
                  scales_shape(t->dtype, t->shape), t->shape.rank - 2, scale_row_bytes(t->shape));
+}
+
+bool op_clear_padding(op_frame *op, gk_tensor *t) {
+  if (!op_ok(op)) return false;
+  int64_t codes = code_bytes(t->dtype, t->shape);
+  int64_t first = shape_numel(codes_shape(t->dtype, t->shape)) < codes ? 0 : codes;
+  gk_shape rest = SHAPE((int64_t)tensor_bytes(t) - first);
+  return op_fill(op, part_of(op, t, first, GK_U8, rest, -1, 0), gk_integer(0));
+}
+
+bool op_reorder_codes(op_frame *op, gk_tensor *codes) {
+  if (!op_ok(op) || gk_tensor_numel(codes) == 0) return op_ok(op);
+  return OP_RUN(op, reorder_codes, codes->data, gk_tensor_numel(codes) / (int64_t)sizeof(uint32_t));
 }

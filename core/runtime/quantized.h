@@ -9,9 +9,6 @@
 #include "common/quantized.h"
 #include "runtime/op.h"
 
-// A quantised matrix has at most 2^this rows, and as many columns.
-#define MAX_QUANTIZED_POWER 30
-
 // What kernels take. All zeros for a plain tensor, and for NULL.
 quantized tensor_quantized(const gk_tensor *t);
 
@@ -34,9 +31,19 @@ gk_tensor *op_words(op_frame *op, const gk_tensor *t);
 gk_shape codes_shape(gk_dtype format, gk_shape shape);
 gk_shape scales_shape(gk_dtype format, gk_shape shape);
 
+// The inverse of codes_shape. If there is none, it returns the end of "the codes must ...".
+const char *shape_from_codes(gk_dtype format, gk_shape codes, gk_shape *shape);
+
 // Strided views of the arrays in those shapes, without the padding. e2m1 codes are in the order
 // that they have in memory.
 gk_tensor *op_codes(op_frame *op, const gk_tensor *t);
 gk_tensor *op_scales(op_frame *op, const gk_tensor *t);
+
+// Comes before writing a new tensor through those views.
+bool op_clear_padding(op_frame *op, gk_tensor *t);
+
+// Turns e2m1 codes from their order in checkpoints into that in memory, or back. They are
+// contiguous, and start on 16 bytes.
+bool op_reorder_codes(op_frame *op, gk_tensor *codes);
 
 #endif

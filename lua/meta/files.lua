@@ -8,6 +8,7 @@ local gk = {}
 ---@field device? string
 ---@field dtype? gk.Dtype for the float tensors
 ---@field only? string|string[] a prefix, or a list of names
+---@field quantized? boolean read each pair of codes and scales as one quantised tensor
 
 ---@class gk.SaveOptions
 ---@field metadata? table<string, string>
@@ -30,7 +31,7 @@ function gk.load(path, options) end
 
 ---Describes what gk.load would read, from the headers alone.
 ---@param path string
----@param options? {only: string|string[]}
+---@param options? {only: string|string[]?, quantized: boolean?}
 ---@return any entries a gk.StoredEntry for npy, else a table of them by name
 ---@return table<string, string> metadata
 function gk.inspect(path, options) end

@@ -104,7 +104,8 @@ GK_API const char *gk_reader_passed_over(const gk_reader *reader, const char **c
 // ---- The folder of a model ----
 
 // Fills `target`, a float tensor of any shape and strides, with the elements of a stored one from
-// number `first` on, in row-major order. It reads no other bytes.
+// number `first` on, in row-major order. It reads no other bytes. A u8 target gets the bytes of an
+// 8-bit type as they are stored.
 GK_API gk_status gk_reader_read_part(gk_context *cx, gk_reader *reader, const char *name,
                                      int64_t first, gk_tensor *target);
 
@@ -115,8 +116,9 @@ typedef struct {
   void *state;
 } gk_tensor_source;
 
-// As gk_save_safetensors, but `tensors` give only the shapes and dtypes, so the values need not
-// exist all at once. Afterwards it removes the checkpoint's other versions, whole or in shards.
+// As gk_save_safetensors, but `tensors` are plain and give only the shapes and dtypes, so the
+// values need not exist all at once. A u8 tensor N beside an N_scale_inv is stored as F8_E4M3.
+// Afterwards it removes the checkpoint's other versions, whole or in shards.
 GK_API gk_status gk_save_checkpoint(gk_context *cx, const char *path, const gk_named_value *tensors,
                                     size_t count, const gk_save_options *options,
                                     const gk_tensor_source *source);

@@ -14,6 +14,12 @@ typedef struct gk_reader gk_reader;
 // Of a checkpoint that a folder holds both whole and in shards, the file that was modified last is
 // opened.
 GK_API gk_status gk_reader_open(gk_context *cx, const char *path, gk_reader **out);
+
+// The same, but each pair of codes and scales is one quantised tensor, under the name N: an
+// F8_E4M3 tensor N with N_scale_inv, or N_blocks with N_scales. Describing or reading one fails if
+// it is not laid out as gk/quantize.h says, and so does that of codes that have no scales.
+GK_API gk_status gk_reader_open_quantized(gk_context *cx, const char *path, gk_reader **out);
+
 GK_API void gk_reader_close(gk_reader *reader);  // NULL is ignored
 
 // Whether it is an npy file, whose one tensor has the name "".
@@ -46,7 +52,8 @@ GK_API gk_status gk_reader_describe(gk_context *cx, gk_reader *reader, const cha
                                     gk_dtype *dtype, gk_shape *shape);
 
 // A tensor's type as safetensors spells it ("BF16", "F8_E4M3"), and whether gk can describe and
-// read the tensor. It fails only for a missing tensor or a damaged file.
+// read the tensor. A pair has the type of its codes. It fails only for a missing tensor or a
+// damaged file.
 GK_API gk_status gk_reader_stored_dtype(gk_context *cx, gk_reader *reader, const char *name,
                                         const char **stored_dtype, bool *readable);
 
@@ -92,6 +99,7 @@ typedef struct {
   int64_t shard_bytes;  // the most tensor bytes in a shard, unless one tensor has more; 0: 5 GB
 } gk_save_options;
 
+// A quantised tensor becomes the pair that gk_reader_open_quantized describes.
 // If `path` ends in ".index.json", it becomes the index of shards that are written beside it.
 GK_WITH_OPTIONS(gk_save_safetensors, (cx, path, tensors, count, options), gk_context *cx,
                 const char *path, const gk_named_value *tensors, size_t count,

@@ -18,6 +18,7 @@ enum { LOAD, INSPECT };
 typedef struct {
   const char *path;
   gk_reader *reader;
+  bool quantized;
   gk_device device;
   gk_read_options options;
 } load_request;
@@ -29,8 +30,8 @@ static void check_loadable(call *c, const load_request *r, const char *name) {
     CORE(c, gk_reader_describe(c->cx, r->reader, name, NULL, NULL));
   }
   if (!gk_reader_has(r->reader, name)) {
-    raise_error(c, "%s: \"%s\" is part of a sparse tensor or a layout; ask for the whole", r->path,
-                name);
+    raise_error(c, "%s: \"%s\" is part of %sa sparse tensor or a layout; ask for the whole",
+                r->path, name, r->quantized ? "a quantised tensor, " : "");
   }
 }
 
@@ -144,16 +145,18 @@ static void warn_of_other_version(lua_State *L, const gk_reader *reader) {
   lua_pop(L, 1);
 }
 
-static gk_reader *open_into(call *c, handle *owner, const char *path) {
+static gk_reader *open_into(call *c, handle *owner, const char *path, bool quantized) {
   gk_reader *reader;
-  CORE(c, gk_reader_open(c->cx, path, &reader));
+  CORE(c, (quantized ? gk_reader_open_quantized : gk_reader_open)(c->cx, path, &reader));
   owner->object = reader;
   warn_of_other_version(c->L, reader);
   return reader;
 }
 
+// The value of the option `quantized` follows that of `only` on the stack.
 static int read_path(call *c, load_request *r, int only) {
-  r->reader = open_into(c, push_local_handle(c, &READER_HANDLE), r->path);
+  r->quantized = OR_DEFAULT(arg_boolean, c, only + 1, "quantized", false);
+  r->reader = open_into(c, push_local_handle(c, &READER_HANDLE), r->path, r->quantized);
   if (gk_reader_is_npy(r->reader)) {
     if (!lua_isnil(c->L, only)) {
       raise_error(c, "%s: only selects by name, but an npy file has one unnamed array", r->path);
@@ -170,7 +173,7 @@ static int read_path(call *c, load_request *r, int only) {
 static int load(call *c) {
   enum { DEVICE, DTYPE, ONLY };
   load_request r = {.path = arg_string(c, 1, "path")};
-  int options = arg_options(c, 2, NAMES("device", "dtype", "only"));
+  int options = arg_options(c, 2, NAMES("device", "dtype", "only", "quantized"));
   r.device = OR_DEFAULT(arg_device, c, options + DEVICE, "device", default_device(c));
   r.options.cast_floats = !lua_isnil(c->L, options + DTYPE);
   if (r.options.cast_floats) r.options.float_dtype = arg_dtype(c, options + DTYPE, "dtype");
@@ -179,7 +182,7 @@ static int load(call *c) {
 
 static int inspect(call *c) {
   load_request r = {.path = arg_string(c, 1, "path")};
-  return read_path(c, &r, arg_options(c, 2, NAMES("only")));
+  return read_path(c, &r, arg_options(c, 2, NAMES("only", "quantized")));
 }
 
 // ---- gk.save. The strings and tensors stay alive in the caller's tables. ----
@@ -327,7 +330,7 @@ static int check_svg_name(call *c) {
 // (path) gives a reader, and an array of its names in order.
 static int open_reader(call *c) {
   const char *path = arg_string(c, 1, "path");
-  const gk_reader *reader = open_into(c, push_handle(c, &READER_HANDLE), path);
+  const gk_reader *reader = open_into(c, push_handle(c, &READER_HANDLE), path, false);
   lua_newtable(c->L);
   for (size_t i = 0; i < gk_reader_count(reader); i++) {
     lua_pushstring(c->L, gk_reader_name(reader, i));
