@@ -13,6 +13,7 @@ local FAMILIES = {
   "dense",
   "gather_lse",
   "gmm",
+  "gmm_fp8",
   "group_gemm",
   "group_norm",
   "model",

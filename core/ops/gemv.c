@@ -4,6 +4,7 @@
 
 #include "ops/elementwise/elementwise.h"
 #include "ops/rowwise/rows.h"
+#include "runtime/quantized.h"
 
 // ---- The block ----
 
@@ -17,16 +18,16 @@ bool op_check_block(op_frame *op, const residual_block *block, const gk_tensor *
                     block->scale);
 }
 
-static bool takes(const op_frame *op, gk_dtype dtype, int64_t rows, int64_t k) {
-  return gemv_takes(op->device->queue->shared_bytes, dtype, dtype, rows, k);
+static bool takes(const op_frame *op, gk_dtype dtype, int64_t rows, const gk_tensor *weights) {
+  return gemv_takes(op->device->queue->shared_bytes, dtype, weights->dtype, rows,
+                    shape_last(weights->shape));
 }
 
 const gk_tensor *op_unfused_norm(op_frame *op, const gk_tensor *x, residual_block *block,
-                                 bool is_gemv) {
+                                 const gk_tensor *weights) {
   const gk_tensor *norm = block->norm;
   if (!op_ok(op) || !norm ||
-      (is_gemv && norm->dtype == x->dtype &&
-       takes(op, x->dtype, row_count(x) + 1, shape_last(x->shape)))) {
+      (weights && norm->dtype == x->dtype && takes(op, x->dtype, row_count(x) + 1, weights))) {
     return x;
   }
   block->norm = NULL;
@@ -53,9 +54,10 @@ static bool lies_in_vectors(const gk_tensor *t) {
   return gk_tensor_is_contiguous(t) && (uintptr_t)t->data % 16 == 0;
 }
 
-bool gemv_suits(const op_frame *op, int64_t rows, const gk_tensor *weights) {
-  return op_ok(op) && rows > 0 && takes(op, weights->dtype, rows, shape_last(weights->shape)) &&
-         row_count(weights) > 0 && row_count(weights) <= 1 << 30 && lies_in_vectors(weights);
+bool gemv_suits(const op_frame *op, gk_dtype dtype, int64_t rows, const gk_tensor *weights) {
+  return op_ok(op) && rows > 0 && takes(op, dtype, rows, weights) && row_count(weights) > 0 &&
+         row_count(weights) <= 1 << 30 &&
+         (dtype_is_quantized(weights->dtype) || lies_in_vectors(weights));
 }
 
 static const void *in_vectors(op_frame *op, const gk_tensor *t) {
@@ -76,8 +78,9 @@ gemv_input op_gemv_input(op_frame *op, const gk_tensor *x, const residual_block 
 }
 
 gemv_weights op_gemv_weights(op_frame *op, const gk_tensor *weights, const gk_tensor *bias) {
-  return (gemv_weights){weights->data, data_or_null(op_contiguous(op, bias)),
-                        (bias ? bias : weights)->dtype};
+  return (gemv_weights){dtype_is_quantized(weights->dtype) ? NULL : weights->data,
+                        data_or_null(op_contiguous(op, bias)), bias ? bias->dtype : GK_F32,
+                        tensor_quantized(weights)};
 }
 
 gemv_output op_gemv_output(op_frame *op, gk_tensor *out, const residual_block *block) {

@@ -17,13 +17,14 @@ typedef struct {
 // Declares the block's tensors, and checks it for an x with an axis and a result of `shape`.
 bool op_check_block(op_frame *op, const residual_block *block, const gk_tensor *x, gk_shape shape);
 
-// Whether a kernel takes `rows` rows as the input of a product with `weights` [..., n, k].
-bool gemv_suits(const op_frame *op, int64_t rows, const gk_tensor *weights);
+// Whether a kernel takes `rows` rows of `dtype` as the input of a product with `weights`
+// [..., n, k], which have that dtype or are quantised.
+bool gemv_suits(const op_frame *op, gk_dtype dtype, int64_t rows, const gk_tensor *weights);
 
 // Runs the norm by itself and takes it out of the block, unless a GEMV follows that can fuse it.
-// Returns x, or its norm.
+// `weights` are that GEMV's, or NULL if there is none. Returns x, or its norm.
 const gk_tensor *op_unfused_norm(op_frame *op, const gk_tensor *x, residual_block *block,
-                                 bool is_gemv);
+                                 const gk_tensor *weights);
 
 // Whether the block changes f's result.
 static inline bool block_has_tail(const residual_block *block) {

@@ -2,13 +2,17 @@
 // gradients are one routine, `multiply`, over three stacks of matrices of equal rank. Transposing
 // and folding only rearrange sizes and strides, in tensors that live on the C stack and own
 // nothing.
+//
+// No BLAS reads a quantised weight, so there the grouped GEMM, with one group, takes its place.
 #include "ops/matmul.h"
 
+#include "ops/gemm/gemm.h"
 #include "ops/gemv.h"
+#include "ops/groups.h"
 #include "ops/saved.h"
 
 typedef struct {
-  bool add, tf32;
+  bool add, tf32, fp8;
   const gk_tensor *bias;  // contiguous, or NULL
 } gemm_mode;
 
@@ -139,7 +143,7 @@ static void fold_shared_axes(gk_tensor *out, gk_tensor *a, const gk_tensor *b) {
 // a longer one has to be split.
 static bool is_gemv(const op_frame *op, const gk_tensor *out, const gk_tensor *weight) {
   return row_count(out) == rows(out) && rows(out) <= GEMV_ROWS && columns(weight) >= 256 &&
-         columns(weight) <= 1 << 16 && gemv_suits(op, rows(out), weight);
+         columns(weight) <= 1 << 16 && gemv_suits(op, weight->dtype, rows(out), weight);
 }
 
 // `out` is contiguous or, with no bias, the transpose of a tensor that is.
@@ -165,6 +169,25 @@ static bool multiply(op_frame *op, gk_tensor out, gk_tensor a, gk_tensor b, gemm
 
 bool op_matmul(op_frame *op, gk_tensor *out, const gk_tensor *a, const gk_tensor *b, bool add) {
   return op_ok(op) && multiply(op, borrow(out), borrow(a), borrow(b), (gemm_mode){.add = add});
+}
+
+// `multiply` for one quantised matrix, which has no transposed view. It never adds.
+static bool multiply_quantized(op_frame *op, gk_tensor out, gk_tensor a, const gk_tensor *b,
+                               bool trans_b, gemm_mode mode) {
+  if (!op_ok(op) || gk_tensor_numel(&out) == 0) return op_ok(op);
+  if (!gk_tensor_is_contiguous(&out)) {
+    const gk_tensor *product = op_temporary(op, out.dtype, out.shape);
+    return product && multiply_quantized(op, borrow(product), a, b, trans_b, mode) &&
+           op_copy(op, &out, product);
+  }
+  if (trans_b && row_count(&a) <= GEMV_ROWS && gemv_suits(op, a.dtype, row_count(&a), b)) {
+    return op_gemv(op, &out, &a, b, mode.bias, &(residual_block){0});
+  }
+  gemm_problem p = {op_matrix(op, "the input", &a), op_matrix(op, "the weight", b),
+                    output_of(&out)};
+  op_set_bias(op, &p.out, mode.bias);
+  gemm_kind kind = {out.dtype, trans_b ? FORM_NT : FORM_NN};
+  return op_times_weight(op, kind, (partition){0}, p, &a, b, mode.fp8);
 }
 
 // ---- The op ----
@@ -197,13 +220,20 @@ static gk_tensor y_stack(const matmul_form *form, const gk_tensor *y) {
   return view;
 }
 
+static bool run_forward(op_frame *op, const matmul_form *form, gk_tensor *y, const gk_tensor *a,
+                        const gk_tensor *b, gemm_mode mode) {
+  return dtype_is_quantized(b->dtype)
+             ? multiply_quantized(op, y_stack(form, y), a_stack(form, a), b, form->trans_b, mode)
+             : multiply(op, y_stack(form, y), a_stack(form, a), b_stack(form, b), mode);
+}
+
 bool op_linear(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_tensor *weight,
-               const gk_tensor *bias) {
-  gemm_mode mode = {.bias = op_contiguous(op, bias)};
+               const gk_tensor *bias, bool fp8) {
+  gemm_mode mode = {.fp8 = fp8, .bias = op_contiguous(op, bias)};
   if (!op_ok(op)) return false;
   matmul_form form = {
       .trans_b = true, .a_is_vector = x->shape.rank == 1, .rank = (int)max64(2, x->shape.rank)};
-  return multiply(op, y_stack(&form, out), a_stack(&form, x), b_stack(&form, weight), mode);
+  return run_forward(op, &form, out, x, weight, mode);
 }
 
 // A row of ones times dy, so that this sum too can go into an f32 buffer unrounded.
@@ -216,34 +246,60 @@ static void sum_rows(op_frame *op, gk_tensor *out, gk_tensor dy, bool add) {
   multiply(op, operand_stack(out, shape.rank, false), borrow(ones), dy, (gemm_mode){.add = add});
 }
 
+// The same for the grouped GEMM, whose bias need not have the dtype of dy.
+static void sum_rows_in_any_dtype(op_frame *op, const grad_slot *dbias, const gk_tensor *dy) {
+  gk_tensor sums = operand_stack(dbias->tensor, 2, false);
+  const gk_tensor *all =
+      op_view(op, op_contiguous(op, dy), 0, SHAPE(row_count(dy), columns(dy)), NULL);
+  if (all) op_group_sums(op, &sums, all, NULL, dbias->add);
+}
+
 typedef struct {
   const gk_tensor *dy;
   grad_slot da, db, dbias;
-  const gk_tensor *a, *b;
+  const gk_tensor *a, *b;  // a only if b has a gradient
   matmul_form form;
 } matmul_slots;
 
 static void matmul_backward(op_frame *op, void *state) {
   matmul_slots *slots = state;
   const matmul_form *form = &slots->form;
-  gk_tensor a = a_stack(form, slots->a), b = b_stack(form, slots->b);
   gk_tensor dy = y_stack(form, slots->dy);
-  if (slots->da.tensor) {
+  if (slots->da.tensor && dtype_is_quantized(slots->b->dtype)) {
+    multiply_quantized(op, a_stack(form, slots->da.tensor), dy, slots->b, !form->trans_b,
+                       (gemm_mode){0});
+  } else if (slots->da.tensor) {
+    gk_tensor b = b_stack(form, slots->b);
     multiply(op, a_stack(form, slots->da.tensor), dy, transposed(&b),
              (gemm_mode){slots->da.add, form->tf32});
     note_added(op, &slots->da);
   }
   if (slots->db.tensor) {
+    gk_tensor a = a_stack(form, slots->a);
     multiply(op, b_stack(form, slots->db.tensor), transposed(&a), dy,
              (gemm_mode){slots->db.add, form->tf32});
     note_added(op, &slots->db);
   }
-  if (slots->dbias.tensor) sum_rows(op, slots->dbias.tensor, dy, slots->dbias.add);
+  if (slots->dbias.tensor && dtype_is_quantized(slots->b->dtype)) {
+    sum_rows_in_any_dtype(op, &slots->dbias, &dy);
+  } else if (slots->dbias.tensor) {
+    sum_rows(op, slots->dbias.tensor, dy, slots->dbias.add);
+  }
 }
 
-static bool check_operand(op_frame *op, const char *name, const gk_tensor *t) {
-  return op_input(op, name, t, FLOAT_TYPES) &&
-         OP_REQUIRE(op, t->shape.rank > 0, "%s must have at least 1 axis, got shape []", name);
+static bool check_axes(op_frame *op, const char *name, const gk_tensor *t) {
+  return OP_REQUIRE(op, t->shape.rank > 0, "%s must have at least 1 axis, got shape []", name);
+}
+
+static bool check_operands(op_frame *op, const gk_tensor *a, const gk_tensor *b,
+                           const gk_matmul_options *o) {
+  return op_operands(op, "a", a, "b", b, o->trans_b) && check_axes(op, "a", a) &&
+         check_axes(op, "b", b) &&
+         OP_REQUIRE(op, !dtype_is_quantized(a->dtype) || !o->trans_a,
+                    "a is fp8_rows, so trans_a cannot be set") &&
+         OP_REQUIRE(op, !dtype_is_quantized(b->dtype) || b->shape.rank == 2,
+                    "b is %s, so it must have 2 axes, got shape %s; gmm takes a stack of weights",
+                    gk_dtype_name(b->dtype), SHAPE_TEXT(b->shape));
 }
 
 static bool result_shape(op_frame *op, const matmul_form *form, const gk_tensor *a,
@@ -267,7 +323,8 @@ static bool check_bias(op_frame *op, const matmul_form *form, const gk_tensor *b
                        const gk_tensor *bias) {
   if (!bias) return true;
   gk_tensor right = b_stack(form, b);
-  return op_input(op, "bias", bias, FLOAT_TYPES) && op_same_dtype(op, "b", b, "bias", bias) &&
+  return op_input(op, "bias", bias, FLOAT_TYPES) &&
+         (dtype_is_quantized(b->dtype) || op_same_dtype(op, "b", b, "bias", bias)) &&
          op_shape(op, "bias", bias, SHAPE(columns(&right)));
 }
 
@@ -276,10 +333,7 @@ gk_status gk_matmul_sized(gk_context *cx, const gk_tensor *a, const gk_tensor *b
                           size_t options_size) {
   op_frame op = op_begin(cx, "matmul");
   gk_matmul_options given = OP_OPTIONS(&op, gk_matmul_options, options, options_size);
-  if (!check_operand(&op, "a", a) || !check_operand(&op, "b", b) ||
-      !op_same_dtype(&op, "a", a, "b", b)) {
-    return op_end(&op);
-  }
+  if (!check_operands(&op, a, b, &given)) return op_end(&op);
   matmul_form form = {.trans_a = given.trans_a,
                       .trans_b = given.trans_b,
                       .tf32 = given.tf32,
@@ -290,17 +344,21 @@ gk_status gk_matmul_sized(gk_context *cx, const gk_tensor *a, const gk_tensor *b
   if (!result_shape(&op, &form, a, b, &shape) || !check_bias(&op, &form, b, given.bias)) {
     return op_end(&op);
   }
-  gk_tensor *out = op_result(&op, "y", y, a->dtype, shape);
+  gk_tensor *out = op_result(&op, "y", y, product_dtype(a), shape);
   if (!out) return op_end(&op);
-  gemm_mode mode = {.tf32 = form.tf32, .bias = given.bias ? op_contiguous(&op, given.bias) : NULL};
-  multiply(&op, y_stack(&form, out), a_stack(&form, a), b_stack(&form, b), mode);
+  gemm_mode mode = {.tf32 = form.tf32, .fp8 = given.fp8, .bias = op_contiguous(&op, given.bias)};
+  run_forward(&op, &form, out, a, b, mode);
   matmul_slots *slots = op_save(&op, saved, matmul_backward, sizeof *slots);
   if (slots) {
     save_result(&op, &slots->dy, out);
-    save_weight_gradient(&op, &slots->da, "a", a);
+    if (dtype_is_quantized(b->dtype)) {
+      save_gradient(&op, &slots->da, "a", a);
+    } else {
+      save_weight_gradient(&op, &slots->da, "a", a);
+      save_tensor(&op, &slots->a, "a", a);
+    }
     save_weight_gradient(&op, &slots->db, "b", b);
     save_weight_gradient(&op, &slots->dbias, "bias", given.bias);
-    save_tensor(&op, &slots->a, "a", a);
     save_tensor(&op, &slots->b, "b", b);
     slots->form = form;
   }

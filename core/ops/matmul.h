@@ -11,8 +11,9 @@
 bool op_matmul(op_frame *op, gk_tensor *out, const gk_tensor *a, const gk_tensor *b, bool add);
 
 // `out` [..., N] = x [..., K] weight [N, K]^T + bias, under the same rules. With a bias, all four
-// have one dtype.
+// have one dtype. Or the weight is quantised: then `out` has x's dtype, the bias any, and `fp8` is
+// matmul's option.
 bool op_linear(op_frame *op, gk_tensor *out, const gk_tensor *x, const gk_tensor *weight,
-               const gk_tensor *bias);
+               const gk_tensor *bias, bool fp8);
 
 #endif

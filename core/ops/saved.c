@@ -15,6 +15,7 @@ typedef struct {
   size_t offset;  // of the slot
   const char *name;
   bool present, is_optional, adds, adds_to_any;
+  bool is_frozen;  // the gradient of a quantised argument
   gk_dtype dtype;
   gk_shape shape;
   gk_tensor *tensor;  // of an ENTRY_TENSOR
@@ -130,7 +131,9 @@ void save_sparse_result(op_frame *op, sparse_dy *dy, const gk_layout *layout,
 static entry *add_gradient(op_frame *op, grad_slot *grad, const char *name,
                            const gk_tensor *argument) {
   bool is_real = argument && dtype_is_real(argument->dtype);
-  return add_entry(op, ENTRY_GRADIENT, grad, name, is_real ? argument : NULL);
+  entry *e = add_entry(op, ENTRY_GRADIENT, grad, name, is_real ? argument : NULL);
+  if (e) e->is_frozen = argument && dtype_is_quantized(argument->dtype);
+  return e;
 }
 
 void save_gradient(op_frame *op, grad_slot *grad, const char *name, const gk_tensor *argument) {
@@ -260,7 +263,7 @@ static bool declare_saved_tensor(op_frame *op, const entry *e) {
   return OP_REQUIRE(op, e->is_unread || e->version == e->tensor->storage->version,
                     "backward needs %s, which has been written to in place since forward",
                     e->name) &&
-         op_input(op, e->name, e->tensor, ALL_TYPES);
+         op_input(op, e->name, e->tensor, ALL_TYPES | QUANTIZED_TYPES);
 }
 
 static const gk_tensor *incoming_gradient(op_frame *op, const entry *e, const gk_tensor *dy,
@@ -359,6 +362,8 @@ static void prepare_gradients(op_frame *op, const gk_saved *saved, const request
     if (e->kind != ENTRY_GRADIENT) continue;
     grad_slot *slot = slot_of(slots, e);
     gk_grad *grad = &r->grads[n++];
+    OP_REQUIRE(op, !e->is_frozen || !grad->tensor || grad->mode == GK_GRAD_SKIP,
+               "%s is quantised and has no gradient, so it takes no gradient buffer", e->name);
     if (!e->present || grad->mode == GK_GRAD_SKIP) continue;
     slot->tensor = grad->mode == GK_GRAD_WRITE ? written_gradient(op, e, grad, p, &slot->narrow)
                                                : added_gradient(op, e, grad->tensor, p, &slot->add);

@@ -76,8 +76,9 @@ void save_result(op_frame *op, const gk_tensor **dy, const gk_tensor *result);
 void save_optional_result(op_frame *op, const gk_tensor **dy, const char *name,
                           const gk_tensor *result);
 
-// Declares a gradient. It is never wanted if `argument` is NULL or not of a real type. An op
-// declares the gradients of absent arguments too, so that the later ones keep their positions.
+// Declares a gradient. It is never wanted if `argument` is NULL or not of a real type, and a buffer
+// for that of a quantised one is an error. An op declares the gradients of absent arguments too, so
+// that the later ones keep their positions.
 void save_gradient(op_frame *op, grad_slot *grad, const char *name, const gk_tensor *argument);
 
 // The same, where the backward function can itself add the gradient to an f32 buffer.

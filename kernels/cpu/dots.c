@@ -7,7 +7,7 @@
 // few long streams, which the hardware prefetches better than one, or than many short ones.
 #include "cpu/dots.h"
 
-#include "cpu/avx2.h"
+#include "cpu/codes.h"
 #include "cpu/cpu.h"
 
 // The rows of x in one pass over w, as f32, and their sums.
@@ -17,13 +17,21 @@ typedef struct {
   int64_t rows;
 } dots_pass;
 
+static bool is_packed(const dots_args *a) {
+  return dtype_is_quantized(a->packed.format);
+}
+
 static void portable_pass(const dots_args *a, dots_pass pass) {
   float w[SPAN];
   for (int64_t j = 0; j < a->n; j++) {
     float lanes[DOTS_ROWS][DOTS_LANES] = {0};
     for (int64_t first = 0; first < a->k; first += SPAN) {
       int64_t count = min64(SPAN, a->k - first);
-      load_at(w, a->w, a->dtype, j * a->w_pitch + first, count);
+      if (is_packed(a)) {
+        load_quantized_span(w, &a->packed, a->first_row + j, first, count);
+      } else {
+        load_at(w, a->w, a->dtype, (a->first_row + j) * a->w_pitch + first, count);
+      }
       for (int64_t i = 0; i < pass.rows; i++) {
         const float *x = pass.x + i * a->k + first;
         for (int64_t s = 0; s < count; s += DOTS_LANES) {
@@ -102,14 +110,83 @@ AVX2_INLINE int64_t stream(tile_operands t, __m256 lanes[DOTS_ROWS][DOTS_COLUMNS
   return s;
 }
 
-// The tile of the rows `first`, first + gap and so on of w.
+// ---- Quantised weights, in steps of CODES_STEP ----
+
+AVX2_INLINE void add_products(tile_operands t, int64_t s, int j, const __m256 *weights, int count,
+                              __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
+  UNROLLED for (int v = 0; v < count; v++, s += DOTS_LANES) {
+    UNROLLED for (int i = 0; i < t.rows; i++) {
+      lanes[i][j] = _mm256_fmadd_ps(_mm256_loadu_ps(t.x + i * t.k + s), weights[v], lanes[i][j]);
+    }
+  }
+}
+
+AVX2_INLINE void multiply_e2m1(tile_operands t, const quantized_row *w,
+                               __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
+  const e2m1_table *tables = e2m1_tables();
+  for (int64_t block = 0; block < t.k / MX_BLOCK; block++) {
+    UNROLLED for (int j = 0; j < t.columns; j++) {
+      __m256 weights[4];
+      const e2m1_table *table = &tables[((const uint8_t *)w[j].scales)[block]];
+      widen_e2m1(w[j].codes + block * (MX_BLOCK / 2), table, weights);
+      add_products(t, block * MX_BLOCK, j, weights, 4, lanes);
+    }
+  }
+}
+
+static bool has_nan_code(const uint8_t *codes, int64_t count) {
+  return memchr(codes, 0x7F, (size_t)count) || memchr(codes, 0xFF, (size_t)count);
+}
+
+// The scale is applied to each block's sums. NaN codes are rare, so the loop only notes whether the
+// tile has one: without its sign, it is the highest code.
+AVX2_INLINE void multiply_e4m3(tile_operands t, const quantized_row *w,
+                               __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
+  __m256i highest = {0};
+  for (int64_t first = 0; first < t.k; first += FP8_BLOCK) {
+    __m256 block[DOTS_ROWS][DOTS_COLUMNS] = {0};
+    for (int64_t s = first; s < min64(first + FP8_BLOCK, t.k); s += CODES_STEP) {
+      UNROLLED for (int j = 0; j < t.columns; j++) {
+        __m256i codes = _mm256_loadu_si256((const __m256i_u *)(w[j].codes + s));
+        highest = _mm256_max_epu8(highest, _mm256_add_epi8(codes, codes));
+        UNROLLED for (int half = 0; half < CODES_STEP; half += 16) {
+          __m256 weights[2];
+          widen_16_halves(e4m3_as_f16(w[j].codes + s + half), weights);
+          add_products(t, s + half, j, weights, 2, block);
+        }
+      }
+    }
+    UNROLLED for (int j = 0; j < t.columns; j++) {
+      __m256 scale = _mm256_set1_ps(bits_float(w[j].scales[first / FP8_BLOCK]));
+      UNROLLED for (int i = 0; i < t.rows; i++) {
+        lanes[i][j] = _mm256_fmadd_ps(block[i][j], scale, lanes[i][j]);
+      }
+    }
+  }
+  bool has_nan = _mm256_movemask_epi8(_mm256_cmpeq_epi8(highest, _mm256_set1_epi8(-2)));
+  UNROLLED for (int j = 0; j < t.columns; j++) {
+    float factor = has_nan && has_nan_code(w[j].codes, t.k) ? NAN : E4M3_OVER_F16;
+    UNROLLED for (int i = 0; i < t.rows; i++) lanes[i][j] *= factor;
+  }
+}
+
+// ---- Tiles ----
+
+// The tile of the rows `first`, first + gap and so on of w. GK_FP8 stands for both its formats.
 AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int columns,
                       int64_t first, int64_t gap) {
-  tile_operands t = {
-      dtype, pass.rows,       columns, pass.x, (const uint16_t *)a->w + first * a->w_pitch,
-      a->k,  gap * a->w_pitch};
+  tile_operands t = {dtype, pass.rows, columns, pass.x, .k = a->k, .w_pitch = gap * a->w_pitch};
   __m256 lanes[DOTS_ROWS][DOTS_COLUMNS] = {0};
-  for (int64_t s = t.rows == 1 ? stream(t, lanes) : 0; s < t.k; s += DOTS_LANES) step(t, s, lanes);
+  if (dtype_is_quantized(dtype)) {
+    quantized_row w[DOTS_COLUMNS];
+    for (int j = 0; j < columns; j++)
+      w[j] = stacked_row(&a->packed, a->first_row + first + j * gap);
+    dtype == GK_MXFP4 ? multiply_e2m1(t, w, lanes) : multiply_e4m3(t, w, lanes);
+  } else {
+    t.w = (const uint16_t *)a->w + (a->first_row + first) * a->w_pitch;
+    for (int64_t s = t.rows == 1 ? stream(t, lanes) : 0; s < t.k; s += DOTS_LANES)
+      step(t, s, lanes);
+  }
   UNROLLED for (int i = 0; i < pass.rows; i++) {
     UNROLLED for (int j = 0; j < columns; j++) {
       float sum = add_lanes(lanes[i][j]), *out = pass.sums + i * a->sums_pitch + first + j * gap;
@@ -121,6 +198,7 @@ AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int co
 // Twelve sums fill the registers. One row needs six, to hide the latency of their additions.
 AVX2_INLINE void tiles(const dots_args *a, gk_dtype dtype, dots_pass pass, int rows) {
   int columns = rows == 1 ? DOTS_COLUMNS : DOTS_COLUMNS / 2;
+  if (rows > 2 && dtype_is_quantized(dtype)) columns = 2;  // widening takes more registers
   int64_t gap = a->n / columns;
   pass.rows = rows;
   for (int64_t j = 0; j < gap; j++) tile(a, dtype, pass, columns, j, gap);
@@ -137,10 +215,18 @@ AVX2_INLINE void pass_in(const dots_args *a, gk_dtype dtype, dots_pass pass) {
 }
 
 AVX2 static void avx2_pass(const dots_args *a, dots_pass pass) {
+  if (!is_packed(a)) {
 #define ROW(listed, ...) \
   if (a->dtype == listed) pass_in(a, listed, pass);
-  HALF_DTYPES(ROW)
+    HALF_DTYPES(ROW)
 #undef ROW
+  } else if (a->k % CODES_STEP != 0) {
+    portable_pass(a, pass);
+  } else if (a->packed.format == GK_MXFP4) {
+    pass_in(a, GK_MXFP4, pass);
+  } else {
+    pass_in(a, GK_FP8, pass);
+  }
 }
 
 #define BEST_PASS (HAS_AVX2 ? avx2_pass : portable_pass)
@@ -169,7 +255,8 @@ void cpu_dots(const dots_args *args, float *buffer) {
 
 // With the same vectors it wins from a K that pays for adding up the lanes. Otherwise the BLAS has
 // only to make up for widening and packing the weights.
-bool dots_beat_blas(gk_dtype dtype, int64_t m, int64_t k) {
-  if (!dtype_is_half(dtype) || k % DOTS_LANES != 0 || k < 64 || k > DOTS_LONGEST_K) return false;
+bool dots_beat_blas(gk_dtype format, int64_t m, int64_t k) {
+  int step = dtype_is_quantized(format) ? CODES_STEP : DOTS_LANES;
+  if (format == GK_F32 || k % step != 0 || k < 64 || k > DOTS_LONGEST_K) return false;
   return HAS_AVX2 ? m <= 32 || (k >= 256 && !HAS_AVX512) : m <= DOTS_ROWS;
 }

@@ -11,6 +11,7 @@ local Tensor = {}
 ---@field trans_a? boolean
 ---@field trans_b? boolean
 ---@field tf32? boolean
+---@field fp8? boolean allows rounding the activations to FP8 where the weight is fp8
 ---@field bias? gk.Tensor
 
 ---@class gk.NormOptions

@@ -11,6 +11,7 @@ local gk = {}
 ---@field trans_b? boolean w is [G, N, K]
 ---@field bias? gk.Tensor [G, N]
 ---@field act? gk.Activation
+---@field fp8? boolean allows rounding the activations to FP8 where the weight is fp8
 
 ---@class gk.GroupGemmOptions
 ---@field act? gk.Activation
@@ -22,6 +23,7 @@ local gk = {}
 ---@field swiglu_alpha? number gk.swiglu's alpha
 ---@field swiglu_limit? number gk.swiglu's limit
 ---@field swiglu_shift? number gk.swiglu's shift
+---@field fp8? boolean allows rounding the activations to FP8 where the weight is fp8
 
 ---The steps around a layer. They have no backward pass.
 ---@class gk.BlockOptions
@@ -33,6 +35,7 @@ local gk = {}
 ---@class gk.FusedLinearOptions: gk.BlockOptions
 ---@field bias? gk.Tensor one for each row of the weight
 ---@field swiglu? boolean the weight is [2 out, in], with the gates' rows first
+---@field fp8? boolean allows rounding the activations to FP8 where the weight is fp8
 
 ---@class gk.MoeOptions: gk.RouteOptions, gk.ExpertsOptions, gk.BlockOptions
 ---@field router_bias? gk.Tensor [E]

@@ -21,10 +21,13 @@ typedef struct {
   bool trans_b;           // w is [G, N, K]
   const gk_tensor *bias;  // [G, N]
   gk_activation act;
+  int64_t fp8;  // as in gk_matmul_options
 } gk_gmm_options;
 
 // x is [rows, K] and w is [G, K, N]. Group g owns the next sizes[g] rows of x and of y [rows, N],
 // which are act(x w[g] + bias[g]). Gradients: x, w, bias.
+//
+// w may be quantised, and x too, as gk_matmul's b and a may.
 GK_WITH_OPTIONS(gk_gmm, (cx, x, w, sizes, options, y, saved), gk_context *cx, const gk_tensor *x,
                 const gk_tensor *w, gk_sizes sizes, const gk_gmm_options *options, gk_tensor **y,
                 gk_saved **saved);
@@ -51,11 +54,13 @@ typedef struct {
   const gk_tensor *up_bias;                         // [E, 2 H], with the gates' first
   const gk_tensor *down_bias;                       // [E, D]
   double swiglu_alpha, swiglu_limit, swiglu_shift;  // as in gk_swiglu_options
+  int64_t fp8;  // as in gk_matmul_options, for the inputs of both products
 } gk_experts_options;
 
 // Sends each token of x [..., D] to the experts that its `ids` name, and sums their results,
 // down[e] (silu(gate) value), times its `weights`. Both are [..., top_k]; an id of -1 stands for no
-// expert. up is [E, 2 H, D], with the gates' rows first; down is [E, D, H].
+// expert. up is [E, 2 H, D], with the gates' rows first; down is [E, D, H]. Each may be
+// quantised (gk/quantize.h), and then has no gradient.
 //
 // Gradients: x, weights, up, down and, if there is a bias, down_bias and up_bias. By-products:
 // "counts" (i32 [E]).
@@ -95,6 +100,8 @@ typedef struct {
   double eps;
   const gk_tensor *residual;
   double residual_scale;
+
+  int64_t fp8;  // as in gk_experts_options
 } gk_moe_options;
 
 // gk_experts, on the routing that gk_route_with makes of the logits x router^T. router is [E, D],

@@ -7,6 +7,22 @@ bool op_activation(op_frame *op, gk_activation act) {
                     (int)act);
 }
 
+bool op_weight(op_frame *op, const char *name, const gk_tensor *weight, const char *x_name,
+               const gk_tensor *x) {
+  return op_input(op, name, weight, FLOAT_TYPES | QUANTIZED_TYPES) &&
+         (dtype_is_quantized(weight->dtype) || op_same_dtype(op, x_name, x, name, weight));
+}
+
+bool op_operands(op_frame *op, const char *x_name, const gk_tensor *x, const char *name,
+                 const gk_tensor *weight, bool trans_b) {
+  bool is_rounded = x && x->dtype == GK_FP8_ROWS;
+  return op_input(op, x_name, x, is_rounded ? TYPE(GK_FP8_ROWS) : FLOAT_TYPES) &&
+         OP_REQUIRE(op, !is_rounded || !weight || (weight->dtype == GK_FP8 && trans_b),
+                    "%s is fp8_rows, so %s must be fp8 with trans_b, got %s %s it", x_name, name,
+                    gk_dtype_name(weight->dtype), trans_b ? "with" : "without") &&
+         op_weight(op, name, weight, x_name, x);
+}
+
 // The distance from row to row, or -1 if `t` is no matrix of dense rows.
 static int64_t pitch_of(const gk_tensor *t) {
   int last = t->shape.rank - 1;
@@ -34,6 +50,7 @@ matrix op_matrix(op_frame *op, const char *name, const gk_tensor *t) {
                   MAX_GEMM_SIZE)) {
     return (matrix){0};
   }
+  if (dtype_is_quantized(t->dtype)) return (matrix){NULL, cols, (int32_t)rows, (int32_t)cols};
   t = op_dense_rows(op, t);
   return t ? (matrix){t->data, pitch_of(t), (int32_t)rows, (int32_t)cols} : (matrix){0};
 }
@@ -57,15 +74,49 @@ void op_set_bias(op_frame *op, gemm_output *out, const gk_tensor *bias) {
   if (bias) out->bias_dtype = bias->dtype;
 }
 
-bool op_grouped_gemm(op_frame *op, gemm_kind kind, partition groups, gemm_problem p) {
-  return OP_RUN(op, grouped_gemm, kind, p, (int32_t)groups.by_size->shape.size[0],
-                groups.offsets->data, groups.by_size->data);
+const gk_tensor *op_rounded(op_frame *op, matrix x, gk_dtype dtype) {
+  gk_tensor *rounded = op_temporary(op, GK_FP8_ROWS, SHAPE(x.rows, x.cols));
+  if (x.rows > 0 && x.cols > 0) {
+    OP_RUN(op, quantize, tensor_quantized(rounded), 1, x.data, dtype, x.pitch, x.gather);
+  }
+  return rounded;
+}
+
+// Rows in GK_FP8_ROWS share no scales, so a stack of such matrices is one tall matrix.
+static quantized tall_matrix(const gk_tensor *t) {
+  if (!t || t->dtype != GK_FP8_ROWS) return (quantized){0};
+  quantized q = tensor_quantized(t);
+  q.rows = (int32_t)shape_product(t->shape, 0, t->shape.rank - 1);
+  return q;
+}
+
+// With an empty weight a kernel reads neither operand.
+gemm_formats formats_of(const gk_tensor *a, const gk_tensor *b, const gk_tensor *out) {
+  if (!b || gk_tensor_numel(b) == 0) return (gemm_formats){0};
+  return (gemm_formats){.a = tall_matrix(a), .b = tensor_quantized(b), .out = tall_matrix(out)};
+}
+
+bool op_grouped_gemm(op_frame *op, gemm_kind kind, partition groups, gemm_problem p,
+                     gemm_formats formats) {
+  return OP_RUN(op, grouped_gemm, kind, p,
+                groups.by_size ? (int32_t)groups.by_size->shape.size[0] : 1,
+                data_or_null(groups.offsets), data_or_null(groups.by_size), formats);
+}
+
+bool op_times_weight(op_frame *op, gemm_kind kind, partition groups, gemm_problem p,
+                     const gk_tensor *x, const gk_tensor *weight, bool may_round) {
+  if (!op_ok(op)) return false;
+  if (may_round && kind.form == FORM_NT && takes_rounded(weight) && dtype_is_float(x->dtype)) {
+    x = op_rounded(op, p.a, x->dtype);
+    p.a = op_matrix(op, "x", x);
+  }
+  return op_grouped_gemm(op, kind, groups, p, formats_of(x, weight, NULL));
 }
 
 bool op_weight_gradient(op_frame *op, gk_dtype dtype, partition groups, matrix a, matrix b,
                         gk_tensor *dw, bool add) {
   gemm_kind kind = {dtype, FORM_TN, add ? EPILOGUE_ADD : EPILOGUE_STORE};
-  return op_grouped_gemm(op, kind, groups, (gemm_problem){a, b, output_of(dw)});
+  return op_grouped_gemm(op, kind, groups, (gemm_problem){a, b, output_of(dw)}, (gemm_formats){0});
 }
 
 const gk_tensor *op_before_activation(op_frame *op, gk_activation act, const gk_tensor *dy,

@@ -7,8 +7,8 @@
 typedef struct {
   const gk_tensor *dy;
   grad_slot dx, dw, dbias;
-  const gk_tensor *x, *w;
-  const gk_tensor *raw;  // the activation's input
+  const gk_tensor *x, *w;  // x only if w has a gradient
+  const gk_tensor *raw;    // the activation's input
   partition groups;
   bool trans_b;
   gk_activation act;
@@ -16,7 +16,7 @@ typedef struct {
 
 static void gmm_backward(op_frame *op, void *state) {
   gmm_slots *slots = state;
-  gk_dtype dtype = slots->x->dtype;
+  gk_dtype dtype = slots->dy->dtype;
   partition groups = slots->groups;
   const gk_tensor *dz =
       op_dense_rows(op, op_before_activation(op, slots->act, slots->dy, slots->raw));
@@ -24,7 +24,8 @@ static void gmm_backward(op_frame *op, void *state) {
 
   if (slots->dx.tensor) {
     gemm_problem p = {dz_rows, op_matrix(op, "w", slots->w), output_of(slots->dx.tensor)};
-    op_grouped_gemm(op, (gemm_kind){dtype, slots->trans_b ? FORM_NN : FORM_NT}, groups, p);
+    op_grouped_gemm(op, (gemm_kind){dtype, slots->trans_b ? FORM_NN : FORM_NT}, groups, p,
+                    formats_of(NULL, slots->w, NULL));
   }
   if (slots->dw.tensor) {
     matrix x = op_matrix(op, "x", slots->x);
@@ -39,9 +40,9 @@ static void gmm_backward(op_frame *op, void *state) {
 
 static bool check_operands(op_frame *op, const gk_tensor *x, const gk_tensor *w,
                            const gk_gmm_options *o) {
-  if (!op_input(op, "x", x, FLOAT_TYPES) || !op_input(op, "w", w, FLOAT_TYPES) ||
-      !op_optional(op, "bias", o->bias, FLOAT_TYPES) || !op_same_dtype(op, "x", x, "w", w) ||
-      !op_rank(op, "x", x, 2) || !op_rank(op, "w", w, 3) || !op_activation(op, o->act)) {
+  if (!op_operands(op, "x", x, "w", w, o->trans_b) ||
+      !op_optional(op, "bias", o->bias, FLOAT_TYPES) || !op_rank(op, "x", x, 2) ||
+      !op_rank(op, "w", w, 3) || !op_activation(op, o->act)) {
     return false;
   }
   const int64_t *size = w->shape.size;
@@ -90,13 +91,14 @@ gk_status gk_gmm_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *w, g
   }
   gemm_problem p = {op_matrix(&op, "x", x), op_matrix(&op, "w", w)};
   gk_shape shape = SHAPE(x->shape.size[0], w->shape.size[o.trans_b ? 1 : 2]);
-  gk_tensor *out = op_result(&op, "y", y, x->dtype, shape);
-  gk_tensor *raw = saved && o.act != GK_ACT_NONE ? op_temporary(&op, x->dtype, shape) : NULL;
+  gk_dtype dtype = product_dtype(x);
+  gk_tensor *out = op_result(&op, "y", y, dtype, shape);
+  gk_tensor *raw = saved && o.act != GK_ACT_NONE ? op_temporary(&op, dtype, shape) : NULL;
   p.out = output_of(out);
   p.out.raw = data_or_null(raw);
   op_set_bias(&op, &p.out, o.bias);
-  gemm_kind kind = {x->dtype, o.trans_b ? FORM_NT : FORM_NN, EPILOGUE_STORE, o.act};
-  op_grouped_gemm(&op, kind, groups, p);
+  gemm_kind kind = {dtype, o.trans_b ? FORM_NT : FORM_NN, EPILOGUE_STORE, o.act};
+  op_times_weight(&op, kind, groups, p, x, w, o.fp8);
 
   gmm_slots *slots = op_save(&op, saved, gmm_backward, sizeof *slots);
   if (slots) {
@@ -104,7 +106,7 @@ gk_status gk_gmm_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *w, g
     save_gradient(&op, &slots->dx, "x", x);
     save_weight_gradient(&op, &slots->dw, "w", w);
     save_weight_gradient(&op, &slots->dbias, "bias", o.bias);
-    save_tensor(&op, &slots->x, "x", x);
+    save_tensor(&op, &slots->x, "x", dtype_is_quantized(w->dtype) ? NULL : x);
     save_tensor(&op, &slots->w, "w", w);
     save_tensor(&op, &slots->raw, "the activation's input", raw);
     save_tensor(&op, &slots->groups.offsets, "sizes", groups.offsets);

@@ -9,12 +9,12 @@
 bool op_expert_inputs(op_frame *op, const gk_tensor *x, const gk_tensor *up, const gk_tensor *down,
                       const gk_experts_options *o, expert_weights *w) {
   gk_swiglu_options swiglu = {o->swiglu_alpha, o->swiglu_limit, o->swiglu_shift};
-  *w = (expert_weights){up, down, o->up_bias, o->down_bias, op_swiglu_form(op, "swiglu_", swiglu)};
-  return op_input(op, "x", x, FLOAT_TYPES) && op_input(op, "up", up, FLOAT_TYPES) &&
-         op_input(op, "down", down, FLOAT_TYPES) &&
+  *w = (expert_weights){
+      up, down, o->up_bias, o->down_bias, op_swiglu_form(op, "swiglu_", swiglu), o->fp8};
+  return op_input(op, "x", x, FLOAT_TYPES) && op_weight(op, "up", up, "x", x) &&
+         op_weight(op, "down", down, "x", x) &&
          op_optional(op, "up_bias", w->up_bias, FLOAT_TYPES) &&
          op_optional(op, "down_bias", w->down_bias, FLOAT_TYPES) &&
-         op_same_dtype(op, "x", x, "up", up) && op_same_dtype(op, "x", x, "down", down) &&
          OP_REQUIRE(op, x->shape.rank >= 1, "x must have at least one axis, got shape []") &&
          op_rank(op, "down", down, 3);
 }
@@ -39,8 +39,8 @@ bool op_choices_shape(op_frame *op, const gk_tensor *x, int64_t top_k, gk_shape 
 bool experts_suit_gemv(const op_frame *op, const gk_tensor *x, const expert_weights *w,
                        int64_t top_k) {
   int64_t tokens = row_count(x);
-  return tokens <= GEMV_ROWS && gemv_suits(op, tokens, w->up) &&
-         top_k <= GEMV_ASSIGNMENTS / tokens && gemv_suits(op, tokens * top_k, w->down);
+  return tokens <= GEMV_ROWS && gemv_suits(op, x->dtype, tokens, w->up) &&
+         top_k <= GEMV_ASSIGNMENTS / tokens && gemv_suits(op, x->dtype, tokens * top_k, w->down);
 }
 
 gk_tensor *as_tokens(op_frame *op, const gk_tensor *t) {
@@ -51,27 +51,46 @@ gk_tensor *as_tokens(op_frame *op, const gk_tensor *t) {
 
 // ---- Forward ----
 
-// Each sorted row's result from its expert.
-static const gk_tensor *multiply_rows(op_frame *op, expert_pass *pass) {
-  if (!op_ok(op)) return NULL;
+// The first GEMM. Returns s, which is rounded if the GEMM's rows are.
+static const gk_tensor *multiply_up(op_frame *op, expert_pass *pass) {
   const expert_weights *w = &pass->experts;
   const sorted_ids *sorted = &pass->rows_sorted;
   gk_dtype dtype = pass->x->dtype;
   int64_t rows = sorted->source->shape.size[0];
+  gk_shape shape = SHAPE(rows, w->down->shape.size[2]);
   pass->h = pass->saves ? op_temporary(op, dtype, SHAPE(rows, w->up->shape.size[1])) : NULL;
-  gk_tensor *s = op_temporary(op, dtype, SHAPE(rows, w->down->shape.size[2]));
+  gk_tensor *s = op_temporary(op, dtype, shape);
   gemm_problem first = {op_gathered(op, "x", pass->rows, sorted->source),
                         op_matrix(op, "up", w->up), output_of(s)};
   first.out.n = (int32_t)w->up->shape.size[1];
   first.out.raw = data_or_null(pass->h);
   op_set_bias(op, &first.out, w->up_bias);
-  op_grouped_gemm(op, (gemm_kind){dtype, FORM_NT, EPILOGUE_SWIGLU, .swiglu = w->swiglu},
-                  sorted->partition, first);
 
-  gk_tensor *results = op_temporary(op, dtype, SHAPE(rows, w->down->shape.size[1]));
+  const gk_tensor *rounded_x = NULL, *rounded_s = NULL;
+  bool rounds_s = w->fp8 && takes_rounded(w->down);
+  if (rounds_s && takes_rounded(w->up) && shape.size[1] % FP8_BLOCK == 0) {
+    rounded_x = op_rounded(op, first.a, dtype);
+    rounded_s = op_temporary(op, GK_FP8_ROWS, shape);
+    first.a = op_matrix(op, "x", rounded_x);
+  } else if (rounds_s && pass->is_partial) {
+    op_fill(op, s, gk_integer(0));  // the rounding also reads the rows of no expert
+  }
+  op_grouped_gemm(op, (gemm_kind){dtype, FORM_NT, EPILOGUE_SWIGLU, .swiglu = w->swiglu},
+                  sorted->partition, first, formats_of(rounded_x, w->up, rounded_s));
+  return rounded_s ? rounded_s : s;
+}
+
+// Each sorted row's result from its expert.
+static const gk_tensor *multiply_rows(op_frame *op, expert_pass *pass) {
+  const gk_tensor *s = op_ok(op) ? multiply_up(op, pass) : NULL;
+  if (!s) return NULL;
+  const expert_weights *w = &pass->experts;
+  gk_dtype dtype = pass->x->dtype;
+  gk_tensor *results = op_temporary(op, dtype, SHAPE(s->shape.size[0], w->down->shape.size[1]));
   gemm_problem second = {op_matrix(op, "h", s), op_matrix(op, "down", w->down), output_of(results)};
   op_set_bias(op, &second.out, w->down_bias);
-  op_grouped_gemm(op, (gemm_kind){dtype, FORM_NT}, sorted->partition, second);
+  op_times_weight(op, (gemm_kind){dtype, FORM_NT}, pass->rows_sorted.partition, second, s, w->down,
+                  w->fp8);
   return results;
 }
 
@@ -214,7 +233,7 @@ static const gk_tensor *backward_to_hidden(op_frame *op, const moe_slots *slots,
   p.out.scaled = data_or_null(g->weighted);
   p.out.dots = data_or_null(dots);
   gemm_kind kind = {h->dtype, FORM_NN, EPILOGUE_SWIGLU_BACKWARD, .swiglu = slots->swiglu};
-  op_grouped_gemm(op, kind, slots->groups, p);
+  op_grouped_gemm(op, kind, slots->groups, p, formats_of(NULL, slots->down, NULL));
   if (bias) {
     OP_RUN(op, bias_dots, g->dy->data, bias->data, g->dy->dtype, bias->dtype,
            slots->rows_source->data, slots->rows_ids->data, dots->data, rows, bias->shape.size[1],
@@ -228,7 +247,8 @@ static const gk_tensor *backward_to_rows(op_frame *op, const moe_slots *slots, m
   const gk_tensor *x = slots->x;
   gk_tensor *rows = op_temporary(op, x->dtype, SHAPE(dh.rows, shape_last(x->shape)));
   gemm_problem p = {dh, op_matrix(op, "up", slots->up), output_of(rows)};
-  op_grouped_gemm(op, (gemm_kind){x->dtype, FORM_NN}, slots->groups, p);
+  op_grouped_gemm(op, (gemm_kind){x->dtype, FORM_NN}, slots->groups, p,
+                  formats_of(NULL, slots->up, NULL));
   return return_to_tokens(op, slots, rows);
 }
 

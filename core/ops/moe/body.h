@@ -7,6 +7,9 @@
 // Of the [T k, ...] tensors only h is saved. With p = gathered dy times down, a weight's gradient
 // is the dot product of p and s, so backward has no need of the experts' results.
 //
+// With the option fp8, x is gathered and rounded to FP8 by a kernel of its own, and the first GEMM
+// rounds s. Where that GEMM cannot take FP8, s is rounded by that kernel instead.
+//
 // A few tokens take one small-batch kernel instead, which needs the sort only to save h.
 //
 // With expert parallelism, one all-to-all sends the sorted rows to their experts' ranks before the
@@ -21,6 +24,7 @@
 typedef struct {
   const gk_tensor *up, *down, *up_bias, *down_bias;
   swiglu_form swiglu;
+  bool fp8;  // the option
 } expert_weights;
 
 // Declares x and the experts' tensors, and checks all but their shapes.
@@ -45,6 +49,7 @@ typedef struct {
   expert_weights experts;
   sorted_ids sorted;  // this rank's choices
   bool is_sharded, saves;
+  bool is_partial;       // a choice may have no expert
   residual_block block;  // with only such a norm as op_unfused_norm leaves
 
   // The choices or the logits for the small-batch kernel. Without it, `top_k` is 0.

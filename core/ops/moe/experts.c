@@ -38,7 +38,7 @@ gk_status gk_experts_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *
                            size_t options_size) {
   op_frame op = op_begin(cx, "experts");
   gk_experts_options o = OP_OPTIONS(&op, gk_experts_options, options, options_size);
-  expert_pass pass = {x, .saves = saved};
+  expert_pass pass = {x, .saves = saved, .is_partial = true};
   if (!op_expert_inputs(&op, x, up, down, &o, &pass.experts) ||
       !OP_REQUIRE(&op, down->shape.size[0] > 0, "down must have at least one expert, got shape %s",
                   SHAPE_TEXT(down->shape)) ||

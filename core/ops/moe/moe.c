@@ -78,8 +78,11 @@ static bool check_block(op_frame *op, const expert_pass *pass) {
 
 static bool compute_logits(op_frame *op, routing *r, expert_pass *pass, bool is_gemv) {
   int64_t tokens = row_count(pass->x);
-  is_gemv = is_gemv && r->weight->dtype == pass->x->dtype && gemv_suits(op, tokens, r->weight);
-  const gk_tensor *x = op_unfused_norm(op, pass->x, &pass->block, is_gemv);
+  is_gemv = is_gemv && r->weight->dtype == pass->x->dtype &&
+            gemv_suits(op, r->weight->dtype, tokens, r->weight);
+  // Both kernels fuse the norm, and that of the experts has the less room for it.
+  const gk_tensor *x =
+      op_unfused_norm(op, pass->x, &pass->block, is_gemv ? pass->experts.up : NULL);
   r->logits = op_temporary(op, GK_F32, SHAPE(tokens, r->weight->shape.size[0]));
   if (!op_ok(op)) return false;
   pass->x = x;
@@ -143,8 +146,8 @@ gk_status gk_moe_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *rout
                        size_t options_size) {
   op_frame op = op_begin(cx, "moe");
   gk_moe_options o = OP_OPTIONS(&op, gk_moe_options, options, options_size);
-  gk_experts_options body = {o.up_bias, o.down_bias, o.swiglu_alpha, o.swiglu_limit,
-                             o.swiglu_shift};
+  gk_experts_options body = {o.up_bias,      o.down_bias,    o.swiglu_alpha,
+                             o.swiglu_limit, o.swiglu_shift, o.fp8};
   routing r = {router,
                o.router_bias,
                top_k,

@@ -1,10 +1,11 @@
 // Grouped GEMM on the CPU; args.h has the shapes. Threads take the schedule's output tiles, and
 // multiply each through BLAS in f32, TILE_K elements of K at a time. The tiles depend on the sizes
 // alone, so any number of threads gives the same bits. An operand is read in place if it is f32
-// and not gathered, and is otherwise packed. With 16-bit weights in FORM_NT, dots.h takes the place
-// of the BLAS where it is faster.
+// and not gathered, and is otherwise packed. Packing also dequantises. With 16-bit or quantised
+// weights in FORM_NT, dots.h takes the place of the BLAS where it is faster.
 #include "cpu/cpu.h"
 #include "cpu/blas.h"
+#include "cpu/codes.h"
 #include "cpu/dots.h"
 #include "ops/gemm/schedule.h"
 
@@ -18,6 +19,7 @@ typedef struct {
 // One operand's part in a tile.
 typedef struct {
   const matrix *matrix;
+  const quantized *codes;  // which hold the elements instead, if they have a format
   window window;
   bool transposed;
   int32_t extent;  // across K
@@ -32,7 +34,8 @@ static const float *pack_operand(const tile_operand *o, gk_dtype dtype, int32_t 
   const matrix *x = o->matrix;
   int32_t line = o->transposed ? first : 0, col = o->window.col + (o->transposed ? 0 : first);
   int32_t lines = o->transposed ? k_count : o->extent, length = o->transposed ? o->extent : k_count;
-  if (dtype == GK_F32 && !x->gather && !o->paired_n && x->pitch <= INT32_MAX) {
+  bool is_quantized = dtype_is_quantized(o->codes->format);
+  if (dtype == GK_F32 && !is_quantized && !x->gather && !o->paired_n && x->pitch <= INT32_MAX) {
     *pitch = x->pitch;
     return (const float *)x->data + (o->window.row + line) * x->pitch + col;
   }
@@ -43,6 +46,8 @@ static const float *pack_operand(const tile_operand *o, gk_dtype dtype, int32_t 
     float *to = packed + (int64_t)i * length;
     if (row < 0) {
       memset(to, 0, (size_t)length * sizeof *to);
+    } else if (is_quantized) {
+      load_quantized_span(to, o->codes, row, col, length);
     } else {
       load_span(to, element_at(x->data, dtype, row * x->pitch + col), dtype, 1, length);
     }
@@ -53,11 +58,14 @@ static const float *pack_operand(const tile_operand *o, gk_dtype dtype, int32_t 
 
 _Static_assert(DOTS_ROWS *DOTS_LONGEST_K <= HEIGHT * TILE_K, "cpu_dots uses workspace.a");
 
-static void multiply_directly(gemm_kind kind, const gemm_problem *p, const tile *t, workspace *w) {
+static void multiply_directly(gemm_kind kind, const gemm_problem *p, const quantized *b,
+                              const tile *t, workspace *w) {
   const int32_t *gather = p->a.gather ? p->a.gather + t->a.row : NULL;
   dots_args dots = {
       .x = element_at(p->a.data, kind.dtype, (gather ? 0 : t->a.row * p->a.pitch) + t->a.col),
+      .w = p->b.data,
       .dtype = kind.dtype,
+      .packed = *b,
       .m = t->rows,
       .k = t->k,
       .sums_pitch = WIDTH,
@@ -67,18 +75,17 @@ static void multiply_directly(gemm_kind kind, const gemm_problem *p, const tile 
   int parts = kind.epilogue == EPILOGUE_SWIGLU ? 2 : 1;
   dots.n = t->cols / parts;
   for (int64_t part = 0; part < parts; part++) {
-    int64_t row = t->b.row + part * (p->out.n / 2);
-    dots.w = element_at(p->b.data, kind.dtype, row * p->b.pitch + t->b.col);
+    dots.first_row = t->b.row + part * (p->out.n / 2);
     dots.sums = w->sums[0] + part * dots.n;
     cpu_dots(&dots, w->a);
   }
 }
 
 static void multiply_tile(const cpu_blas *blas, gemm_kind kind, const gemm_problem *p,
-                          const tile *t, workspace *w) {
+                          const gemm_formats *formats, const tile *t, workspace *w) {
   bool paired = kind.epilogue == EPILOGUE_SWIGLU;
-  tile_operand a = {&p->a, t->a, kind.form == FORM_TN, t->rows, 0};
-  tile_operand b = {&p->b, t->b, kind.form != FORM_NT, t->cols, paired ? p->out.n : 0};
+  tile_operand a = {&p->a, &formats->a, t->a, kind.form == FORM_TN, t->rows, 0};
+  tile_operand b = {&p->b, &formats->b, t->b, kind.form != FORM_NT, t->cols, paired ? p->out.n : 0};
   if (t->k == 0) memset(w->sums, 0, (size_t)t->rows * sizeof w->sums[0]);
   for (int32_t first = 0; first < t->k; first += TILE_K) {
     int32_t k_count = min32(TILE_K, t->k - first);
@@ -188,6 +195,7 @@ typedef struct {
   const cpu_blas *blas;
   const schedule *schedule;
   const gemm_problem *problems;
+  const gemm_formats *formats;
 } gemm_call;
 
 static void run_slot(const row_worker *worker, int64_t slot) {
@@ -196,31 +204,41 @@ static void run_slot(const row_worker *worker, int64_t slot) {
   tile t;
   if (!schedule_tile(call->schedule, call->problems, (int32_t)slot, &t)) return;
   const gemm_problem *p = &call->problems[t.problem];
-  if (kind.form == FORM_NT && dots_beat_blas(kind.dtype, t.rows, t.k)) {
-    multiply_directly(kind, p, &t, worker->workspace);
+  const gemm_formats *formats = call->formats;
+  gk_dtype b_format = dtype_is_quantized(formats->b.format) ? formats->b.format : kind.dtype;
+  if (kind.form == FORM_NT && !dtype_is_quantized(formats->a.format) &&
+      dots_beat_blas(b_format, t.rows, t.k)) {
+    multiply_directly(kind, p, &formats->b, &t, worker->workspace);
   } else {
-    multiply_tile(call->blas, kind, p, &t, worker->workspace);
+    multiply_tile(call->blas, kind, p, formats, &t, worker->workspace);
   }
   run_epilogue(kind, &p->out, &t, worker->workspace);
 }
 
-static gk_status run(queue *q, const schedule *s, const gemm_problem *problems) {
+static gk_status run(queue *q, const schedule *s, const gemm_problem *problems,
+                     const gemm_formats *formats) {
   q->path = "cpu";
   gk_status status = check_slots(q, s);
   if (status != GK_OK || s->slots == 0) return status;
   const cpu_blas *blas = cpu_blas_open(q);
   if (!blas) return GK_ERROR_DEVICE;
-  return for_each_tile(q, s->slots, sizeof(workspace), run_slot, &(gemm_call){blas, s, problems});
+  return for_each_tile(q, s->slots, sizeof(workspace), run_slot,
+                       &(gemm_call){blas, s, problems, formats});
 }
 
 gk_status cpu_grouped_gemm(queue *q, const grouped_gemm_args *args) {
   schedule s = grouped_schedule(args, SHAPE);
-  return run(q, &s, &args->problem);
+  gk_status status = run(q, &s, &args->problem, &args->formats);
+  const gemm_output *out = &args->problem.out;
+  quantize_args rounding = {args->formats.out, 1, out->data, args->kind.dtype, out->pitch};
+  if (args->offsets) rounding.to.rows = args->offsets[args->groups];
+  bool rounds = status == GK_OK && dtype_is_quantized(rounding.to.format) && rounding.to.rows > 0;
+  return rounds ? cpu_quantize(q, &rounding) : status;
 }
 
 gk_status cpu_gemm_list(queue *q, const gemm_list_args *args) {
   int64_t *first_slot = queue_scratch(q, (size_t)args->count * sizeof *first_slot);
   if (!first_slot) return GK_ERROR_MEMORY;
   schedule s = list_schedule(args, SHAPE, first_slot);
-  return run(q, &s, args->problems);
+  return run(q, &s, args->problems, &(gemm_formats){0});
 }

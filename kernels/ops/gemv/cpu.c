@@ -55,8 +55,10 @@ static void multiply_slab(const row_worker *worker, int64_t task) {
   int64_t weight_row = group.matrix * n + column;
   dots_args slab = {.sums = p->sums + group.first * n + column,
                     .x = p->gather ? p->x : element_at(p->x, p->dtype, group.first * k),
-                    .w = element_at(weights->data, p->dtype, weight_row * k),
+                    .w = weights->data,
                     .dtype = p->dtype,
+                    .packed = weights->packed,
+                    .first_row = weight_row,
                     .m = group.count,
                     .n = min64(p->slab, n - column),
                     .k = k,

@@ -4,11 +4,12 @@
 
 static int matmul(call *c) {
   const gk_tensor *a = arg_tensor(c, 1, "a"), *b = arg_tensor(c, 2, "b");
-  int first = arg_options(c, 3, NAMES("trans_a", "trans_b", "tf32", "bias"));
+  int first = arg_options(c, 3, NAMES("trans_a", "trans_b", "tf32", "bias", "fp8"));
   gk_matmul_options options = {.trans_a = OR_DEFAULT(arg_boolean, c, first, "trans_a", false),
                                .trans_b = OR_DEFAULT(arg_boolean, c, first + 1, "trans_b", false),
                                .tf32 = OR_DEFAULT(arg_boolean, c, first + 2, "tf32", false),
-                               .bias = arg_optional_tensor(c, first + 3, "bias")};
+                               .bias = arg_optional_tensor(c, first + 3, "bias"),
+                               .fp8 = OR_DEFAULT(arg_boolean, c, first + 4, "fp8", false)};
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_matmul(c->cx, a, b, &options, y, saved));
@@ -47,11 +48,12 @@ static gk_sizes arg_sizes(call *c, int index) {
 
 static int gmm(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x"), *w = arg_tensor(c, 2, "w");
-  int at = arg_options(c, 4, NAMES("trans_b", "bias", "act"));
+  int at = arg_options(c, 4, NAMES("trans_b", "bias", "act", "fp8"));
   gk_sizes sizes = arg_sizes(c, 3);
   gk_gmm_options options = {OR_DEFAULT(arg_boolean, c, at, "trans_b", false),
                             arg_optional_tensor(c, at + 1, "bias"),
-                            OR_DEFAULT(arg_activation, c, at + 2, "act", GK_ACT_NONE)};
+                            OR_DEFAULT(arg_activation, c, at + 2, "act", GK_ACT_NONE),
+                            OR_DEFAULT(arg_boolean, c, at + 3, "fp8", false)};
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_gmm(c->cx, x, w, sizes, &options, y, saved));

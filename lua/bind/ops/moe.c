@@ -4,9 +4,9 @@
 #include "bind/ops/routing.h"
 
 #define SWIGLU_KEYS "swiglu_alpha", "swiglu_limit", "swiglu_shift"
-#define EXPERTS_KEYS "up_bias", "down_bias", SWIGLU_KEYS
+#define EXPERTS_KEYS "up_bias", "down_bias", SWIGLU_KEYS, "fp8"
 #define BLOCK_KEYS "norm", "eps", "residual", "residual_scale"
-enum { EXPERTS_KEY_COUNT = 5 };
+enum { EXPERTS_KEY_COUNT = 6 };
 #define DEFAULT_EPS 1e-5
 
 static gk_fused_linear_options arg_block_options(call *c, int first) {
@@ -22,10 +22,11 @@ static gk_fused_linear_options arg_block_options(call *c, int first) {
 
 static int fused_linear(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x"), *weight = arg_tensor(c, 2, "weight");
-  int at = arg_options(c, 3, NAMES("bias", "swiglu", BLOCK_KEYS));
-  gk_fused_linear_options options = arg_block_options(c, at + 2);
+  int at = arg_options(c, 3, NAMES("bias", "swiglu", "fp8", BLOCK_KEYS));
+  gk_fused_linear_options options = arg_block_options(c, at + 3);
   options.bias = arg_optional_tensor(c, at, "bias");
   options.swiglu = OR_DEFAULT(arg_boolean, c, at + 1, "swiglu", false);
+  options.fp8 = OR_DEFAULT(arg_boolean, c, at + 2, "fp8", false);
   gk_tensor **y = push_tensor(c);
   CORE(c, gk_fused_linear(c->cx, x, weight, &options, y));
   return c->results;
@@ -34,8 +35,11 @@ static int fused_linear(call *c) {
 static gk_experts_options arg_experts_options(call *c, int first) {
   gk_swiglu_options swiglu = arg_swiglu_options(c, first + 2, NAMES(SWIGLU_KEYS));
   return (gk_experts_options){arg_optional_tensor(c, first, "up_bias"),
-                              arg_optional_tensor(c, first + 1, "down_bias"), swiglu.alpha,
-                              swiglu.limit, swiglu.shift};
+                              arg_optional_tensor(c, first + 1, "down_bias"),
+                              swiglu.alpha,
+                              swiglu.limit,
+                              swiglu.shift,
+                              OR_DEFAULT(arg_boolean, c, first + 5, "fp8", false)};
 }
 
 static int experts(call *c) {
@@ -86,6 +90,7 @@ static int moe(call *c) {
       .eps = block.eps,
       .residual = block.residual,
       .residual_scale = block.residual_scale,
+      .fp8 = body.fp8,
   };
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);

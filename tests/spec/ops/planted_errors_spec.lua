@@ -33,6 +33,7 @@ local FAMILIES = {
   family("ops/moe", { [4] = "moe" }, "softmax: "),
   family("ops/experts", { [6] = "experts" }, "definition: up down clamp, "),
   family("ops/gemv", { [0] = "fused_linear" }, "definition with any options"),
+  family("ops/quantized_products", { "gmm" }, "is followed by any activation"),
   family("ops/matmul", { [3] = "matmul" }, "follows the definition"),
   family("ops/sparse_matmul", { [2] = "sparse.matmul" }, "sd>d NN"),
   family("ops/sparse_rows", {
