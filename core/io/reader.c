@@ -220,8 +220,9 @@ static void list_pairs(op_frame *op, gk_reader *r, gk_dtype format) {
     if (stem < 0) continue;
     entry *codes = find_entry(r, op_format(op, "%.*s%s", stem, scales->name, suffix.codes));
     if (!codes || codes->is_part) continue;
-    char *name = strndup(scales->name, (size_t)stem);
+    char *name = strdup(scales->name);
     if (!have_memory(op, name)) return;
+    name[stem] = 0;
     codes->is_part = scales->is_part = true;
     r->list[r->listed_count++] = (listed){name, NULL, codes, scales, name};
   }

@@ -1,6 +1,7 @@
 // The collectives of gk/dist.h. None returns early after a failed check: the other ranks are
 // waiting to hear of it.
 #include "dist/transfer.h"
+#include "runtime/quantized.h"
 
 #define BUFFER_BYTES ((int64_t)64 << 20)
 
@@ -19,11 +20,12 @@ gk_status gk_dist_barrier(gk_context *cx) {
 gk_status gk_dist_broadcast(gk_context *cx, gk_tensor *x, int root) {
   op_frame op = op_begin(cx, "dist.broadcast");
   const job *j = op_job(&op);
-  if (j && op_target(&op, "x", x, ALL_TYPES)) {
+  if (j && op_target(&op, "x", x, ALL_TYPES | QUANTIZED_TYPES)) {
     OP_REQUIRE(&op, root >= 0 && root < j->place.size, "root must be from 0 to %d, got %d",
                j->place.size - 1, root);
   }
   if (OP_AGREE(&op, 0, KIND_FORMAT ", root %d", KIND(x, x->shape), root)) {
+    x = op_words(&op, x);
     gk_tensor *packed = (gk_tensor *)op_contiguous(&op, x);
     if (op_broadcast(&op, packed, root) && packed != x) op_copy(&op, x, packed);
   }

@@ -22,7 +22,7 @@ must_fail() {
 }
 
 compile
-sed -i 's/GK_BOOL } gk_dtype/GK_BOOL, GK_E6M9 } gk_dtype/' include/gk/types.h
+sed -i 's/^} gk_dtype/GK_E6M9 &/' include/gk/types.h
 must_fail GK_E6M9
 cp common/dtype.h dtype.h
 sed -i 's/^  X(GK_F64, /  X(GK_E6M9, e6m9, uint16_t, -1024, 1024) &/' common/dtype.h # for storage only

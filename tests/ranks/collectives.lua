@@ -33,6 +33,16 @@ t.case("broadcast copies any dtype from any root, and into views", function()
   t.close(dist.broadcast(gk.ones({ 0, 2 })), gk.ones({ 0, 2 }))
 end)
 
+t.case("broadcast copies a quantised tensor, and compares the ranks' formats", function()
+  local all = gk.randn({ size, 130, 160 })
+  for _, format in ipairs({ "fp8", "mxfp4" }) do
+    local got = dist.broadcast(gk.quantize(all[rank + 1], format), { root = size - 1 })
+    t.close(gk.dequantize(got), gk.dequantize(gk.quantize(all[size], format)))
+  end
+  local ok, message = pcall(dist.broadcast_, gk.quantize(all[1], is_last and "fp8" or "mxfp4"))
+  assert(ok == (size == 1) and (ok or message:find("mxfp4 [130, 160]", 1, true)), message)
+end)
+
 t.case("all_reduce has four reductions", function()
   for _, dtype in ipairs({ "f32", "f16", "bf16", "f64", "i32", "i64" }) do
     for _, reduce in ipairs({ "sum", "max", "min", dtype:find("f") and "mean" or nil }) do

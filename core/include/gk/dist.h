@@ -45,7 +45,7 @@ static inline void gk_dist_share(int64_t count, int rank, int size, int64_t *fir
 // Returns once every rank has called it and has finished its queued work.
 GK_API gk_status gk_dist_barrier(gk_context *cx);
 
-// Gives `x` the values that it has on rank `root`.
+// Gives `x` the values that it has on rank `root`. It may be quantised.
 GK_API gk_status gk_dist_broadcast(gk_context *cx, gk_tensor *x, int root);
 
 // Replaces each tensor by its GK_SUM, GK_MEAN, GK_MAX or GK_MIN over the ranks. They are all

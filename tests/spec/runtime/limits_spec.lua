@@ -66,6 +66,19 @@ LIMITS["elements of a tensor or a view"] = function()
   end
 end
 
+LIMITS["a quantised tensor"] = function()
+  for axis = 1, 2 do
+    edge(math.tointeger(2 ^ 30), "w must have at most 2^30 rows and columns", function(size)
+      return gk.quantize(vast(axis == 1 and { size, 0 } or { 0, size }), "fp8")
+    end)
+  end
+  edge(7, "w must have at most 7 axes for mxfp4", function(axes)
+    local shape = copies(1, axes)
+    shape[axes] = 32
+    return gk.quantize(vast(shape), "mxfp4")
+  end)
+end
+
 LIMITS["nesting of the arrays that make a tensor"] = function()
   edge(8, "nested too deeply: a tensor has at most 8 axes", function(levels)
     return gk.tensor(nest(1, levels))
