@@ -18,6 +18,7 @@ local FAMILIES = {
   "group_norm",
   "model",
   "model_decode",
+  "model_quantized",
   "moe",
   "moe_decode",
   "selected_attention",
@@ -37,8 +38,10 @@ usage: gk scripts/bench.lua [FAMILY ...] [--json FILE] [--match TEXT] [--samples
 
 Before each sample the caches are emptied, and the GPU idles while the host queues the work. The
 median is reported. The cases are sized for a GPU; on a CPU they take minutes each. The family cpu
-is for the CPU alone, and leaves the caches warm. In attention_dynamic, model and model_decode the
-GPU does not idle first, so the host's time counts.]]):format(table.concat(FAMILIES, ", "))
+is for the CPU alone, and leaves the caches warm. In attention_dynamic and the families of whole
+models the GPU does not idle first, so the host's time counts.]]):format(
+  table.concat(FAMILIES, ", ")
+)
 
 ---@param message string
 local function refuse(message)

@@ -6,9 +6,10 @@ local flags = dofile(here .. "/lib/flags.lua")
 local shell = dofile(here .. "/text/shell.lua")
 
 local USAGE = [[
-usage: gk scripts/bench_cpu_decode.lua FOLDER [--prompt N] [--tokens N] [--samples N]
+usage: gk scripts/bench_cpu_decode.lua FOLDER [--quantize F] [--prompt N] [--tokens N] [--samples N]
 
   FOLDER       a model, which is loaded in bf16
+  --quantize F fp8 or mxfp4, for the weights that this format usually covers
   --prompt N   tokens of the prompt (default: 256)
   --tokens N   greedy tokens to decode after the first (default: 128)
   --samples N  rounds (default: 5); that with the median share of the bandwidth is reported
@@ -18,6 +19,8 @@ mean of a run before it and one after it.]]
 
 local settings = { prompt = 256, tokens = 128, samples = 5 }
 local COUNT = flags.integer(1, 1000000)
+local FLAGS =
+  { prompt = COUNT, tokens = COUNT, samples = COUNT, quantize = flags.choice({ "fp8", "mxfp4" }) }
 
 ---A token reads all the parameters, but for the experts that it does not choose, and the table of
 ---embeddings unless the head shares it.
@@ -30,12 +33,12 @@ local function bytes_of_token(model)
     local mlp = block.mlp
     for _, name in ipairs(mlp.top_k and { "up", "down", "up_bias", "down_bias" } or {}) do
       if mlp[name] then
-        shares[mlp[name]] = mlp.top_k / #mlp[name]
+        shares[mlp[name]] = mlp.top_k / mlp[name]:size(1)
       end
     end
   end
-  for _, parameter in ipairs(model:parameters()) do
-    bytes = bytes + (shares[parameter.value] or 1) * parameter.value:numel() * 2
+  for _, parameter in ipairs(model:parameters({ all = true })) do
+    bytes = bytes + (shares[parameter.value] or 1) * parameter.value:nbytes()
   end
   return bytes
 end
@@ -72,7 +75,7 @@ local function time(model, prompt)
 end
 
 local function main()
-  local paths = flags.read(arg, { prompt = COUNT, tokens = COUNT, samples = COUNT }, settings)
+  local paths = flags.read(arg, FLAGS, settings)
   if not paths then
     return print(USAGE)
   elseif #paths ~= 1 then
@@ -80,7 +83,7 @@ local function main()
   end
   gk.set_device("cpu")
   gk.seed(0)
-  local model = gk.models.load(paths[1], { dtype = "bf16" })
+  local model = gk.models.load(paths[1], { dtype = "bf16", quantize = settings.quantize })
   local prompt = gk.randint(model.vocabulary, { settings.prompt }):totable()
   local bytes, before, rounds = bytes_of_token(model), read_bandwidth(), {}
   for i = 1, settings.samples do

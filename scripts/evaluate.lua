@@ -23,10 +23,11 @@ Gives the perplexity of the model in FOLDER on TEXT_FILE, and its speed, for eac
   --tokens N           predict only the first N tokens (default: all)
   --batch N            sequences at a time (default 1 on a CPU, and %d tokens on a GPU)
   --dtype TYPE         f32, bf16 or f16 (default bf16 on a GPU, f32 on a CPU)
+%s
   --plot FILE.svg      save the plot of perplexity against position as a picture too
   -h, --help           print this
 
-%s]]):format(CONTEXT, GPU_BATCH_TOKENS, patterns.HELP)
+%s]]):format(CONTEXT, GPU_BATCH_TOKENS, command.QUANTIZE_HELP, patterns.HELP)
 
 ---@type table<string, flags.Flag>
 local FLAGS = {
@@ -47,6 +48,9 @@ local FLAGS = {
   tokens = command.count,
   batch = command.count,
   dtype = command.dtype,
+  quantize = command.quantize,
+  ["quantize-targets"] = flags.text,
+  ["fp8-activations"] = flags.switch,
   plot = flags.svg_name,
 }
 
@@ -159,15 +163,22 @@ local function run(given, path, text_path)
     console.check_writable("--plot", given.plot)
   end
 
-  local dtype, info = given.dtype or command.default_dtype(), gk.info()
-  local model = folder:load(dtype)
+  local options, info = command.model_options(given), gk.info()
+  local model, weights = folder:load(options)
   local size = given.batch or info.device == "cpu" and 1 or math.ceil(GPU_BATCH_TOKENS / context)
   local inputs, tokens = {}, batches.total(pieces, "length")
   for i, rows in ipairs(group(pieces, size)) do
     inputs[i] = batches.make(rows)
   end
-  local title = "%d tokens in sequences of %d, in %s on %s\n"
-  console.say(title, batches.total(pieces, "count"), pieces[1].length, dtype, info.model)
+  local title = "%d tokens in sequences of %d, in %s on %s\n%s\n"
+  console.say(
+    title,
+    batches.total(pieces, "count"),
+    pieces[1].length,
+    options.dtype,
+    info.model,
+    weights
+  )
   console.say("pattern            density     loss  perplexity   tokens/s")
 
   local chosen, results = given.pattern or { patterns.parse("causal") }, {}

@@ -40,6 +40,7 @@ Trains the model in FOLDER on plain text, or on JSON Lines of these forms:
   --weight-decay X     (default 0)
   --seed N             for the order of the data, and the adapters (default 0)
   --dtype TYPE         f32, or bf16 with f32 masters (default bf16 on a GPU, f32 on a CPU)
+%s
   --format NAME        the turn marks of messages (default: those of the folder's chat template):
                        %s
   --held-out SHARE     of the data, which is only evaluated on (default 0.05)
@@ -49,7 +50,7 @@ Trains the model in FOLDER on plain text, or on JSON Lines of these forms:
   --save-every SECONDS between checkpoints (default 600). Ctrl-C and the last step save too
   -h, --help           print this
 
-%s]]):format(table.concat(Chat.FORMATS, ", "), patterns.HELP)
+%s]]):format(command.QUANTIZE_HELP, table.concat(Chat.FORMATS, ", "), patterns.HELP)
 
 -- These change the result, so a checkpoint holds them.
 ---@type table<string, flags.Flag>
@@ -67,6 +68,9 @@ local SETTINGS = {
   ["weight-decay"] = flags.number(0, 1000),
   seed = command.seed,
   dtype = flags.choice({ "f32", "bf16" }),
+  quantize = command.quantize,
+  ["quantize-targets"] = flags.text,
+  ["fp8-activations"] = flags.switch,
   format = flags.choice(Chat.FORMATS),
   ["held-out"] = flags.number(0, 0.9),
 }
@@ -129,6 +133,17 @@ local function check_unchanged(given, saved)
       local form = "--%s is %s, but the run has %s; leave it out, or start a run with another --out"
       fail(form, name, given[name], saved[name] or "none")
     end
+  end
+end
+
+---Quantised weights are frozen, so training all the rest would train little but the norms.
+---@param folder text.Folder
+local function check_trainable(settings, folder)
+  local is_quantized = (settings.quantize or folder.is_quantized) and settings.quantize ~= "none"
+  if is_quantized and not settings.lora then
+    local remedy = folder.is_quantized and "widen them with --quantize none"
+      or "leave out --quantize"
+    fail("quantised weights cannot be trained; add --lora RANK, or %s", remedy)
   end
 end
 
@@ -241,6 +256,7 @@ local function main(given, source, data_path)
   local saved = given.resume and checkpoint.describe(path)
   local settings = saved and saved.settings or new_settings(given, folder)
   check_unchanged(given, settings)
+  check_trainable(settings, folder)
   settings["held-out-file"] = given["held-out-file"] or settings["held-out-file"]
   local data = read_data(data_path, folder, settings)
   check_identity(data.identity, saved)
@@ -248,7 +264,7 @@ local function main(given, source, data_path)
   shell.make_folder("--out", out)
   console.check_writable("--out", out .. "/config.json")
 
-  local model = folder:load(settings.dtype)
+  local model, weights = folder:load(command.model_options(settings))
   data.identity["source model"] = gk.scope(checkpoint.fingerprint, model)
   check_identity(data.identity, saved)
   local optimizer, lora = training.prepare(model, settings, given.recompute)
@@ -270,7 +286,7 @@ local function main(given, source, data_path)
   local info, shown = gk.info(), console.printable(out)
   say("device      %s (%s), %s", info.device, info.model, settings.dtype)
   local trained, all = count_of(model:parameters()), count_of(model:parameters({ all = true }))
-  say("model       %d parameters, of which %d are trained", all, trained)
+  say("model       %d parameters, of which %d are trained; %s", all, trained, weights)
   say("data        %s", data.about)
   local sight = patterns.about(patterns.parse(settings.pattern), "tokens")
   say("pattern     %s: in its document, a token sees %s", settings.pattern, sight)

@@ -29,6 +29,7 @@ Prints what the model in FOLDER writes after PROMPT. One that starts with - goes
   --seed N             repeats a run's draws (default: a new one, which is printed)
   --pattern NAME       of attention (default causal)
   --dtype TYPE         f32, bf16 or f16 (default bf16 on a GPU, f32 on a CPU)
+%s
   --chat               answer PROMPT, and then each line of the standard input
   --system TEXT        the conversation's system prompt (default: the model's own, if any)
   --no-thinking        a model that can think aloud answers at once
@@ -38,7 +39,13 @@ Prints what the model in FOLDER writes after PROMPT. One that starts with - goes
 
 Sampling is by default as the folder's generation_config.json says, and otherwise greedy.
 
-%s]]):format(MOST_TOKENS, MOST_IN_CHAT, table.concat(Chat.FORMATS, ", "), patterns.HELP)
+%s]]):format(
+  MOST_TOKENS,
+  MOST_IN_CHAT,
+  command.QUANTIZE_HELP,
+  table.concat(Chat.FORMATS, ", "),
+  patterns.HELP
+)
 
 ---@type table<string, flags.Flag>
 local FLAGS = {
@@ -50,6 +57,9 @@ local FLAGS = {
   seed = command.seed,
   pattern = patterns.flag,
   dtype = command.dtype,
+  quantize = command.quantize,
+  ["quantize-targets"] = flags.text,
+  ["fp8-activations"] = flags.switch,
   chat = flags.switch,
   system = flags.text,
   ["no-thinking"] = flags.switch,
@@ -140,7 +150,7 @@ end
 
 ---@param writer generate.Writer
 local function load_model(writer)
-  writer.model = writer.model or writer.folder:load(writer.given.dtype or command.default_dtype())
+  writer.model = writer.model or writer.folder:load(command.model_options(writer.given))
 end
 
 ---@param writer generate.Writer

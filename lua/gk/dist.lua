@@ -61,7 +61,11 @@ function dist.broadcast_parameters(parameters, ...)
   local function send(value)
     if not (sent[value] or sharded.total_rows(value)) then
       sent[value] = true
-      dist.broadcast_(value)
+      local received = sharded.by_parts(value, dist.broadcast_)
+      if value:is_quantized() then
+        value:copy_(received)
+        received:free()
+      end
     end
   end
   for _, origin in ipairs(each_distinct("dist.broadcast_parameters", parameters, "value", send)) do
@@ -96,7 +100,7 @@ function dist.gather_state(state, ...)
   local who, whole = "dist.gather_state", {}
   for _, name in ipairs(check.sorted_keys(check.table(who, "state", state))) do
     local t = check.tensor(who, tostring(name), state[name])
-    whole[name] = sharded.total_rows(t) and gk.scope(gather_rows, t) or t
+    whole[name] = sharded.total_rows(t) and gk.scope(sharded.by_parts, t, gather_rows) or t
   end
   return dist.rank() == 0 and whole or nil
 end

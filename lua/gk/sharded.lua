@@ -22,11 +22,37 @@ function sharded.total_rows(t)
   return totals[t]
 end
 
----A view of this rank's rows of a whole tensor.
+---The shape of all ranks' rows together.
+---@param t gk.Tensor
+---@return integer[]
+function sharded.whole_shape(t)
+  local shape = t:shape()
+  shape[1] = totals[t] or shape[1]
+  return shape
+end
+
+---fn(t), for a function that works along the first axis. A quantised stack of matrices has no
+---views, so it passes as its codes and its scales.
+---@param t gk.Tensor
+---@param fn fun(t: gk.Tensor): gk.Tensor
+---@return gk.Tensor
+function sharded.by_parts(t, fn)
+  if not t:is_quantized() then
+    return fn(t)
+  end
+  return gk.scope(function()
+    local codes, scales = t:parts()
+    return gk.quantized(fn(codes), fn(scales), t:dtype())
+  end)
+end
+
+---This rank's rows of a whole tensor: a view, unless it is quantised.
 ---@param t gk.Tensor
 ---@return gk.Tensor
 function sharded.own_shard(t)
-  return t:narrow(1, gk.dist.share(t:size(1)))
+  return sharded.by_parts(t, function(whole)
+    return whole:narrow(1, gk.dist.share(whole:size(1)))
+  end)
 end
 
 return sharded

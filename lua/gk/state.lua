@@ -1,6 +1,7 @@
 -- A state is a table of tensors by name. This matches one to the module or optimiser that loads it.
 local gk, internal = ...
 local check = internal.load("check")
+local quantizing = internal.load("nn/quantizing")
 local sharded = internal.load("sharded")
 
 local states = {}
@@ -197,8 +198,7 @@ function states.first_name(name, aliases)
 end
 
 local function differ(a, b)
-  local placement = { dtype = "f32", device = a:device() }
-  a, b = a:to(placement), b:to(placement)
+  a, b = quantizing.widened(a, "f32"), quantizing.widened(b, "f32"):to(a:device())
   return gk.where(a:eq(a), a:ne(b), b:eq(b)):sum():item() > 0 -- NaN equals NaN
 end
 
@@ -248,6 +248,18 @@ local function copy_moved(targets, sources)
   end
 end
 
+---Codes without their scales would load as wrong values.
+local function refuse_parts(who, targets, sources)
+  for _, name in ipairs(check.sorted_keys(targets)) do
+    for _, part in ipairs({ name .. "_scale_inv", name .. "_blocks" }) do
+      if sources[part] and not targets[part] then
+        local format = "the state has %s, a part of a quantised weight; %s"
+        check.fail(who, format, part, "read it with gk.load(path, {quantized = true})")
+      end
+    end
+  end
+end
+
 ---@class gk.StateRules
 ---@field aliases table<string, string> a further name of a tensor or a layer, and its first
 ---@field expected table<string, boolean> the targets that a state may lack, with a warning
@@ -267,6 +279,7 @@ function states.match(who, targets, sources, options, rules)
   local strict = check.options(who, options, OPTIONS).strict
   sources = under_first_names(who, targets, check.table(who, "state", sources), rules.aliases)
   targets = check_layouts(who, targets, sources, rules)
+  refuse_parts(who, targets, sources)
   for name in pairs(targets) do
     if sources[name] == nil and rules.expected[name] then
       check.warn(who, "the state lacks %s, which stays as it is", name)

@@ -22,14 +22,18 @@ checkpoint.NAME = "finetune.ckpt"
 local VERSION = "1"
 local SAMPLES = 16
 
+local function first_elements(t)
+  local flat = (t:is_quantized() and t:parts() or t):reshape({ -1 })
+  return flat:narrow(1, 1, math.min(#flat, SAMPLES)):to("f32"):clone()
+end
+
 ---Tells one model from another, by some elements of every weight.
 ---@param model gk.Module
 ---@return string
 function checkpoint.fingerprint(model)
   local samples, hash = {}, 0
   for i, parameter in ipairs(model:parameters({ all = true })) do
-    local flat = parameter.value:reshape({ -1 })
-    samples[i] = flat:narrow(1, 1, math.min(#flat, SAMPLES)):to("f32")
+    samples[i] = gk.scope(first_elements, parameter.value)
   end
   for _, value in ipairs(gk.cat(samples, 1):totable()) do
     hash = hash * 1000003 + string.unpack("i4", string.pack("f", value))

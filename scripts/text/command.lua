@@ -20,6 +20,29 @@ command.INTERRUPTED = 130 -- the status of a program that Ctrl-C has ended
 command.count = flags.integer(1, command.MOST)
 command.seed = flags.integer(0, 1000000000000)
 command.dtype = flags.choice({ "f32", "bf16", "f16" })
+command.quantize = flags.choice({ "fp8", "mxfp4", "none" })
+
+command.QUANTIZE_HELP = [[
+  --quantize FORMAT    fp8 or mxfp4 quantises the weights as they load; none widens quantised ones
+  --quantize-targets A,B,...
+                       parts of the names of those weights, such as blocks,head or attention,mlp
+                       (default: blocks for fp8, and the experts for mxfp4)
+  --fp8-activations    products with FP8 weights may round their activations too, for speed]]
+
+---The options of gk.models.load that the flags ask for.
+---@param given table<string, any>
+---@return gk.ModelLoadOptions
+function command.model_options(given)
+  local options = { dtype = given.dtype or command.default_dtype(), fp8 = given["fp8-activations"] }
+  options.quantize = given.quantize ~= "none" and given.quantize
+  if given["quantize-targets"] then
+    options.targets = {}
+    for part in (given["quantize-targets"] .. ","):gmatch("%s*(.-)%s*,") do
+      table.insert(options.targets, part)
+    end
+  end
+  return options
+end
 
 ---The type in which the default device is fastest.
 ---@return string
@@ -42,6 +65,12 @@ local function obey(script)
     console.fail("%s is missing; --help says more", missing)
   elseif gk.dist.size() > 1 then
     console.fail("it runs as one process, not as %d ranks", gk.dist.size())
+  elseif
+    given["quantize-targets"]
+    and (given.quantize or "none") == "none"
+    and not given.resume
+  then
+    console.fail("--quantize-targets needs --quantize fp8 or --quantize mxfp4")
   end
   script.run(given, table.unpack(words))
 end

@@ -14,6 +14,7 @@ local files = dofile(here .. "/files.lua")
 ---@field eos string? and of the end token
 ---@field stop_tokens integer[] the tokenizer's end token, and the model's
 ---@field max_length integer
+---@field is_quantized boolean whether config.json says so
 ---@field generation table generation_config.json
 ---@field template string? the chat template
 local Folder = {}
@@ -82,6 +83,7 @@ function Folder.open(path)
     eos = eos or stop_tokens[1] and tokenizer:token(stop_tokens[1]),
     stop_tokens = stop_tokens,
     max_length = outline.max_length,
+    is_quantized = (outline.config.quantization_config or gk.json.null) ~= gk.json.null,
     generation = read_settings(path .. "/generation_config.json"),
     template = read_template(path, settings),
   }, Folder)
@@ -108,10 +110,23 @@ function Folder:context(given, default)
   return given or math.min(default, self.max_length)
 end
 
----@param dtype string
----@return gk.Model
-function Folder:load(dtype)
-  return gk.models.load(self.path, { dtype = dtype })
+---@param options gk.ModelLoadOptions
+---@return gk.Model model
+---@return string weights their size and formats, such as "1385.6 MB of weights in bf16 and fp8"
+function Folder:load(options)
+  local model, bytes, formats = gk.models.load(self.path, options), 0, {}
+  for _, t in pairs(model:state()) do
+    bytes = bytes + t:nbytes()
+    formats[t:dtype():gsub("_rows$", "")] = true
+  end
+  if options.fp8 and not formats.fp8 then
+    fail("--fp8-activations is for FP8 weights, and the model has none; add --quantize fp8")
+  end
+  local names = { options.dtype }
+  for _, format in ipairs({ "fp8", "mxfp4" }) do
+    names[#names + 1] = formats[format] and format or nil
+  end
+  return model, ("%.1f MB of weights in %s"):format(bytes / 1e6, table.concat(names, " and "))
 end
 
 return Folder

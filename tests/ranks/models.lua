@@ -65,6 +65,27 @@ for _, case in ipairs({
   end)
 end
 
+for _, case in ipairs({ { "qwen3_moe", "fp8" }, { "gpt_oss", "fp8" }, { "gpt_oss", "mxfp4" } }) do
+  t.case(("a divided %s in %s is saved, loaded and run"):format(case[1], case[2]), function()
+    local folder, _, removal = shared_folder()
+    local _ <close> = removal
+    local fields, ids = { hidden_size = 32, intermediate_size = 32 }, { { 1, 2, 3, 4, 5 } }
+    local whole = models.new(case[1], fields):quantize(case[2])
+    models.new(case[1], fields, DIVIDED):quantize(case[2]):save(folder)
+    t.close(gk.models.load(folder)(ids), whole(ids), 1e-6)
+    local loaded = gk.models.load(folder, DIVIDED)
+    dist.broadcast_parameters(loaded:parameters())
+    t.close(loaded(ids), whole(ids), 1e-4)
+    local gathered = dist.gather_state(loaded:state())
+    if gathered then
+      t.close(gk.dequantize(gathered["blocks.1.mlp.up"]), gk.dequantize(whole.blocks[1].mlp.up))
+    end
+    loaded:load_state(whole:state())
+    t.close(loaded(ids), whole(ids), 1e-4)
+    dist.barrier()
+  end)
+end
+
 t.case("a rank reads only its own experts", function()
   local folder, _, removal = shared_folder()
   local _ <close> = removal

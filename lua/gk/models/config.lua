@@ -238,14 +238,38 @@ end
 
 local QUANTISATION_KEYS = { "quantization_config", "compression_config", "quantization" }
 
-local function refuse_quantised(c)
-  for _, key in ipairs(QUANTISATION_KEYS) do
-    local value = c.fields[key]
-    if value and value ~= NULL then
-      local method = type(value) == "table" and value.quant_method or key
-      c:fail("the checkpoint is quantised (%s); use a float one", method)
+-- As JSON, the one value that each of these may have under the method fp8.
+local FP8_FIELDS = {
+  activation_scheme = '"dynamic"',
+  expert_dtype = '"fp8"',
+  fmt = '"e4m3"',
+  weight_block_size = "[128,128]",
+}
+
+---The format that the file declares, if any. Which weights have it shows in the tensors' headers,
+---so modules_to_not_convert is not needed.
+---@return gk.Format?
+function Config:quantization()
+  local format
+  for i, key in ipairs(QUANTISATION_KEYS) do
+    local value = self.fields[key]
+    local given = type(value) == "table" and value ~= NULL and value or {}
+    local is_bnb = given.load_in_4bit == true or given.load_in_8bit == true
+    local method = given.quant_method or is_bnb and "bitsandbytes" or key
+    if i == 1 and (method == "fp8" or method == "mxfp4") then
+      format = method
+    elseif value and value ~= NULL then
+      self:fail("the checkpoint is quantised (%s); use a float one, or one in fp8 or mxfp4", method)
     end
   end
+  for _, key in ipairs(format == "fp8" and check.sorted_keys(FP8_FIELDS) or {}) do
+    local value = self.fields.quantization_config[key]
+    local text = value ~= nil and gk.json.encode(value):gsub("%s", "")
+    if text and text ~= FP8_FIELDS[key] then
+      self:fail("quantization_config.%s must be %s, got %s", key, FP8_FIELDS[key], text)
+    end
+  end
+  return format
 end
 
 local function new_config(who, path, fields, folder, names)
@@ -253,7 +277,7 @@ local function new_config(who, path, fields, folder, names)
   local name = known(who, path .. ": model_type", check.table(who, path, fields).model_type)
   local c = { who = who, path = path, folder = folder, fields = fields }
   c.architecture = internal.load("models/architectures/" .. name)
-  refuse_quantised(setmetatable(c, Config))
+  setmetatable(c, Config):quantization()
   if not c.architecture.has_own_activation then
     read_field(c, "hidden_act")
   end

@@ -26,6 +26,8 @@ local tree = internal.load("nn/tree")
 ---@field attention_dropout number
 ---@field _folder string|false that it came from
 ---@field _parallel string?
+---@field _naming integer? which of its architecture's namings its quantised experts came under
+---@field _declared string? quantization.summary of the checkpoint that it came from
 local Decoder = gk.nn.Module:extend("Decoder")
 
 ---@class gk.ModelCall
@@ -243,6 +245,11 @@ end
 function Decoder:save(folder, options, ...)
   check.arity("save", options, ...)
   internal.load("models/save")(internal.check_module("save", "self", self), folder, options)
+end
+
+function Decoder:__quantizer(who, format)
+  local c = internal.load("models/config").copy(who, check.table(who, "config", self.config))
+  return internal.load("models/quantization").quantizer(self, c, format)
 end
 
 function Decoder:settings(...)

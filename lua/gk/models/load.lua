@@ -6,6 +6,8 @@ local check = internal.load("check")
 local configs = internal.load("models/config")
 local mapping = internal.load("models/mapping")
 local open_checkpoint = internal.load("models/checkpoint")
+local quantization = internal.load("models/quantization")
+local quantizing = internal.load("nn/quantizing")
 
 local load = {}
 
@@ -41,11 +43,33 @@ local function is_unused(c, name)
     or past and past >= 0 and past < math.max(c.num_nextn_predict_layers, 1)
 end
 
+---The naming of a layer's experts. Quantised ones will be saved under it again, since another would
+---cut them into other blocks.
+---@param checkpoint gk.Checkpoint
+local function naming_of(checkpoint, model, namings, layer)
+  local found, _, down = checkpoint:find_naming(layer, namings)
+  for i, naming in ipairs(namings) do
+    if naming == found and checkpoint:format_of(down) then
+      model._naming = i
+    end
+  end
+  return found
+end
+
+---@param chosen gk.Matrix[]
+---@param checkpoint gk.Checkpoint
+local function refuse_other_formats(who, chosen, checkpoint, format)
+  for _, matrix in ipairs(chosen) do
+    local pieces = checkpoint.pieces_of[matrix.layer[matrix.key]]
+    quantizing.refuse_another(who, matrix.name, pieces and pieces[1].format, format)
+  end
+end
+
 ---@param c gk.ModelConfig
 ---@param options gk.ModelLoadOptions
 ---@return gk.Model
 function load.model(c, options)
-  local checkpoint <close> = open_checkpoint(c.who, c.folder)
+  local checkpoint <close> = open_checkpoint(c)
   local is_tied = c.tie_word_embeddings
   local has_both = checkpoint:has(EMBEDDING) and checkpoint:has(HEAD)
   local embedding = is_tied and not has_both and checkpoint:has(HEAD) and HEAD or EMBEDDING
@@ -58,22 +82,32 @@ function load.model(c, options)
     end
   end
   mapping.decoder(expect, model, function(layer)
-    return (checkpoint:find_naming(layer, c.architecture.experts.namings))
+    return naming_of(checkpoint, model, c.architecture.experts.namings, layer)
   end)
   checkpoint:refuse_the_rest("the model that config.json describes", function(name)
     return is_unused(c, name)
   end)
   if is_tied and has_both and is_head_a_copy(checkpoint) then
+    checkpoint.pieces_of[model.head.weight] = nil
     table.remove(checkpoint.pieces)
   elseif is_tied and has_both then
     local format = "%s: tie_word_embeddings is true, but %s has other values, so it stays apart"
     check.warn(c.who, format, c.folder, HEAD)
     is_tied = false
   end
-  checkpoint:read(options.progress)
+  local finish, chosen = quantization.as_made(model, c, options)
+  refuse_other_formats(c.who, chosen, checkpoint, options.quantize)
+  model._declared = c:quantization() and quantization.summary(checkpoint.pieces)
+  checkpoint:read({
+    progress = options.progress,
+    widens = options.quantize == false,
+    finish = finish,
+  })
   if is_tied then
     model.head.weight = model.embed.weight
+    finish(model.head, "weight")
   end
+  quantizing.allow_fp8(model, options.fp8)
   return model
 end
 
@@ -88,12 +122,13 @@ end
 ---The sizes are the tensors' own, so config.json need not give them.
 local function load_experts(folder, layer, options)
   local c = configs.load("MoE.load", folder, architectures_with_experts())
-  local checkpoint <close> = open_checkpoint(c.who, folder)
+  local checkpoint <close> = open_checkpoint(c)
   local naming, router, down = checkpoint:find_naming(layer, c.architecture.experts.namings)
   local count, width = table.unpack(checkpoint:describe(router, 2).shape)
   local shape = checkpoint:describe(down, naming.each and 2 or 3).shape
   options.dtype = options.dtype or checkpoint:dtype_of(down)
-  local moe = build.experts(c, width, shape[naming.is_interleaved and 2 or #shape], count, options)
+  local is_transposed = naming.is_interleaved and checkpoint:format_of(down) ~= "mxfp4"
+  local moe = build.experts(c, width, shape[is_transposed and 2 or #shape], count, options)
   mapping.experts(function(piece)
     checkpoint:expect(piece)
   end, layer, moe, naming)
@@ -101,7 +136,7 @@ local function load_experts(folder, layer, options)
   checkpoint:refuse_the_rest("MoE", function(name)
     return name:sub(1, #prefix) ~= prefix
   end)
-  checkpoint:read(false)
+  checkpoint:read({})
   return moe
 end
 

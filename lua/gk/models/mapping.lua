@@ -18,6 +18,9 @@ mapping.EMBEDDING, mapping.HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ---@field rows integer?
 ---@field arrange (fun(t: gk.Tensor): gk.Tensor)? views experts with their elements in stored order
 ---@field is_router boolean? rounding it would send some tokens to other experts
+---@field format gk.Format? in which it is stored, once that is known
+---@field scale_type string? the dtype of its stored scales
+---@field adapter gk.LoRA? in a save, it is merged with this
 
 ---@alias gk.PieceVisitor fun(piece: gk.Piece)
 
@@ -28,8 +31,7 @@ local function add(visit, piece)
   if not t then
     return
   end
-  local shape = t:shape()
-  shape[1] = sharded.total_rows(t) or shape[1]
+  local shape = sharded.whole_shape(t)
   if piece.expert then
     table.remove(shape, 1)
   end
@@ -118,7 +120,9 @@ local function swiglu(visit, prefix, layer)
 end
 
 ---[E, 2H, D] as [E, D, H, 2], or [E, 2H] as [E, H, 2]
-local function interleaved(t)
+---@param t gk.Tensor
+---@return gk.Tensor
+function mapping.interleaved(t)
   local shape = t:shape()
   table.insert(shape, 2, 2)
   shape[3] = shape[3] // 2
@@ -148,8 +152,8 @@ local function fused_experts(visit, prefix, layer, naming)
     arrange = naming.is_interleaved and arrange or nil
     add(visit, { name = prefix .. name, layer = layer, key = key, arrange = arrange })
   end
-  piece(naming.up, "up", interleaved)
-  piece(naming.up .. "_bias", "up_bias", interleaved)
+  piece(naming.up, "up", mapping.interleaved)
+  piece(naming.up .. "_bias", "up_bias", mapping.interleaved)
   piece(naming.down, "down", transposed)
   piece(naming.down .. "_bias", "down_bias")
 end
@@ -211,6 +215,6 @@ function mapping.elements(shape)
   return count
 end
 
-mapping.BYTES = { f16 = 2, bf16 = 2, f32 = 4, f64 = 8 }
+mapping.BYTES = { f16 = 2, bf16 = 2, f32 = 4, f64 = 8, fp8 = 1, mxfp4 = 0.5 }
 
 return mapping

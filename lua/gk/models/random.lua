@@ -5,6 +5,8 @@
 -- residual stream start small: together they add about as much as the embedding holds.
 local gk, internal = ...
 local build = internal.load("models/build")
+local quantization = internal.load("models/quantization")
+local quantizing = internal.load("nn/quantizing")
 local sharded = internal.load("sharded")
 local tree = internal.load("nn/tree")
 local unset = internal.load("nn/unset")
@@ -24,8 +26,7 @@ end
 
 ---All ranks draw all experts, so that they get the weights of one process.
 local function draw(like, deviation)
-  local shape, total = like:shape(), sharded.total_rows(like)
-  shape[1] = total or shape[1]
+  local shape, total = sharded.whole_shape(like), sharded.total_rows(like)
   local make = deviation and gk.randn or gk.zeros
   local values = make(shape, { dtype = like:dtype(), device = like:device() })
   values = total and sharded.own_shard(values):clone() or values
@@ -38,6 +39,10 @@ end
 return function(c, options)
   options.dtype = options.dtype or DTYPES[c.dtype] or "f32"
   local model, draws = build.decoder(c, options), not unset.is_skipping()
+  if options.quantize == nil and draws then
+    options.quantize = c:quantization()
+  end
+  local finish = quantization.as_made(model, c, options)
   for _, place in ipairs((tree.survey(model))) do
     if place.name == "head.weight" and c.tie_word_embeddings then
       model.head.weight = tree.field(model.embed, "weight")
@@ -45,6 +50,10 @@ return function(c, options)
       local deviation = deviation_of(place.name, place.value:shape(), c, model)
       place.layer[place.key] = gk.keep(gk.scope(draw, place.value, deviation))
     end
+    if draws then
+      finish(place.layer, place.key)
+    end
   end
+  quantizing.allow_fp8(model, options.fp8)
   return model
 end

@@ -1,14 +1,17 @@
 -- model:save. It builds the model that the configuration describes, with no values, and checks that
--- the real one is the same. That model's pieces then say what to write, and each tensor is
--- rearranged, merged with its adapter or gathered from the ranks only as it is written.
+-- the real one is the same. That model's pieces then say what to write, and stored.lua gives each
+-- tensor only as it is written.
 local gk, internal = ...
 local build = internal.load("models/build")
 local check = internal.load("check")
 local configs = internal.load("models/config")
 local mapping = internal.load("models/mapping")
 local metadata = internal.load("models/metadata")
+local quantization = internal.load("models/quantization")
+local quantizing = internal.load("nn/quantizing")
 local scopes = internal.load("models/scopes")
 local sharded = internal.load("sharded")
+local stored = internal.load("models/stored")
 local tree = internal.load("nn/tree")
 local unset = internal.load("nn/unset")
 
@@ -35,7 +38,7 @@ end
 ---A layer as it prints, without the settings that leave its result alone.
 local function summary(layer)
   local settings = layer:settings()
-  for _, key in ipairs({ "dtype", "device", "balance", "parallel", "sparse" }) do
+  for _, key in ipairs({ "dtype", "device", "balance", "fp8", "parallel", "sparse" }) do
     settings = settings:gsub(", " .. key .. " = [^,]*", "")
   end
   return ("%s(%s)"):format(getmetatable(layer).name, settings)
@@ -75,9 +78,7 @@ local function describe(member)
   if tree.is_layer(member) then
     return summary(member)
   end
-  local shape = member:shape()
-  shape[1] = sharded.total_rows(member) or shape[1]
-  return "a tensor of shape " .. check.shape_text(shape)
+  return "a tensor of shape " .. check.shape_text(sharded.whole_shape(member))
 end
 
 ---A scaling rule's frequencies are in no checkpoint, and a layer prints only the rule's name.
@@ -123,7 +124,7 @@ end
 
 ---The configuration to write, and the pieces with the model's own layers.
 ---@return table fields
----@return (gk.Piece|{adapter: gk.LoRA?})[] pieces
+---@return gk.Piece[] pieces
 local function plan_of(model)
   local c = configs.copy(WHO, check.table(WHO, "config", model.config))
   local plan = build.decoder(c, { device = "cpu" })
@@ -133,47 +134,29 @@ local function plan_of(model)
   local function add(piece)
     piece.layer = counterparts[piece.layer]
     piece.adapter = piece.key == "weight" and adapters[piece.layer] or nil
+    piece.format = not piece.adapter and quantizing.format_of(piece.layer[piece.key]:dtype()) or nil
     pieces[#pieces + 1] = not (is_tied and piece.name == mapping.HEAD) and piece or nil
   end
   mapping.decoder(add, plan, function()
-    return c.architecture.experts.namings[1]
+    return quantization.naming(model, c)
   end)
+  quantization.update(c.fields, model, pieces)
   return metadata.config(c, embedding:dtype(), is_tied), pieces
 end
 
--- ---- The values ----
+-- ---- Writing ----
 
-local function is_divided(piece)
-  return sharded.total_rows(piece.layer[piece.key]) ~= nil
-end
-
----All ranks call this for a piece of divided experts, and rank 0 gets it.
-local function values_of(piece)
-  local t = piece.layer[piece.key]
-  local total = sharded.total_rows(t)
-  local merged = piece.adapter and internal.merged_weight(piece.adapter)
-  local view = mapping.view(piece, merged or t, total)
-  if not total then
-    return view
-  end
-  local shape = view and view:shape() or { 0, table.unpack(piece.shape, 2) }
-  local own = gk.empty(shape, { dtype = t:dtype(), device = "cpu" })
-  sharded.mark(view and own:copy_(view) or own, total)
-  local whole = gk.dist.gather_state({ rows = own })
-  return whole and whole.rows
-end
-
--- Rank 0 tells the others which piece it is about to write, or one of these.
+-- Rank 0 tells the others which tensor it is about to write, or one of these.
 local DONE, FAILED = 0, -1
 
 local function announce(number)
   return gk.dist.broadcast(gk.tensor(number, { dtype = "i64", device = "cpu" })):item()
 end
 
-local function serve_first_rank(pieces)
+local function serve_first_rank(tensors)
   local number = announce(DONE)
   while number > 0 do
-    gk.scope(values_of, pieces[number])
+    gk.scope(tensors.rows, tensors, tensors[number])
     number = announce(DONE)
   end
   if number == FAILED then
@@ -181,17 +164,13 @@ local function serve_first_rank(pieces)
   end
 end
 
--- ---- Writing ----
-
-local function write_weights(folder, pieces, options)
-  local shapes, numbers, bytes = {}, {}, 0
-  local function bytes_of(name)
-    return shapes[name]:numel() * mapping.BYTES[shapes[name]:dtype()]
-  end
-  for i, piece in ipairs(pieces) do
-    local placement = { dtype = piece.layer[piece.key]:dtype(), device = "cpu" }
-    shapes[piece.name], numbers[piece.name] = gk.empty({}, placement):expand(piece.shape), i
-    bytes = bytes + bytes_of(piece.name)
+---@param tensors gk.StoredTensors
+local function write_weights(folder, tensors, options)
+  local shapes, numbers, is_e4m3, bytes = {}, {}, {}, 0
+  for i, t in ipairs(tensors) do
+    shapes[t.name] = gk.empty({}, { dtype = t.dtype, device = "cpu" }):expand(t.shape)
+    numbers[t.name], is_e4m3[t.name] = i, t.part == 1 and t.piece.format == "fp8" or nil
+    bytes = bytes + shapes[t.name]:nbytes()
   end
   local shard_bytes = bytes > options.shard_bytes and options.shard_bytes or nil
   local path = folder .. "/model.safetensors" .. (shard_bytes and ".index.json" or "")
@@ -201,29 +180,27 @@ local function write_weights(folder, pieces, options)
   local label = { label = "saving", unit = "bytes" }
   local bar <close> = options.progress and gk.progress(bytes, label) or nil
   local latest
-  configs.relay(WHO, internal.save_checkpoint, path, shapes, shard_bytes or 0, function(name)
-    local piece = pieces[numbers[name]]
+  local function values_of(name)
+    local t = tensors[numbers[name]]
     if latest then
       latest:free()
     end
-    if is_divided(piece) then
+    if t.is_divided then
       announce(numbers[name])
     end
-    latest = gk.scope(function()
-      local values = values_of(piece)
-      return values:to(values:dtype()) -- a handle of its own
-    end)
+    latest = gk.scope(tensors.values, tensors, t)
     if bar then
-      bar:advance(bytes_of(name))
+      bar:advance(shapes[name]:nbytes())
     end
     return latest
-  end)
+  end
+  configs.relay(WHO, internal.save_checkpoint, path, shapes, shard_bytes or 0, values_of, is_e4m3)
 end
 
-local function write(model, folder, fields, pieces, options)
+local function write(model, folder, fields, tensors, options)
   configs.relay(WHO, internal.make_folder, folder)
   metadata.check(model)
-  write_weights(folder, pieces, options)
+  write_weights(folder, tensors, options)
   if not options.dry_run then
     metadata.write(model, folder, fields)
   end
@@ -232,13 +209,15 @@ end
 local function save(model, folder, options)
   local fields, pieces = plan_of(model)
   local is_shared = model._parallel ~= nil
-  for _, piece in ipairs(pieces) do
-    is_shared = is_shared or is_divided(piece)
+  quantization.warn_if_foreign(pieces)
+  local tensors <close> = stored(pieces)
+  for _, t in ipairs(tensors) do
+    is_shared = is_shared or t.is_divided
   end
   if is_shared and gk.dist.rank() > 0 then
-    return serve_first_rank(pieces)
+    return serve_first_rank(tensors)
   end
-  local succeeded, failure = pcall(write, model, folder, fields, pieces, options)
+  local succeeded, failure = pcall(write, model, folder, fields, tensors, options)
   if is_shared then
     announce(succeeded and DONE or FAILED)
   end

@@ -14,6 +14,7 @@ local plain = internal.load("nn/plain")
 local qkv = internal.load("nn/attention_qkv")
 local RMSNorm = internal.load("nn/rms_norm")
 local rotary = internal.load("nn/attention_rotary")
+local tree = internal.load("nn/tree")
 
 ---@class gk.Attention: gk.Module
 ---@field qkv gk.Linear its rows are the query heads, then the key heads, then the value heads
@@ -221,7 +222,8 @@ function Attention:cache(batch, capacity, options, ...)
   internal.check_module("cache", "self", self)
   local who, weight = self.name .. ":cache", self.qkv.weight
   batch, capacity = check.size(who, "batch", batch), check.size(who, "capacity", capacity)
-  local placement = check.options(who, options, { dtype = { check.float_type, weight:dtype() } })
+  local placement =
+    check.options(who, options, { dtype = { check.float_type, tree.float_type(weight) } })
   placement.device = weight:device()
   return kv_cache.new(self, batch, capacity, placement)
 end

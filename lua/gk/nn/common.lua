@@ -9,13 +9,13 @@ local common = {}
 
 ---Makes the class of a built-in layer, whose forward refuses arguments past its `inputs`.
 ---@param name string
----@param signature {inputs: integer, optional: table<string, true>?} with the parameters that a
----layer may be made without
+---@param signature {inputs: integer, optional: table<string, true>?, matrices: string[]?} with the
+---parameters that a layer may be made without, and those that may be quantised
 ---@return table class
 function common.layer(name, signature)
   local class = internal.load("nn/module"):extend(name)
   protocol.inputs[class], protocol.built_in[class] = signature.inputs, true
-  class.__optional = signature.optional
+  class.__optional, class.__matrices = signature.optional, signature.matrices
   return class
 end
 
@@ -96,7 +96,7 @@ function common.settings(sizes, options, weight)
     parts[#parts + 1] = ("%s = %s"):format(key, options[key])
   end
   if weight then
-    parts[#parts + 1] = ("dtype = %s, device = %s"):format(weight:dtype(), weight:device())
+    parts[#parts + 1] = ("dtype = %s, device = %s"):format(tree.float_type(weight), weight:device())
   end
   return table.concat(parts, ", ")
 end

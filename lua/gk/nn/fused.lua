@@ -12,13 +12,13 @@ local fused = {}
 ---residual + scale layer(norm(x)), on the parameters that the layers had when it was made.
 ---@alias gk.Stage fun(x: gk.Tensor, residual: gk.Tensor?): gk.Tensor
 
----Whether all these parameters have values in that dtype, or are absent.
+---Whether all these parameters have values in that dtype, are quantised, or are absent.
 ---@param dtype string
 ---@param ... gk.Tensor?
 ---@return boolean
 function fused.are_in(dtype, ...)
   for _, t in pairs({ ... }) do
-    if t:dtype() ~= dtype or unset.tensors[t] then
+    if t:dtype() ~= dtype and not t:is_quantized() or unset.tensors[t] then
       return false
     end
   end
@@ -57,7 +57,12 @@ local function of_linear(layer, dtype, norm, scale, is_swiglu)
   end
   return weight
     and fused.are_in(dtype, weight, layer.bias)
-    and fused.stage_of_op(op, { bias = layer.bias, swiglu = is_swiglu }, norm, scale)
+    and fused.stage_of_op(
+      op,
+      { bias = layer.bias, swiglu = is_swiglu, fp8 = layer.fp8 },
+      norm,
+      scale
+    )
 end
 
 ---By class, what makes the fused stage of a layer that runs none of a script's code, if it has one.

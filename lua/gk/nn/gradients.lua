@@ -64,7 +64,7 @@ gradients.freezes = 0
 ---@param value gk.Tensor a parameter
 ---@param is_frozen boolean
 function gradients.set_frozen(value, is_frozen)
-  if tree.is_frozen(value) == is_frozen then
+  if (tree.traits[value].is_frozen or false) == is_frozen then
     return
   end
   local grad = shelved[value]

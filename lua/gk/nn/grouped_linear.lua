@@ -7,7 +7,9 @@ local common = internal.load("nn/common")
 ---@field weight gk.Tensor [n_groups, out_features, in_features]
 ---@field bias gk.Tensor? [n_groups, out_features]
 ---@field act string?
-local GroupedLinear = common.layer("GroupedLinear", { inputs = 2, optional = { bias = true } })
+---@field fp8 boolean? as for gk.gmm
+local GroupedLinear =
+  common.layer("GroupedLinear", { inputs = 2, optional = { bias = true }, matrices = { "weight" } })
 
 ---@param in_features integer
 ---@param out_features integer
@@ -35,7 +37,7 @@ end
 ---@return any ctx
 function GroupedLinear:forward(x, sizes)
   common.check_input(self, x, self.weight:size(3))
-  local options = { trans_b = true, bias = self.bias, act = self.act }
+  local options = { trans_b = true, bias = self.bias, act = self.act, fp8 = self.fp8 }
   return gk.gmm.forward(x, self:cast("weight", x), sizes, options)
 end
 
@@ -49,7 +51,7 @@ end
 function GroupedLinear:settings(...)
   check.arity("settings", self, ...)
   local groups, outputs, inputs = table.unpack(self.weight:shape())
-  local options = { bias = self.bias ~= nil, act = self.act }
+  local options = { bias = self.bias ~= nil, act = self.act, fp8 = self.fp8 }
   return common.settings({ inputs, outputs, groups }, options, self.weight)
 end
 

@@ -6,7 +6,9 @@ local common = internal.load("nn/common")
 ---@class gk.Linear: gk.Module
 ---@field weight gk.Tensor [out_features, in_features]
 ---@field bias gk.Tensor? [out_features]
-local Linear = common.layer("Linear", { inputs = 1, optional = { bias = true } })
+---@field fp8 boolean? as for gk.matmul
+local Linear =
+  common.layer("Linear", { inputs = 1, optional = { bias = true }, matrices = { "weight" } })
 
 ---@param in_features integer
 ---@param out_features integer
@@ -30,7 +32,7 @@ function Linear:forward(x)
   return gk.matmul.forward(
     x,
     self:cast("weight", x),
-    { trans_b = true, bias = self:cast("bias", x) }
+    { trans_b = true, bias = self:cast("bias", x), fp8 = self.fp8 }
   )
 end
 
@@ -44,7 +46,7 @@ end
 function Linear:settings(...)
   check.arity("settings", self, ...)
   local sizes = { self.weight:size(2), self.weight:size(1) }
-  return common.settings(sizes, { bias = self.bias ~= nil }, self.weight)
+  return common.settings(sizes, { bias = self.bias ~= nil, fp8 = self.fp8 }, self.weight)
 end
 
 return Linear

@@ -3,6 +3,7 @@ local gk, internal = ...
 local check = internal.load("check")
 local gradients = internal.load("nn/gradients")
 local masters = internal.load("masters")
+local quantizing = internal.load("nn/quantizing")
 local relayout = internal.load("nn/relayout")
 local sharded = internal.load("sharded")
 local states = internal.load("state")
@@ -54,6 +55,15 @@ local function adopt(source, target, taken)
   return is_shared and source:clone() or source:to(source:dtype())
 end
 
+---The source as the target can copy it, where either is quantised.
+local function converted(source, target)
+  if source:dtype() == target:dtype() or not (source:is_quantized() or target:is_quantized()) then
+    return source
+  end
+  local values = quantizing.widened(source, "f32")
+  return target:is_quantized() and gk.quantize(values, target:dtype()) or values
+end
+
 ---By target, the tensor that will take its place. The other targets are written to.
 local function replacements(who, targets, sources, assigns)
   local new, taken = {}, {}
@@ -62,12 +72,12 @@ local function replacements(who, targets, sources, assigns)
     unset.refuse(who, "the state's " .. name, source)
     if assigns and not new[target] and not rawequal(source, target) then
       if tree.traits[target] then
-        check.float_type(who, "the dtype of " .. name, source:dtype())
+        check.float_type(who, "the dtype of " .. name, tree.float_type(source))
       end
       new[target] = adopt(source, target, taken)
     elseif unset.tensors[target] then
       local placement = { dtype = target:dtype(), device = target:device() }
-      new[target] = gk.empty(target:shape(), placement):copy_(source)
+      new[target] = gk.empty(target:shape(), placement):copy_(converted(source, target))
     end
   end
   return new
@@ -108,7 +118,9 @@ function loading.load(layer, places, survey, state, options)
   end
   for name, source in pairs(sources) do
     if not new[targets[name]] then
-      masters.load_value(targets[name], source)
+      gk.scope(function()
+        masters.load_value(targets[name], converted(source, targets[name]))
+      end)
       unset.reached[targets[name]] = nil
     end
   end
@@ -158,6 +170,8 @@ function loading.move(layer, first, second)
   -- A device may have two names, and one that is absent must fail before anything has moved.
   local device = wanted.device and gk.empty({ 0 }, { device = wanted.device }):device()
   tree.replace(layer, function(value)
+    local traits = tree.traits[value] or {}
+    traits.float_type = traits.float_type and (wanted.dtype or traits.float_type)
     local dtype = FLOATS[value:dtype()] and wanted.dtype or value:dtype()
     local placement = { dtype = dtype, device = device or value:device() }
     if dtype == value:dtype() and placement.device == value:device() then
@@ -165,7 +179,8 @@ function loading.move(layer, first, second)
     elseif unset.tensors[value] or unset.reached[value] then
       return unset.new(value:shape(), placement)
     end
-    local moved, grad = value:to(placement), gradients.by_value[value]
+    local moved, grad =
+      value:to(value:is_quantized() and placement.device or placement), gradients.by_value[value]
     if grad then
       gradients.set(moved, gk.keep(grad:to(placement.device)), layer)
     end

@@ -8,6 +8,7 @@ local gradients = internal.load("nn/gradients")
 local GroupedLinear = internal.load("nn/grouped_linear")
 local Linear = internal.load("nn/linear")
 local protocol = internal.load("protocol")
+local quantizing = internal.load("nn/quantizing")
 local tree = internal.load("nn/tree")
 local unset = internal.load("nn/unset")
 
@@ -26,10 +27,6 @@ protocol.built_in[LoRA] = true
 ---@field dtype string? of the adapters; f32 by default
 ---@field targets (string[]|function)? endings of layers' names, or a test of a name and a layer
 
-local a_target_list = check.reader("an array of names or a function", function(value)
-  return type(value) == "table" or type(value) == "function"
-end)
-
 local OPTIONS = {
   rank = { check.count, 8 },
   alpha = {
@@ -38,7 +35,7 @@ local OPTIONS = {
     end),
   },
   dtype = { check.float_type, "f32" },
-  targets = { a_target_list },
+  targets = { quantizing.targets },
 }
 
 local function is_a(layer, wanted)
@@ -151,7 +148,9 @@ end
 
 ---x times the transpose of a parameter, by group if there are `sizes`.
 local function project(layer, name, x, sizes, bias)
-  local weight, options = layer:cast(name, x), { trans_b = true, bias = bias }
+  local weight, options =
+    layer:cast(name, x),
+    { trans_b = true, bias = bias, fp8 = name == "weight" and layer.fp8 or nil }
   if #weight:shape() == 3 then
     return gk.gmm.forward(x, weight, sizes, options)
   end
@@ -214,11 +213,13 @@ end
 
 -- ---- Merging ----
 
----In f32, with one rounding at the end.
+---In f32, with one rounding at the end. A quantised weight is widened for good: most of an update
+---is smaller than the step between two codes, and would be lost.
 local function merged_weight(adapter)
   local weight = adapter.layer.weight
   local sum = gk.matmul(adapter.lora_b:to("f32"), adapter.lora_a:to("f32"))
-  return sum:mul_(adapter.alpha / adapter.rank):add_(weight:to("f32")):to(weight:dtype())
+  sum:mul_(adapter.alpha / adapter.rank):add_(quantizing.widened(weight, "f32"))
+  return sum:to(tree.float_type(weight))
 end
 
 internal.merged_weight = merged_weight -- for saving a model with its adapters in place

@@ -8,6 +8,7 @@ local guards = internal.load("guards")
 local loading = internal.load("nn/loading")
 local make_class = internal.load("nn/class")
 local protocol = internal.load("protocol")
+local quantizing = internal.load("nn/quantizing")
 local touched = internal.load("touched")
 local tree = internal.load("nn/tree")
 local unset = internal.load("nn/unset")
@@ -26,8 +27,10 @@ local unset = internal.load("nn/unset")
 ---@field _is_parameter table<any, boolean|"assigned"> by field; see `__optional`
 ---@field __optional table<string, true> fields that become parameters when assigned
 ---@field __layouts table<string, string> for packed blocks, the field with their layout
+---@field __matrices string[] the parameters that `quantize` may pick
+---@field __quantizer (fun(self: any, who: string, format: gk.Format): gk.Quantizer)?
 ---@field __is_wrapper boolean? its field `layer` holds a layer that it stands for
-local Module = { name = "Module", __optional = {}, __layouts = {} }
+local Module = { name = "Module", __optional = {}, __layouts = {}, __matrices = {} }
 
 local module = internal.check_module
 
@@ -77,7 +80,7 @@ function Module:add_parameter(name, value, ...)
   check.arity("add_parameter", value, ...)
   module("add_parameter", "self", self)
   check.tensor(self.name, check.string(self.name, "a parameter's name", name), value)
-  check.float_type(self.name, "the dtype of " .. name, value:dtype())
+  check.float_type(self.name, "the dtype of " .. name, tree.float_type(value))
   if tree.is_buffer(self, name) then
     check.fail(self.name, "%s is a buffer, and cannot become a parameter", name)
   end
@@ -105,7 +108,7 @@ function Module:add_buffer(name, value, options, ...)
   self[name] = gk.keep(value)
 end
 
----The parameter `name` in the dtype of x, or nil if the layer has none.
+---The parameter `name` in the dtype of x, or nil if the layer has none. A quantised one stays so.
 ---@param name string
 ---@param x gk.Tensor
 ---@return gk.Tensor?
@@ -113,7 +116,7 @@ function Module:cast(name, x, ...)
   check.arity("cast", x, ...)
   module("cast", "self", self)
   local value, dtype = tree.field(self, name), check.tensor(self.name, "x", x):dtype()
-  if not value or value:dtype() == dtype then
+  if not value or value:dtype() == dtype or value:is_quantized() then
     return value
   end
   return value:to(check.float_type(self.name, "the dtype of x", dtype))
@@ -191,7 +194,12 @@ end
 
 local function set_frozen(who, self, which, is_frozen)
   local places, survey = survey_of(who, self)
-  for _, value in ipairs(freezing.pick(self.name .. ":" .. who, places, survey, which)) do
+  local picked = freezing.pick(self.name .. ":" .. who, places, survey, which)
+  if not is_frozen and which and #picked == 1 and picked[1]:is_quantized() then
+    local format = "%s is quantised, and cannot be trained; dequantize it first"
+    check.fail(self.name .. ":" .. who, format, survey.names[picked[1]])
+  end
+  for _, value in ipairs(picked) do
     gradients.set_frozen(value, is_frozen)
   end
   return self
@@ -272,6 +280,24 @@ function Module:to(destination, second, ...)
   return self
 end
 
+---Quantises the weights of the Linear, GroupedLinear and MoE layers, which are then frozen.
+---@param format gk.Format
+---@param options? gk.QuantizeOptions
+---@return self
+function Module:quantize(format, options, ...)
+  check.arity("quantize", options, ...)
+  quantizing.quantize(module("quantize", "self", self), format, options)
+  return self
+end
+
+---Widens every quantised weight to the dtype that it stands for.
+---@return self
+function Module:dequantize(...)
+  check.arity("dequantize", self, ...)
+  quantizing.dequantize(module("dequantize", "self", self))
+  return self
+end
+
 ---The parameters and persistent buffers themselves, not copies, by name, and a mark for each sparse
 ---weight's layout, with the layout itself if `set_layout` gave it.
 ---@return table<string, gk.Tensor>
@@ -297,18 +323,23 @@ end
 
 -- ---- Printing ----
 
----" frozen" if all of the layer's own parameters are, " frozen: bias" if some are, or "".
-local function frozen_text(layer)
-  local frozen, total = {}, 0
+---" quantised: weight (fp8)" for the layer's own parameters that are. Then, of the others,
+---" frozen" if all are, or " frozen: bias" if some are.
+local function traits_text(layer)
+  local quantised, frozen, total = {}, {}, 0
   for _, key in ipairs(layer._order) do
     local value = layer._is_parameter[key] and tree.field(layer, key)
-    total = total + (value and 1 or 0)
-    frozen[#frozen + 1] = tree.is_frozen(value) and tostring(key) or nil
+    if tree.is_frozen(value) and tree.traits[value].float_type then
+      quantised[#quantised + 1] = ("%s (%s)"):format(key, value:dtype())
+    elseif value then
+      total, frozen[#frozen + 1] = total + 1, tree.is_frozen(value) and tostring(key) or nil
+    end
   end
+  local text = quantised[1] and " quantised: " .. table.concat(quantised, ", ") or ""
   if #frozen == 0 then
-    return ""
+    return text
   end
-  return #frozen == total and " frozen" or " frozen: " .. table.concat(frozen, ", ")
+  return text .. (#frozen == total and " frozen" or " frozen: " .. table.concat(frozen, ", "))
 end
 
 local function add_lines(layer, label, indent, lines, seen)
@@ -318,7 +349,7 @@ local function add_lines(layer, label, indent, lines, seen)
     label,
     getmetatable(layer).name,
     layer:settings(),
-    frozen_text(layer)
+    traits_text(layer)
   )
   tree.each_member(layer, "", function(name, value)
     if tree.is_layer(value) then

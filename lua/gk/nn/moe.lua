@@ -21,9 +21,10 @@ local unset = internal.load("nn/unset")
 ---@field up_bias gk.Tensor? [n_experts, 2 hidden]
 ---@field down_bias gk.Tensor? [n_experts, width]
 ---@field shared gk.Module? the shared experts
+---@field fp8 boolean? as for gk.moe
 ---@field _uses table<string, true> the optional fields that it was made with. A subclass may have
 ---its own use for the other names
-local MoE = common.layer("MoE", { inputs = 1 })
+local MoE = common.layer("MoE", { inputs = 1, matrices = { "up", "down" } })
 
 ---@class gk.MoELoadOptions
 ---@field balance number?
@@ -178,6 +179,7 @@ end
 local function options_of(self)
   local options =
     { top_k = self.top_k, gate = self.gate, balance = self.balance, parallel = self.parallel }
+  options.fp8 = self.fp8
   for name in pairs(self._uses or {}) do
     options[name] = self[name]
   end

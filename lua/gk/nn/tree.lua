@@ -59,17 +59,30 @@ end
 ---@class gk.Traits
 ---@field is_frozen boolean?
 ---@field is_sparse boolean? an optimiser takes its gradient row by row
+---@field float_type string? only of a quantised weight: the dtype that it stands for
 
 ---Those of each tensor that has been a parameter. One that has not takes over those of the tensor
 ---that it replaces.
 ---@type table<gk.Tensor, gk.Traits>
 tree.traits = setmetatable({}, WEAK_KEYS)
 
+---A quantised weight is frozen whatever its trait says, which counts again once it is widened.
 ---@param value any
 ---@return boolean
 function tree.is_frozen(value)
   local traits = tree.traits[value]
-  return traits ~= nil and traits.is_frozen == true
+  return traits ~= nil and (traits.is_frozen == true or traits.float_type ~= nil)
+end
+
+---A weight's dtype or, if it is quantised, the one that it stands for.
+---@param value gk.Tensor
+---@return string
+function tree.float_type(value)
+  return value:is_quantized() and ((tree.traits[value] or {}).float_type or "f32") or value:dtype()
+end
+
+local function is_live(value)
+  return gk.type(value) == "tensor" and not internal.is_freed(value)
 end
 
 local function store_field(layer, key, value)
@@ -87,6 +100,9 @@ function tree.set_parameter(layer, key, value)
   local total, traits = sharded.total_rows(old), tree.traits[old] or {}
   if gk.type(value) == "tensor" and not tree.traits[value] then
     tree.traits[value] = { is_frozen = traits.is_frozen, is_sparse = traits.is_sparse }
+    if is_live(value) and value:is_quantized() then
+      tree.traits[value].float_type = tree.float_type(is_live(old) and old or value)
+    end
   end
   if total and gk.type(value) == "tensor" and not sharded.total_rows(value) then
     sharded.mark(value, value:shape()[1] == select(2, gk.dist.share(total)) and total or nil)

@@ -63,6 +63,23 @@ local function check_parameter(who, place, parameter, first)
   end
 end
 
+---Training "all" of a quantised model would train little but its norms. A script that has frozen
+---the rest, as LoRA does, knows what it leaves out.
+local function warn_of_quantised(who, parameters)
+  local seen = {}
+  for _, parameter in ipairs(parameters) do
+    local origin = tree.origins[parameter]
+    for value in pairs(origin and not seen[origin] and origin.frozen or {}) do
+      if not tree.traits[value].is_frozen and tree.traits[value].float_type then
+        local format = "the %s has quantised weights, which will not be trained; %s"
+        local advice = "use LoRA, dequantize them, or freeze them to show that this is meant"
+        return check.warn(who, format, origin.root.name, advice)
+      end
+    end
+    seen[origin or seen] = true
+  end
+end
+
 ---@class gk.SlotList
 ---@field slots table[]
 ---@field groups {lr: number?, weight_decay: number?}[]
@@ -118,5 +135,6 @@ return function(who, list, no_decay)
     local expected = "a list such as module:parameters() gives, and not empty or all frozen"
     check.fail(who, "parameters must be %s", expected)
   end
+  warn_of_quantised(who, parameters)
   return { slots = slots, groups = groups, aliases = aliases, parameters = parameters }
 end

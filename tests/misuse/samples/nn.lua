@@ -131,11 +131,12 @@ end
 
 add("gk.nn.Module", given())
 add_under("gk.nn.Module", "init settings forward backward", given(call(gk.nn.Module)))
-add_under("gk.nn.Module", "parameters zero_grad state needs_ctx", given(sequential))
+add_under("gk.nn.Module", "parameters zero_grad state needs_ctx dequantize", given(sequential))
 add_under("gk.nn.Module", "add_parameter cast", given(linear, "weight", x))
 add_under("gk.nn.Module", "freeze unfreeze is_frozen", given(sequential, "1.weight"))
 add("gk.nn.Module.add_buffer", given(linear, "mean", x, { persistent = false }))
 add("gk.nn.Module.to", given(sequential, "bf16", "cpu"))
+add("gk.nn.Module.quantize", given(sequential, "fp8", { targets = { "1" }, fp8 = true }))
 add("gk.nn.Module.grad", given(linear, "weight"))
 add("gk.nn.Module.extend", given(gk.nn.Module, "Mine"))
 add("gk.nn.Module.load_state", with_own_state(sequential))

@@ -255,7 +255,7 @@ support.on_each_device("gk.nn.MoE.load", function(device)
     fails(load, "config.json", "No such file")
     for _, case in ipairs({
       { "llama", nil, 'gpt_oss, granitemoe, mixtral, olmoe, qwen3_moe, got "llama"' },
-      { "olmoe", '"quantization_config": {"quant_method": "fp8"}', "is quantised (fp8)" },
+      { "olmoe", '"quantization_config": {"quant_method": "awq"}', "is quantised (awq)" },
       { "olmoe", '"hidden_act": "gelu"', 'hidden_act must be one of silu, swish, got "gelu"' },
       { "olmoe", '"norm_topk_prob": "false"', 'norm_topk_prob must be true or false, got "false"' },
       { "olmoe", '"num_experts_per_tok": 0', "num_experts_per_tok must be an integer" },

@@ -47,6 +47,25 @@ support.on_each_device("evaluate.lua", function(device)
     end
   end)
 
+  it("quantises the weights that the flags name, and tells their size", function()
+    local config = { hidden_size = 32, intermediate_size = 32 }
+    scratch.write(path("t"), TEXT)
+    text.write_model(path("m"), { config = config })
+    for format, targets in pairs({ fp8 = { "blocks", "head" }, mxfp4 = { "out", "mlp.up" } }) do
+      local model = gk.models.load(path("m"), { quantize = format, targets = targets })
+      local out = evaluate("--quantize", format, "--quantize-targets", table.concat(targets, ", "))
+      assert.matches("\n0.1 MB of weights in f32 and " .. format .. "\n", out)
+      local _, loss = row_of("causal", out)
+      assert.near(text.loss_sum(model, text.ids(TEXT), 2) / #TEXT, loss, 1e-4)
+    end
+    local function refuses(message, ...)
+      text.assert_refused(message, text.run("evaluate", path(), device, { "m", "t", ... }))
+    end
+    refuses("--quantize must be one of fp8, mxfp4, none", "--quantize=int4")
+    refuses("--quantize-targets needs --quantize", "--quantize-targets=head")
+    refuses("--fp8-activations is for FP8 weights", "--quantize=mxfp4", "--fp8-activations")
+  end)
+
   it("reads a file from Windows like a clean one, and no more of it than --tokens", function()
     text.write_model(path("m"))
     scratch.write(path("t"), TEXT:sub(1, 60))

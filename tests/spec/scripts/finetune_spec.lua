@@ -58,6 +58,30 @@ support.on_each_device("finetune.lua", function(device)
     end
   end
 
+  it(
+    "trains adapters over quantised weights, and all weights only once they are widened",
+    function()
+      text.write_model(path("experts"), { files = CHATML, config = EXPERTS })
+      local data = { "lines.JSONL", "--held-out-file=lines.JSONL", "--dtype=f32", "--lr=0.02" }
+      local function words(source, ...)
+        return table.move(data, 1, #data, 2 + select("#", ...), { source, ... })
+      end
+      local refusal = "quantised weights cannot be trained; add --lora RANK, or "
+      text.assert_refused(refusal .. "leave out", run(words("experts", "--quantize=fp8")))
+      local first =
+        text.output_of(run(words("experts", "--quantize=fp8", "--lora=4", "--steps=5", "--out=a")))
+      local log = text.output_of(run(words("experts", "--resume", "--steps=10", "--out=a")))
+      assert.matches("of weights in f32 and fp8", log)
+      local after = number_after("held%-out loss after", log)
+      assert.is_true(after < number_after("held%-out loss before", first) - 0.1)
+      assert.near(loss_of_lines(path("a"), 100), after, 1e-3)
+      assert.equal("fp8", gk.models.load(path("a")).blocks[1].mlp.down:dtype())
+      text.assert_refused(refusal .. "widen them", run(words("a", "--out=b")))
+      text.output_of(run(words("a", "--quantize=none", "--steps=1", "--out=b")))
+      assert.equal("f32", gk.models.load(path("b")).blocks[1].mlp.down:dtype())
+    end
+  )
+
   for name, flag in pairs({ ["in full"] = "--recompute", ["with LoRA"] = "--lora=4" }) do
     it("learns " .. name .. " from packed lines, and saves a model with its last loss", function()
       text.write_model(path("experts"), { files = CHATML, config = EXPERTS })

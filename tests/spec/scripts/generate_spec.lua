@@ -41,6 +41,19 @@ support.on_each_device("generate.lua", function(device)
     assert.are_not.equal(texts[1], texts[2])
   end)
 
+  it("quantises a model on request, and keeps a quantised one so", function()
+    text.write_model(path("m"), { config = { hidden_size = 32, intermediate_size = 32 } })
+    local model = gk.models.load(path("m"), { quantize = "mxfp4" })
+    model:save(path("q"))
+    local new = model:generate({ text.ids("ab") }, { max_tokens = 12, temperature = 0 })[1]
+    local want = gk.tokenizer.load(path("m")):decode(new, { special = false }) .. "\n"
+    local function written(folder, ...)
+      return generate({ folder, "ab", "--dtype=f32", "--max-tokens=12", ... })
+    end
+    assert.same({ want, want }, { written("m", "--quantize=mxfp4"), written("q") })
+    assert.are_not.equal(want, written("m"))
+  end)
+
   it("writes whole characters, and stops at each end token", function()
     local successors = recital("a€b", text.END, recital("cd", 260, recital("ef", text.TURN_END)))
     local files = {
