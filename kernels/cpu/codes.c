@@ -26,20 +26,23 @@ const e2m1_table *e2m1_tables(void) {
 AVX2 static void load_e4m3_steps(float *to, quantized_row row, int64_t col, int64_t end) {
   for (; col < end; col += 16, to += 16) {
     __m256i halves = e4m3_as_f16(row.codes + col), nan = _mm256_set1_epi16(0x3F80);
-    __m256 values[2], scale = _mm256_set1_ps(bits_float(row.scales[col / SCALE_COLUMNS]));
-    widen_16_halves(halves | _mm256_cmpeq_epi16(halves & nan, nan), values);
-    _mm256_storeu_ps(to, values[0] * E4M3_OVER_F16 * scale);
-    _mm256_storeu_ps(to + 8, values[1] * E4M3_OVER_F16 * scale);
+    halves |= _mm256_cmpeq_epi16(halves & nan, nan);
+    __m256 low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    __m256 high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+    float scale = bits_float(row.scales[col / SCALE_COLUMNS]);
+    _mm256_storeu_ps(to, low * E4M3_OVER_F16 * scale);
+    _mm256_storeu_ps(to + 8, high * E4M3_OVER_F16 * scale);
   }
 }
 
 AVX2 static void load_e2m1_steps(float *to, quantized_row row, int64_t col, int64_t end) {
   const e2m1_table *by_scale = e2m1_tables();
-  for (; col < end; col += MX_BLOCK) {
+  for (; col < end; col += MX_BLOCK, to += MX_BLOCK) {
     __m256 values[4];
     widen_e2m1(row.codes + col / 2, &by_scale[((const uint8_t *)row.scales)[col / MX_BLOCK]],
                values);
-    UNROLLED for (int i = 0; i < 4; i++, to += 8) _mm256_storeu_ps(to, values[i]);
+    swap_pairs(to, values[0], values[1]);
+    swap_pairs(to + 16, values[2], values[3]);
   }
 }
 #endif

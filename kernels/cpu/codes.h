@@ -33,11 +33,6 @@ AVX2_INLINE __m256i e4m3_as_f16(const uint8_t *codes) {
   return _mm256_slli_epi16(wide, 7) & _mm256_set1_epi16((int16_t)0xBF80);
 }
 
-AVX2_INLINE void widen_16_halves(__m256i halves, __m256 *to) {
-  to[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-  to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
-}
-
 // Every e2m1 code times every e8m0 scale is a bf16. These are its two bytes, for one scale.
 typedef struct {
   uint8_t low[16], high[16];
@@ -50,20 +45,26 @@ AVX2_INLINE __m256i in_both_lanes(const uint8_t *bytes) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)bytes));
 }
 
-// A block's elements, as four vectors. The first lane takes the bytes' low codes, which are
-// elements 0, 2, 1 and 3 of each eight, and the second the other four.
+// A block's elements as four vectors, of which each two need swap_pairs to be in order. The first
+// lane takes the bytes' low codes, which are elements 0, 2, 1 and 3 of each eight, and the second
+// the other four.
 AVX2_INLINE void widen_e2m1(const uint8_t *codes, const e2m1_table *table, __m256 *to) {
   __m256i shifts = _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4);
   __m256i index = _mm256_srlv_epi32(in_both_lanes(codes), shifts) & _mm256_set1_epi8(15);
   __m256i low = _mm256_shuffle_epi8(in_both_lanes(table->low), index);
   __m256i high = _mm256_shuffle_epi8(in_both_lanes(table->high), index);
   __m256i halves[] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
-  __m256i first = _mm256_setr_epi32(0x01008080, 0x05048080, 0x03028080, 0x07068080, 0x01008080,
-                                    0x05048080, 0x03028080, 0x07068080);
-  __m256i places[] = {first, first | _mm256_set1_epi32(0x08080000)};
-  UNROLLED for (int i = 0; i < 4; i++) {
-    to[i] = _mm256_castsi256_ps(_mm256_shuffle_epi8(halves[i / 2], places[i % 2]));
+  UNROLLED for (int i = 0; i < 2; i++, to += 2) {
+    to[0] = _mm256_castsi256_ps(_mm256_slli_epi32(halves[i], 16));
+    to[1] = _mm256_castsi256_ps(halves[i] & _mm256_set1_epi32(~0xFFFF));
   }
+}
+
+// Stores two vectors, with the second pair of each lane of `a` and the first of `b` swapped. Doing
+// it twice changes nothing.
+AVX2_INLINE void swap_pairs(float *to, __m256 a, __m256 b) {
+  _mm256_storeu_ps(to, _mm256_shuffle_ps(a, b, _MM_SHUFFLE(1, 0, 1, 0)));
+  _mm256_storeu_ps(to + 8, _mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 2, 3, 2)));
 }
 
 #endif

@@ -5,6 +5,8 @@
 //
 // A tile's rows of w are far apart, and the next tile takes the row after each. So w is read as a
 // few long streams, which the hardware prefetches better than one, or than many short ones.
+//
+// Quantised weights are widened as codes.h says, which takes about as long as reading them.
 #include "cpu/dots.h"
 
 #include "cpu/codes.h"
@@ -12,10 +14,11 @@
 
 // The rows of x in one pass over w, as f32, and their sums.
 typedef struct {
-  const float *x;
-  float *sums;
+  float *x, *sums;
   int64_t rows;
 } dots_pass;
+
+typedef void pass_function(const dots_args *a, dots_pass pass);
 
 static bool is_packed(const dots_args *a) {
   return dtype_is_quantized(a->packed.format);
@@ -110,27 +113,28 @@ AVX2_INLINE int64_t stream(tile_operands t, __m256 lanes[DOTS_ROWS][DOTS_COLUMNS
   return s;
 }
 
-// ---- Quantised weights, in steps of CODES_STEP ----
+// ---- Quantised weights ----
 
-AVX2_INLINE void add_products(tile_operands t, int64_t s, int j, const __m256 *weights, int count,
-                              __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
-  UNROLLED for (int v = 0; v < count; v++, s += DOTS_LANES) {
-    UNROLLED for (int i = 0; i < t.rows; i++) {
-      lanes[i][j] = _mm256_fmadd_ps(_mm256_loadu_ps(t.x + i * t.k + s), weights[v], lanes[i][j]);
-    }
-  }
-}
-
+// A block's four vectors go to two sums in turn, or each addition would wait for the one before.
 AVX2_INLINE void multiply_e2m1(tile_operands t, const quantized_row *w,
                                __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
   const e2m1_table *tables = e2m1_tables();
+  __m256 pairs[DOTS_ROWS][DOTS_COLUMNS][2] = {0};
   for (int64_t block = 0; block < t.k / MX_BLOCK; block++) {
     UNROLLED for (int j = 0; j < t.columns; j++) {
       __m256 weights[4];
-      const e2m1_table *table = &tables[((const uint8_t *)w[j].scales)[block]];
-      widen_e2m1(w[j].codes + block * (MX_BLOCK / 2), table, weights);
-      add_products(t, block * MX_BLOCK, j, weights, 4, lanes);
+      const uint8_t *codes = w[j].codes + block * (MX_BLOCK / 2);
+      widen_e2m1(codes, &tables[((const uint8_t *)w[j].scales)[block]], weights);
+      UNROLLED for (int v = 0; v < 4; v++) {
+        UNROLLED for (int i = 0; i < t.rows; i++) {
+          __m256 x = _mm256_loadu_ps(t.x + i * t.k + block * MX_BLOCK + v * DOTS_LANES);
+          pairs[i][j][v % 2] = _mm256_fmadd_ps(x, weights[v], pairs[i][j][v % 2]);
+        }
+      }
     }
+  }
+  UNROLLED for (int i = 0; i < t.rows; i++) {
+    UNROLLED for (int j = 0; j < t.columns; j++) lanes[i][j] = pairs[i][j][0] + pairs[i][j][1];
   }
 }
 
@@ -138,24 +142,26 @@ static bool has_nan_code(const uint8_t *codes, int64_t count) {
   return memchr(codes, 0x7F, (size_t)count) || memchr(codes, 0xFF, (size_t)count);
 }
 
-// The scale is applied to each block's sums. NaN codes are rare, so the loop only notes whether the
-// tile has one: without its sign, it is the highest code.
+// Each block goes through the stack as f16, which Zen widens twice as fast from memory as from a
+// register, and its scale is applied to its sums. NaN codes are rare, so the loop only notes
+// whether the tile has one: without its sign, it is the highest code.
 AVX2_INLINE void multiply_e4m3(tile_operands t, const quantized_row *w,
                                __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
-  __m256i highest = {0};
-  for (int64_t first = 0; first < t.k; first += FP8_BLOCK) {
-    __m256 block[DOTS_ROWS][DOTS_COLUMNS] = {0};
-    for (int64_t s = first; s < min64(first + FP8_BLOCK, t.k); s += CODES_STEP) {
+  __m256i highest = {0}, halves[DOTS_COLUMNS][FP8_BLOCK / 16];
+  tile_operands staged = {GK_F16, t.rows, t.columns, t.x, (const uint16_t *)halves, t.k, FP8_BLOCK};
+  for (int64_t first = 0; first < t.k; first += FP8_BLOCK, staged.x += FP8_BLOCK) {
+    int64_t count = min64(FP8_BLOCK, t.k - first);
+    for (int64_t s = 0; s < count; s += CODES_STEP) {
       UNROLLED for (int j = 0; j < t.columns; j++) {
-        __m256i codes = _mm256_loadu_si256((const __m256i_u *)(w[j].codes + s));
+        const uint8_t *at = w[j].codes + first + s;
+        __m256i codes = _mm256_loadu_si256((const __m256i_u *)at);
         highest = _mm256_max_epu8(highest, _mm256_add_epi8(codes, codes));
-        UNROLLED for (int half = 0; half < CODES_STEP; half += 16) {
-          __m256 weights[2];
-          widen_16_halves(e4m3_as_f16(w[j].codes + s + half), weights);
-          add_products(t, s + half, j, weights, 2, block);
-        }
+        halves[j][s / 16] = e4m3_as_f16(at);
+        halves[j][s / 16 + 1] = e4m3_as_f16(at + 16);
       }
     }
+    __m256 block[DOTS_ROWS][DOTS_COLUMNS] = {0};
+    for (int64_t s = 0; s < count; s += DOTS_LANES) step(staged, s, block);
     UNROLLED for (int j = 0; j < t.columns; j++) {
       __m256 scale = _mm256_set1_ps(bits_float(w[j].scales[first / FP8_BLOCK]));
       UNROLLED for (int i = 0; i < t.rows; i++) {
@@ -181,7 +187,8 @@ AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int co
     quantized_row w[DOTS_COLUMNS];
     for (int j = 0; j < columns; j++)
       w[j] = stacked_row(&a->packed, a->first_row + first + j * gap);
-    dtype == GK_MXFP4 ? multiply_e2m1(t, w, lanes) : multiply_e4m3(t, w, lanes);
+    if (dtype == GK_MXFP4) multiply_e2m1(t, w, lanes);
+    if (dtype == GK_FP8) multiply_e4m3(t, w, lanes);
   } else {
     t.w = (const uint16_t *)a->w + (a->first_row + first) * a->w_pitch;
     for (int64_t s = t.rows == 1 ? stream(t, lanes) : 0; s < t.k; s += DOTS_LANES)
@@ -198,7 +205,7 @@ AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int co
 // Twelve sums fill the registers. One row needs six, to hide the latency of their additions.
 AVX2_INLINE void tiles(const dots_args *a, gk_dtype dtype, dots_pass pass, int rows) {
   int columns = rows == 1 ? DOTS_COLUMNS : DOTS_COLUMNS / 2;
-  if (rows > 2 && dtype_is_quantized(dtype)) columns = 2;  // widening takes more registers
+  if (dtype == GK_MXFP4) columns = rows == 1 ? 3 : rows == 2 ? 2 : 1;  // with two sums each
   int64_t gap = a->n / columns;
   pass.rows = rows;
   for (int64_t j = 0; j < gap; j++) tile(a, dtype, pass, columns, j, gap);
@@ -206,6 +213,10 @@ AVX2_INLINE void tiles(const dots_args *a, gk_dtype dtype, dots_pass pass, int r
 }
 
 AVX2_INLINE void pass_in(const dots_args *a, gk_dtype dtype, dots_pass pass) {
+  // It costs less to give x the order of widen_e2m1, once, than to put the weights in order.
+  for (float *x = pass.x; dtype == GK_MXFP4 && x < pass.x + pass.rows * a->k; x += 16) {
+    swap_pairs(x, _mm256_loadu_ps(x), _mm256_loadu_ps(x + 8));
+  }
   switch (pass.rows) {
     case 1: tiles(a, dtype, pass, 1); break;
     case 2: tiles(a, dtype, pass, 2); break;
@@ -214,30 +225,34 @@ AVX2_INLINE void pass_in(const dots_args *a, gk_dtype dtype, dots_pass pass) {
   }
 }
 
-AVX2 static void avx2_pass(const dots_args *a, dots_pass pass) {
-  if (!is_packed(a)) {
-#define ROW(listed, ...) \
-  if (a->dtype == listed) pass_in(a, listed, pass);
-    HALF_DTYPES(ROW)
-#undef ROW
-  } else if (a->k % CODES_STEP != 0) {
-    portable_pass(a, pass);
-  } else if (a->packed.format == GK_MXFP4) {
-    pass_in(a, GK_MXFP4, pass);
-  } else {
-    pass_in(a, GK_FP8, pass);
+// A function for each, which spares the compiler's register allocator.
+#define ROW(listed, name, ...)                                       \
+  AVX2 static void name##_pass(const dots_args *a, dots_pass pass) { \
+    pass_in(a, listed, pass);                                        \
   }
+HALF_DTYPES(ROW)
+ROW(GK_FP8, fp8, )
+ROW(GK_MXFP4, mxfp4, )
+#undef ROW
+
+static pass_function *avx2_pass(const dots_args *a) {
+  if (is_packed(a) && a->k % CODES_STEP != 0) return portable_pass;
+  if (is_packed(a)) return a->packed.format == GK_MXFP4 ? mxfp4_pass : fp8_pass;
+#define ROW(listed, name, ...) \
+  if (a->dtype == listed) return name##_pass;
+  HALF_DTYPES(ROW)
+#undef ROW
+  __builtin_unreachable();
 }
 
-#define BEST_PASS (HAS_AVX2 ? avx2_pass : portable_pass)
+#define BEST_PASS(args) (HAS_AVX2 ? avx2_pass(args) : portable_pass)
 #define HAS_AVX512 __builtin_cpu_supports("avx512f")
 #else
-#define BEST_PASS portable_pass
+#define BEST_PASS(args) portable_pass
 #define HAS_AVX512 false
 #endif
 
-static void run_passes(const dots_args *args, float *buffer,
-                       void (*run)(const dots_args *, dots_pass)) {
+static void run_passes(const dots_args *args, float *buffer, pass_function *run) {
   for (int64_t first = 0; first < args->m; first += DOTS_ROWS) {
     dots_pass pass = {buffer, args->sums + first * args->sums_pitch,
                       min64(DOTS_ROWS, args->m - first)};
@@ -250,7 +265,7 @@ static void run_passes(const dots_args *args, float *buffer,
 }
 
 void cpu_dots(const dots_args *args, float *buffer) {
-  run_passes(args, buffer, BEST_PASS);
+  run_passes(args, buffer, BEST_PASS(args));
 }
 
 // With the same vectors it wins from a K that pays for adding up the lanes. Otherwise the BLAS has

@@ -1,5 +1,6 @@
 // The CPU's microkernel, in the portable form too, which no op reaches on a CPU with AVX2.
-#include "cpu/dots.c"  // NOLINT(bugprone-suspicious-include)
+#include "cpu/dots.c"   // NOLINT(bugprone-suspicious-include)
+#include "cpu/codes.c"  // NOLINT(bugprone-suspicious-include)
 
 #include <stdlib.h>
 
@@ -50,31 +51,114 @@ static void both_forms_are_exact(void **state) {
     dots_args a = problem(dtype, m, n, round % 5 ? DOTS_LANES * (1 + rand_r(&seed) % 20) : K);
     a.add = rand_r(&seed) % 2;
     a.gather = rand_r(&seed) % 2 ? GATHER : NULL;
-    run_passes(&a, buffer, round % 4 < 2 ? BEST_PASS : portable_pass);
+    run_passes(&a, buffer, round % 4 < 2 ? BEST_PASS(&a) : portable_pass);
     check(&a);
   }
 }
 
 // So neither the number of threads nor the other rows of a batch can change a result.
-static void a_sum_has_the_same_bits_in_any_tile(void **state) {
+static void check_any_tile(quantized packed, int k) {
   float whole[M][SUMS_PITCH];
   draw(GK_F16, 999, &(unsigned){1});
-  dots_args a = problem(GK_F16, M, N, K);
+  dots_args a = problem(GK_F16, M, N, k);
+  a.packed = packed;
   cpu_dots(&a, buffer);
   memcpy(whole, sums, sizeof sums);
   for (int m = 1; m <= M; m++) {
     for (int n = 1; n <= N; n++) {
-      a = problem(GK_F16, m, n, K);
+      a = problem(GK_F16, m, n, k);
+      a.packed = packed;
       cpu_dots(&a, buffer);
       for (int i = 0; i < m; i++) assert_memory_equal(sums[i], whole[i], (size_t)n * sizeof(float));
     }
   }
 }
 
+static void a_sum_has_the_same_bits_in_any_tile(void **state) {
+  check_any_tile((quantized){0}, K);
+}
+
+// ---- Quantised weights ----
+
+enum { MATRIX_ROWS = 131, WIDTH = SPAN + 32, WORDS = 12 };
+
+static _Alignas(16) uint8_t codes[2 * MATRIX_ROWS * WIDTH];
+static uint32_t scales[2 * MATRIX_ROWS * WORDS];
+
+// Two matrices of any codes, and scales near 1. With `has_nan`, a few of either are NaN.
+static quantized draw_codes(gk_dtype format, int k, bool has_nan, unsigned *seed) {
+  for (size_t i = 0; i < sizeof codes; i++) {
+    codes[i] = (uint8_t)rand_r(seed);
+    if ((codes[i] & 0x7F) == 0x7F && (!has_nan || rand_r(seed) % 40)) codes[i]--;
+  }
+  for (size_t i = 0; i < sizeof scales / sizeof *scales; i++) {
+    uint32_t bits = (uint32_t)rand_r(seed);
+    scales[i] =
+        format == GK_MXFP4 ? 0x7C7C7C7C + (bits & 0x07070707) : 0x3E000000 + bits % (1 << 25);
+    if (has_nan && rand_r(seed) % 50 == 0) scales[i] |= 0xFF400000;
+  }
+  return (quantized){codes, scales, format, MATRIX_ROWS, k};
+}
+
+static float element_of(const quantized *q, int64_t row, int col) {
+  return quantized_element(q, row / MATRIX_ROWS, (int32_t)(row % MATRIX_ROWS), col);
+}
+
+static void check_quantized(const dots_args *a) {
+  for (int i = 0; i < a->m; i++) {
+    for (int j = 0; j < a->n; j++) {
+      double want = 0, terms = 0;
+      for (int s = 0; s < a->k; s++) {
+        double term =
+            half_to_float(a->dtype, x[i][s]) * element_of(&a->packed, a->first_row + j, s);
+        want += term;
+        terms += fabs(term);
+      }
+      assert_true(isnan(want) ? isnan(sums[i][j]) : fabs(sums[i][j] - want) <= 1e-6 * terms);
+    }
+  }
+}
+
+static const gk_dtype FORMATS[] = {GK_FP8, GK_FP8_ROWS, GK_MXFP4};
+
+// The rows cross the end of a block, and that of a matrix.
+static void both_forms_follow_the_formats(void **state) {
+  unsigned seed = 1;
+  draw(GK_BF16, 8, &seed);
+  for (int round = 0; round < 90; round++) {
+    gk_dtype format = FORMATS[round % 3];
+    int unit = format != GK_MXFP4 && round % 7 < 2 ? DOTS_LANES : CODES_STEP;
+    int m = 1 + rand_r(&seed) % M, k = round % 5 ? unit * (1 + rand_r(&seed) % 12) : WIDTH;
+    dots_args a = problem(GK_BF16, m, N - rand_r(&seed) % 6, k);
+    a.packed = draw_codes(format, k, round % 4 == 0, &seed);
+    a.first_row = 120;
+    run_passes(&a, buffer, portable_pass);
+    check_quantized(&a);
+    cpu_dots(&a, buffer);
+    check_quantized(&a);
+
+    float row[WIDTH];
+    for (int j = 0; j < 2 * MATRIX_ROWS; j += 9) {
+      load_quantized_span(row, &a.packed, j, 0, k - 3);
+      for (int s = 0; s < k - 3; s++) {
+        float want = element_of(&a.packed, j, s);
+        assert_true(isnan(want) ? isnan(row[s]) : float_bits(row[s]) == float_bits(want));
+      }
+    }
+  }
+}
+
+static void a_quantized_sum_has_the_same_bits_in_any_tile(void **state) {
+  for (int i = 0; i < 3; i++)
+    check_any_tile(draw_codes(FORMATS[i], WIDTH, false, &(unsigned){1}), WIDTH);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(both_forms_are_exact),
       cmocka_unit_test(a_sum_has_the_same_bits_in_any_tile),
+      cmocka_unit_test(both_forms_follow_the_formats),
+      cmocka_unit_test(a_quantized_sum_has_the_same_bits_in_any_tile),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
