@@ -38,6 +38,10 @@ local function mixed_table()
   return { l = layout, s = sparse, ["größe"] = tensor("f32", { 2 }) }
 end
 
+local function quantized(format)
+  return gk.quantize(tensor("f32", format == "mxfp4" and { 2, 1, 32 } or { 2, 5 }), format)
+end
+
 local TARGETS = {}
 
 -- gk writes neither Fortran order nor big-endian data, so those are edits of the same length.
@@ -58,7 +62,7 @@ function TARGETS.npz()
   end
 end
 
--- gk does not write fp8: there a long name makes room for the longer dtype.
+-- gk writes no fp8 without scales: there a long name makes room for the longer dtype.
 function TARGETS.safetensors()
   for _, dtype in ipairs({ "E4M3", "E5M2", "E4M3FNUZ", "E5M2FNUZ", "E8M0" }) do
     local name = ("n"):rep(#dtype + 2)
@@ -68,6 +72,9 @@ function TARGETS.safetensors()
   for i, dtype in ipairs(DTYPES) do
     add(saved("t", { a = tensor(dtype, SHAPES[i % #SHAPES + 1]), b = tensor("u8", { 2 }) }))
   end
+  for _, format in ipairs({ "fp8", "fp8_rows", "mxfp4" }) do
+    add(saved("t", { q = quantized(format) }))
+  end
   local values = mixed_table()
   for _, name in ipairs({ "l", "s", "größe" }) do
     add(saved("t", { [name] = values[name] }, { metadata = { step = "1" } }))
@@ -76,7 +83,8 @@ end
 
 function TARGETS.index()
   local plain = { a = tensor("f32", { 2 }), b = tensor("u8", { 3 }), c = tensor("i64", {}) }
-  for _, case in ipairs({ { plain, 1 }, { plain, 12 }, { plain, 99 }, { mixed_table(), 150 } }) do
+  local halved = { { q = quantized("fp8"), r = quantized("mxfp4") }, 1 }
+  for _, case in ipairs({ { plain, 1 }, { plain, 12 }, { plain, 99 }, { mixed_table(), 150 }, halved }) do
     local options = { shard_bytes = case[2], metadata = { step = "1" } }
     local files = { saved("m.index.json", case[1], options) }
     local shards = tonumber(files[1]:match("%-of%-(%d+)"))

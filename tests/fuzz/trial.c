@@ -32,10 +32,6 @@ bool succeeds(gk_status status) {
 
 // ---- Values ----
 
-static size_t bytes_of(const gk_tensor *t) {
-  return (size_t)gk_tensor_numel(t) * gk_dtype_size(gk_tensor_dtype(t));
-}
-
 static bool is_like(const gk_tensor *t, gk_dtype dtype, const gk_shape *shape) {
   const gk_shape *own = gk_tensor_shape(t);
   return gk_tensor_dtype(t) == dtype && own->rank == shape->rank &&
@@ -44,7 +40,8 @@ static bool is_like(const gk_tensor *t, gk_dtype dtype, const gk_shape *shape) {
 
 static bool same_tensor(const gk_tensor *a, const gk_tensor *b) {
   return is_like(a, gk_tensor_dtype(b), gk_tensor_shape(b)) &&
-         (bytes_of(a) == 0 || memcmp(gk_tensor_data(a), gk_tensor_data(b), bytes_of(a)) == 0);
+         (gk_tensor_nbytes(a) == 0 ||
+          memcmp(gk_tensor_data(a), gk_tensor_data(b), gk_tensor_nbytes(a)) == 0);
 }
 
 static bool same_value(gk_named_value a, gk_named_value b) {
@@ -73,7 +70,7 @@ static gk_tensor *read_tensor(gk_reader *reader, const char *name) {
   if (!succeeds(gk_reader_read(cx, reader, name, CPU, NULL, &t))) return NULL;
   CHECK(readable && is_like(t, dtype, &shape));
   const uint8_t *bytes = gk_tensor_data(t);
-  for (size_t i = 0; dtype == GK_BOOL && i < bytes_of(t); i++) CHECK(bytes[i] <= 1);
+  for (size_t i = 0; dtype == GK_BOOL && i < gk_tensor_nbytes(t); i++) CHECK(bytes[i] <= 1);
   check_ok(gk_reader_read(cx, reader, name, CPU, &(gk_read_options){true, GK_F16}, &cast));
   gk_tensor_release(cast);
   return t;
@@ -169,12 +166,44 @@ static void try_reader(const char *name, gk_reader *reader) {
   free(values);
 }
 
+// ---- Pairs of codes and scales ----
+
+static void check_quantized(const gk_tensor *q) {
+  gk_tensor *values = NULL, *again = NULL;
+  gk_reader *reader;
+  check_ok(gk_dequantize(cx, q, GK_BF16, &values));
+  check_ok(gk_save_safetensors(cx, in_folder("pair"), &(gk_named_value){"q", q}, 1, NULL));
+  check_ok(gk_reader_open_quantized(cx, in_folder("pair"), &reader));
+  check_ok(gk_reader_read(cx, reader, "q", CPU, NULL, &again));
+  CHECK(same_tensor(q, again));
+  gk_reader_close(reader);
+  gk_tensor_release(values);
+  gk_tensor_release(again);
+}
+
+// A sound file may have codes without scales, so these refusals are not counted.
+static void try_pairs(const char *name) {
+  size_t refused = refusals;
+  gk_reader *reader;
+  bool is_open = succeeds(gk_reader_open_quantized(cx, in_folder(name), &reader));
+  const char *item;
+  for (size_t i = 0; is_open && (item = gk_reader_name(reader, i)); i++) {
+    gk_tensor *t =
+        gk_reader_kind(reader, item) == GK_STORED_TENSOR ? read_tensor(reader, item) : NULL;
+    if (t && gk_dtype_is_quantized(gk_tensor_dtype(t))) check_quantized(t);
+    gk_tensor_release(t);
+  }
+  gk_reader_close(reader);
+  refusals = refused;
+}
+
 void try_file(const char *name) {
   trial_context();
   if (strstr(name, ".json")) {
     gk_json *tree;
     if (succeeds(gk_json_read(cx, in_folder(name), &tree))) gk_json_release(tree);
   }
+  try_pairs(name);
   gk_reader *reader;
   if (succeeds(gk_reader_open(cx, in_folder(name), &reader))) try_reader(name, reader);
   gk_reader_close(reader);

@@ -36,7 +36,9 @@ end
 -- Lists the numbers in a value, and in the tensors, layers and tables in it.
 local function list_numbers(value, into, seen)
   local kind = gk.type(value) or type(value)
-  if kind == "tensor" and is_usable(value) then
+  if kind == "tensor" and is_usable(value) and value:is_quantized() then
+    list_numbers({ value:parts() }, into, seen)
+  elseif kind == "tensor" and is_usable(value) then
     local flat = value:to("f64"):reshape({ value:numel() }):totable()
     into[#into + 1] = string.pack(("d"):rep(#flat), table.unpack(flat))
   elseif (kind == "sparse" or kind == "layout") and is_usable(value) then
@@ -118,7 +120,7 @@ local function needing_a_copy(value, key)
   if (kind == "tensor" or kind == "sparse") and value:dtype() == "f32" and key ~= "frequencies" then
     value = value:to("bf16")
   end
-  local has_axes = kind == "tensor" and #value:shape() > 0
+  local has_axes = kind == "tensor" and #value:shape() > 0 and not value:is_quantized()
   return has_axes and value:transpose(1, -1):clone():transpose(1, -1) or value
 end
 

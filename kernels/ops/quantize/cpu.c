@@ -1,7 +1,10 @@
-// Quantising and dequantising on the CPU. A task is a panel of 512 columns, which have 16 bytes of
-// scales: of a row of blocks when quantising, and of one row when dequantising. Quantising reads
-// the panel twice, first for each block's largest magnitude and then for the codes.
+// Quantising and dequantising on the CPU. To quantise, a task takes a panel of 512 columns from a
+// row of blocks, which has 16 bytes of scales. It reads the panel twice: for each block's largest
+// magnitude, and then for the codes. To dequantise, a task takes a row.
 #include "cpu/cpu.h"
+#include "cpu/codes.h"
+
+// ---- Quantising ----
 
 #define PANEL_WORDS 4
 #define PANEL (PANEL_WORDS * SCALE_COLUMNS)
@@ -17,24 +20,15 @@ static int block_cols(gk_dtype format) {
   return format == GK_MXFP4 ? MX_BLOCK : FP8_BLOCK;
 }
 
-// Each matrix has `bands` of 2^shift rows.
-static panel find_panel(const quantized *q, int64_t task, int32_t bands, int shift) {
+static panel find_panel(const quantized *q, int64_t task) {
   int64_t across = ceil_div(q->cols, PANEL), band = task / across;
-  panel p = {band / bands, (int32_t)(band % bands) << shift, (int32_t)(task % across) * PANEL};
+  int32_t bands = scale_rows(q->format, q->rows);
+  panel p = {band / bands, (int32_t)(band % bands) << block_shift(q->format),
+             (int32_t)(task % across) * PANEL};
   p.cols = (int32_t)min64(PANEL, q->cols - p.first);
   p.blocks = (int)ceil_div(p.cols, block_cols(q->format));
   return p;
 }
-
-static uint8_t *panel_codes(const quantized *q, panel p, int32_t row) {
-  return codes_of_row(q, p.matrix, row) + code_pitch(q->format, p.first);
-}
-
-static uint32_t *panel_scales(const quantized *q, panel p) {
-  return scales_of_row(q, p.matrix, p.row) + p.first / SCALE_COLUMNS;
-}
-
-// ---- Quantising ----
 
 static inline void raise_blocks(uint32_t *restrict largest, const float *restrict x, int blocks,
                                 int width) {
@@ -100,13 +94,13 @@ static void choose_scales(const quantized *q, panel p, const uint32_t *largest, 
       factors[b] = 1 / bits_float(words[b]);
     }
   }
-  memcpy(panel_scales(q, p), words, sizeof words);
+  memcpy(scales_of_row(q, p.matrix, p.row) + p.first / SCALE_COLUMNS, words, sizeof words);
 }
 
 static void quantize_panel(const row_worker *worker, int64_t task) {
   const quantize_args *args = worker->args;
   const quantized *q = &args->to;
-  panel p = find_panel(q, task, scale_rows(q->format, q->rows), block_shift(q->format));
+  panel p = find_panel(q, task);
   int32_t end = (int32_t)min64(q->rows, p.row + (1 << block_shift(q->format)));
   float x[PANEL], factors[MOST_BLOCKS];
   uint32_t largest[MOST_BLOCKS] = {0};
@@ -117,7 +111,7 @@ static void quantize_panel(const row_worker *worker, int64_t task) {
   choose_scales(q, p, largest, factors);
   for (int32_t row = p.row; row < end; row++) {
     if (row > p.row) load_panel_row(x, args, p, row);
-    uint8_t *codes = panel_codes(q, p, row);
+    uint8_t *codes = codes_of_row(q, p.matrix, row) + code_pitch(q->format, p.first);
     if (q->format == GK_MXFP4) {
       encode_e2m1_panel((uint32_t *)codes, x, factors, p.cols);
     } else {
@@ -136,51 +130,20 @@ gk_status cpu_quantize(queue *q, const quantize_args *args) {
 
 // ---- Dequantising ----
 
-VECTORISED FLATTENED static void decode_e4m3_panel(float *restrict y, const uint8_t *restrict codes,
-                                                   const uint32_t *restrict scales, int cols) {
-  for (int b = 0; b * FP8_BLOCK < cols; b++, y += FP8_BLOCK, codes += FP8_BLOCK) {
-    int64_t count = min64(FP8_BLOCK, cols - b * FP8_BLOCK);
-    for (int64_t i = 0; i < count; i++) y[i] = e4m3_to_float(codes[i]) * bits_float(scales[b]);
-  }
-}
-
-VECTORISED FLATTENED static void decode_e2m1_panel(float *restrict y,
-                                                   const uint32_t *restrict words,
-                                                   const uint32_t *restrict scales, int cols) {
-  uint8_t codes[PANEL];
-  for (int64_t w = 0; w < cols / 8; w++) {
-    uint64_t eight = reorder_e2m1(words[w]);
-    eight = (eight | eight << 16) & 0x0000FFFF0000FFFF;
-    eight = (eight | eight << 8) & 0x00FF00FF00FF00FF;
-    eight = (eight | eight << 4) & 0x0F0F0F0F0F0F0F0F;
-    memcpy(codes + 8 * w, &eight, sizeof eight);
-  }
-  for (int i = 0; i < cols; i++) y[i] = e2m1_to_float(codes[i]);
-  for (int col = 0; col < cols; col += MX_BLOCK, y += MX_BLOCK) {
-    float scale = scale_in_word(GK_MXFP4, scales[col / SCALE_COLUMNS], (uint32_t)col);
-    for (int i = 0; i < MX_BLOCK; i++) y[i] *= scale;
-  }
-}
-
-static void dequantize_panel(const row_worker *worker, int64_t task) {
+static void dequantize_row(const row_worker *worker, int64_t row) {
   const dequantize_args *args = worker->args;
-  const quantized *q = &args->from;
-  panel p = find_panel(q, task, q->rows, 0);
-  int64_t at = (p.matrix * q->rows + p.row) * q->cols + p.first;
-  float buffer[PANEL], *y = args->dtype == GK_F32 ? (float *)args->y + at : buffer;
-  if (q->format == GK_MXFP4) {
-    decode_e2m1_panel(y, (const uint32_t *)panel_codes(q, p, p.row), panel_scales(q, p), p.cols);
-  } else {
-    decode_e4m3_panel(y, panel_codes(q, p, p.row), panel_scales(q, p), p.cols);
+  int64_t cols = args->from.cols;
+  for (int64_t col = 0; col < cols; col += SPAN) {
+    int64_t count = min64(SPAN, cols - col), at = row * cols + col;
+    float buffer[SPAN], *y = args->dtype == GK_F32 ? (float *)args->y + at : buffer;
+    load_quantized_span(y, &args->from, row, col, count);
+    if (y == buffer) store_at(args->y, args->dtype, at, y, count);
   }
-  if (y == buffer) store_at(args->y, args->dtype, at, y, p.cols);
 }
 
 gk_status cpu_dequantize(queue *q, const dequantize_args *args) {
-  const quantized *from = &args->from;
-  int64_t across = ceil_div(from->cols, PANEL);
-  return for_each_row(q, args->matrices * from->rows * across, from->cols / across, 0,
-                      dequantize_panel, args);
+  return for_each_row(q, args->matrices * args->from.rows, args->from.cols, 0, dequantize_row,
+                      args);
 }
 
 // ---- Reordering ----

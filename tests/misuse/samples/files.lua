@@ -12,6 +12,16 @@ add("gk.load gk.inspect", function(folder)
   gk.save(folder .. "/in.safetensors", { x = x(), s = s() })
   return folder .. "/in.safetensors", { only = { "x", "s" } }
 end)
+local function quantized()
+  return { a = gk.quantize(x(), "fp8"), b = gk.quantize(gk.ones({ 2, 32 }), "mxfp4") }
+end
+add("gk.save", function(folder)
+  return folder .. "/out.safetensors", quantized()
+end)
+add("gk.load gk.inspect", function(folder)
+  gk.save(folder .. "/in.safetensors", quantized())
+  return folder .. "/in.safetensors", { quantized = true }
+end)
 add("gk.save", function(folder)
   return folder .. "/out.npz", { x = x() }, { compress = true }
 end)
