@@ -95,7 +95,7 @@ static quantized draw_codes(gk_dtype format, int k, bool has_nan, unsigned *seed
     uint32_t bits = (uint32_t)rand_r(seed);
     scales[i] =
         format == GK_MXFP4 ? 0x7C7C7C7C + (bits & 0x07070707) : 0x3E000000 + bits % (1 << 25);
-    if (has_nan && rand_r(seed) % 50 == 0) scales[i] |= 0xFF400000;
+    if (has_nan && rand_r(seed) % 50 == 0) scales[i] |= 0xFFFF0000;
   }
   return (quantized){codes, scales, format, MATRIX_ROWS, k};
 }
