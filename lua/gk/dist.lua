@@ -61,11 +61,7 @@ function dist.broadcast_parameters(parameters, ...)
   local function send(value)
     if not (sent[value] or sharded.total_rows(value)) then
       sent[value] = true
-      local received = sharded.by_parts(value, dist.broadcast_)
-      if value:is_quantized() then
-        value:copy_(received)
-        received:free()
-      end
+      dist.broadcast_(value)
     end
   end
   for _, origin in ipairs(each_distinct("dist.broadcast_parameters", parameters, "value", send)) do

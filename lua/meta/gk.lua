@@ -1,7 +1,7 @@
 ---@meta gk
 -- Declarations of the C bindings, for editors and the type checker: the module and its runtime.
 
----@alias gk.Dtype "f32"|"f16"|"bf16"|"f64"|"i32"|"i64"|"u8"|"bool"|gk.Format
+---@alias gk.Dtype "f32"|"f16"|"bf16"|"f64"|"i32"|"i64"|"u8"|"bool"|gk.QuantizedDtype
 ---@alias gk.Integers gk.Tensor|table an integer tensor, or nested arrays of integers
 
 ---What a forward pass keeps for its backward pass.

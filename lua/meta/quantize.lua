@@ -7,7 +7,7 @@ local gk = {}
 ---@class gk.Tensor
 local Tensor = {}
 
----@alias gk.Format "fp8"|"fp8_rows"|"mxfp4"
+---@alias gk.QuantizedDtype "fp8"|"fp8_rows"|"mxfp4"
 
 ---Rounds w [..., out, in] to codes of 8 or 4 bits, with a scale for each block.
 ---A block is 128 by 128 in "fp8", 1 by 128 in "fp8_rows", and 1 by 32 in "mxfp4".
@@ -15,7 +15,7 @@ local Tensor = {}
 ---gk.quantize(gk.ones({ 4, 128 }), "mxfp4"):dtype() --> "mxfp4"
 ---```
 ---@param w gk.Tensor f32, f16 or bf16
----@param format gk.Format
+---@param format gk.QuantizedDtype
 ---@return gk.Tensor q
 function gk.quantize(w, format) end
 
@@ -35,7 +35,7 @@ function gk.dequantize(q, options) end
 ---```
 ---@param codes gk.Tensor u8 [..., out, in], or [..., out, in / 32, 16] for "mxfp4"
 ---@param scales gk.Tensor one for each block: floats, or u8 for "mxfp4"
----@param format gk.Format
+---@param format gk.QuantizedDtype
 ---@return gk.Tensor q
 function gk.quantized(codes, scales, format) end
 
