@@ -20,7 +20,7 @@ gk_status gk_dist_barrier(gk_context *cx) {
 gk_status gk_dist_broadcast(gk_context *cx, gk_tensor *x, int root) {
   op_frame op = op_begin(cx, "dist.broadcast");
   const job *j = op_job(&op);
-  if (j && op_target(&op, "x", x, ALL_TYPES | QUANTIZED_TYPES)) {
+  if (j && op_target(&op, "x", x, MOVABLE_TYPES)) {
     OP_REQUIRE(&op, root >= 0 && root < j->place.size, "root must be from 0 to %d, got %d",
                j->place.size - 1, root);
   }

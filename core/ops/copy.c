@@ -2,8 +2,6 @@
 #include "ops/saved.h"
 #include "runtime/quantized.h"
 
-#define COPIED_TYPES (ALL_TYPES | QUANTIZED_TYPES)
-
 typedef struct {
   const gk_tensor *dy;
   grad_slot dx;
@@ -15,13 +13,13 @@ static void cast_backward(op_frame *op, void *state) {
 }
 
 static bool check_conversion(op_frame *op, const gk_tensor *t, gk_dtype dtype) {
-  return op_dtype(op, "dtype", dtype, COPIED_TYPES) && op_same_format(op, dtype, t);
+  return op_dtype(op, "dtype", dtype, MOVABLE_TYPES) && op_same_format(op, dtype, t);
 }
 
 gk_status gk_cast(gk_context *cx, const gk_tensor *x, gk_dtype dtype, gk_tensor **y,
                   gk_saved **saved) {
   op_frame op = op_begin(cx, "cast");
-  if (!op_input(&op, "x", x, COPIED_TYPES) || !check_conversion(&op, x, dtype)) return op_end(&op);
+  if (!op_input(&op, "x", x, MOVABLE_TYPES) || !check_conversion(&op, x, dtype)) return op_end(&op);
   gk_tensor *out = op_result(&op, "y", y, dtype, x->shape);
   op_copy(&op, out, x);
   cast_slots *slots = op_save(&op, saved, cast_backward, sizeof *slots);
@@ -91,7 +89,7 @@ static bool is_ours(op_frame *op, const char *name, const gk_tensor *t) {
 
 gk_status gk_copy(gk_context *cx, gk_tensor *target, const gk_tensor *source) {
   op_frame op = op_begin(cx, "copy");
-  if (!op_target(&op, "the target", target, COPIED_TYPES) || !is_ours(&op, "the source", source) ||
+  if (!op_target(&op, "the target", target, MOVABLE_TYPES) || !is_ours(&op, "the source", source) ||
       !op_same_format(&op, target->dtype, source) ||
       !OP_REQUIRE(&op, shape_broadcasts_to(source->shape, target->shape),
                   "a source of shape %s does not broadcast to %s", SHAPE_TEXT(source->shape),
@@ -100,7 +98,7 @@ gk_status gk_copy(gk_context *cx, gk_tensor *target, const gk_tensor *source) {
   }
   if (tensor_device(source) != op.device) {
     op_copy(&op, target, fetch(&op, source));
-  } else if (op_input(&op, "the source", source, COPIED_TYPES)) {
+  } else if (op_input(&op, "the source", source, MOVABLE_TYPES)) {
     op_copy(&op, target, op_unaliased(&op, source, target));
   }
   return op_end(&op);

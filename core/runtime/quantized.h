@@ -9,6 +9,9 @@
 #include "common/quantized.h"
 #include "runtime/op.h"
 
+// For ops that only move bytes.
+#define MOVABLE_TYPES (0 ALL_DTYPES(OR_TYPE) QUANTIZED_DTYPES(OR_TYPE))
+
 // What kernels take. All zeros for a plain tensor, and for NULL.
 quantized tensor_quantized(const gk_tensor *t);
 

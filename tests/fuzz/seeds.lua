@@ -84,7 +84,8 @@ end
 function TARGETS.index()
   local plain = { a = tensor("f32", { 2 }), b = tensor("u8", { 3 }), c = tensor("i64", {}) }
   local halved = { { q = quantized("fp8"), r = quantized("mxfp4") }, 1 }
-  for _, case in ipairs({ { plain, 1 }, { plain, 12 }, { plain, 99 }, { mixed_table(), 150 }, halved }) do
+  local cases = { { plain, 1 }, { plain, 12 }, { plain, 99 }, { mixed_table(), 150 }, halved }
+  for _, case in ipairs(cases) do
     local options = { shard_bytes = case[2], metadata = { step = "1" } }
     local files = { saved("m.index.json", case[1], options) }
     local shards = tonumber(files[1]:match("%-of%-(%d+)"))

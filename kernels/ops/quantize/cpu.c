@@ -60,12 +60,11 @@ VECTORISED FLATTENED static void encode_e4m3_panel(uint8_t *restrict codes, cons
 VECTORISED FLATTENED static void encode_e2m1_panel(uint32_t *restrict words,
                                                    const float *restrict x,
                                                    const float *restrict factors, int cols) {
-  float scaled[PANEL];
   uint8_t codes[PANEL];
-  for (int64_t b = 0; b < cols / MX_BLOCK; b++) {
-    for (int i = 0; i < MX_BLOCK; i++) scaled[b * MX_BLOCK + i] = x[b * MX_BLOCK + i] * factors[b];
+  for (int64_t b = 0; b < cols / MX_BLOCK; b++, x += MX_BLOCK) {
+    uint8_t *block = codes + b * MX_BLOCK;
+    for (int i = 0; i < MX_BLOCK; i++) block[i] = (uint8_t)float_to_e2m1(x[i] * factors[b]);
   }
-  for (int i = 0; i < cols; i++) codes[i] = (uint8_t)float_to_e2m1(scaled[i]);
   for (int64_t w = 0; w < cols / 8; w++) {
     uint64_t eight;
     memcpy(&eight, codes + 8 * w, sizeof eight);
@@ -102,12 +101,13 @@ static void quantize_panel(const row_worker *worker, int64_t task) {
   const quantized *q = &args->to;
   panel p = find_panel(q, task);
   int32_t end = (int32_t)min64(q->rows, p.row + (1 << block_shift(q->format)));
-  float x[PANEL], factors[MOST_BLOCKS];
+  float x[PANEL], factors[MOST_BLOCKS] = {0};
   uint32_t largest[MOST_BLOCKS] = {0};
-  for (int32_t row = end - 1; row >= p.row; row--) {  // which leaves the first row in x
-    load_panel_row(x, args, p, row);
+  int32_t back = end;
+  do {  // from the last row, which leaves the first in x
+    load_panel_row(x, args, p, --back);
     raise_largest(largest, x, p.blocks, q->format);
-  }
+  } while (back > p.row);
   choose_scales(q, p, largest, factors);
   for (int32_t row = p.row; row < end; row++) {
     if (row > p.row) load_panel_row(x, args, p, row);

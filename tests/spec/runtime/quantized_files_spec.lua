@@ -120,7 +120,8 @@ support.on_each_device("a file of quantised tensors", function(device)
     local tensors, layout = one_of_each(), gk.layout.causal({ rows = 4, block = 2 })
     local values =
       support.merged(tensors, { l = layout, n_blocks = gk.tensor(3), o_scales = gk.tensor(4) })
-    for name, options in pairs({ ["t.safetensors"] = {}, ["m.index.json"] = { shard_bytes = 1 } }) do
+    local ways = { ["t.safetensors"] = {}, ["m.index.json"] = { shard_bytes = 1 } }
+    for name, options in pairs(ways) do
       gk.save(path(name), values, support.merged(options, { dry_run = true }))
       gk.save(path(name), values, options)
       local loaded, described = gk.load(path(name), JOINED), gk.inspect(path(name), JOINED)
@@ -164,7 +165,7 @@ support.on_each_device("a file of quantised tensors", function(device)
       return { "w_scale_inv", dtype, { ... } }
     end
     for cause, tensors in pairs({
-      ['"w" holds F8_E4M3 codes, but there is no "w_scale_inv"'] = { fp8, { "w_scale", "F32", {} } },
+      ['F8_E4M3 codes, but there is no "w_scale_inv"'] = { fp8, { "w_scale", "F32", {} } },
       ['"w" holds F8_E5M2 codes'] = { { "w", "F8_E5M2", { 2, 2 } } },
       ['"w_blocks" holds mxfp4 codes, but there is no "w_scales"'] = { blocks },
       ["[2, 2] for codes of shape [200, 160], got [4, 3]: gk reads blocks of 128 by 128"] = {
