@@ -257,7 +257,7 @@ function Config:quantization()
     local is_bnb = given.load_in_4bit == true or given.load_in_8bit == true
     local method = given.quant_method or is_bnb and "bitsandbytes" or key
     if i == 1 and (method == "fp8" or method == "mxfp4") then
-      format = method
+      format = method --[[@as gk.Format]]
     elseif value and value ~= NULL then
       self:fail("the checkpoint is quantised (%s); use a float one, or one in fp8 or mxfp4", method)
     end

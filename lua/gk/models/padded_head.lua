@@ -57,8 +57,9 @@ end
 ---@return gk.PaddedHead? padded nil if the head needs none, or is not a plain Linear
 return function(head, x, labels)
   local weight = getmetatable(head) == Linear and plain.is_built_in(head) and head.weight
-  local is_plain = weight and not weight:is_quantized() and not head.bias
-  if not is_plain or x:dtype() == "f32" or weight:size(1) % ALIGNMENT == 0 then
+  if not weight or head.bias or x:dtype() == "f32" or weight:size(1) % ALIGNMENT == 0 then
+    return nil
+  elseif weight:is_quantized() then -- padding would widen it
     return nil
   end
   local classes, width = table.unpack(weight:shape())

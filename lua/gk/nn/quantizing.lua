@@ -19,7 +19,7 @@ local MX_BLOCK = 32
 ---A weight that can be quantised.
 ---@class gk.Matrix
 ---@field name string
----@field layer gk.Module
+---@field layer gk.Linear|gk.GroupedLinear|gk.MoE
 ---@field key string
 
 quantizing.format = check.choice("fp8", "mxfp4")
