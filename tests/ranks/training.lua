@@ -132,6 +132,23 @@ t.case("experts: the layer starts as its part of one process's, and says so", fu
   t.close(gk.moe(x, layer.router, layer.up, layer.down, options), single(x), 1e-5)
 end)
 
+t.case("experts: quantised ones give the result and dx of one process, also in FP8", function()
+  local single = nn.MoE(128, 128, 5)
+  for _, run in ipairs({ { "mxfp4" }, { "fp8" }, { "fp8", true } }) do
+    local function passes(x, part, parallel)
+      local up, down = gk.quantize(part(single.up), run[1]), gk.quantize(part(single.down), run[1])
+      local options = { top_k = 2, fp8 = run[2], parallel = parallel }
+      local y, ctx = gk.moe.forward(x, single.router, up, down, options)
+      return y, (gk.moe.backward(ctx, x))
+    end
+    local x = gk.randn({ 23, 128 })
+    local y, dx = passes(own(x), own, "experts")
+    local want_y, want_dx = passes(x, x.clone)
+    t.close(y, own(want_y), run[2] and 1e-2 or 1e-5) -- a last bit may change an FP8 code
+    t.close(dx, own(want_dx), 1e-5)
+  end
+end)
+
 t.case("experts: each rank loads its own from a checkpoint", function()
   local single, folder = nn.MoE(4, 3, 5), os.tmpname()
   local fused = { ["experts.gate_up_proj"] = single.up, ["experts.down_proj"] = single.down }

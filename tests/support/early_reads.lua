@@ -30,6 +30,14 @@ function cases.weight()
   end)
 end
 
+function cases.quantized_weight()
+  local w, row = weight({ 4096, 4096 }), weight({ 2, 4096 })
+  replays_exactly(w, function()
+    local y = gk.fused_linear(row, gk.quantize(w, "fp8"))
+    return gk.fused_linear(y, gk.quantize(w, "mxfp4"))
+  end)
+end
+
 function cases.pages()
   local x, slow, q = weight({ 8, 4096 }), weight({ 4096, 4096 }), weight({ 1, 4, 1, 64 })
   local pages, lengths = gk.arange(8):to("i32"):reshape({ 1, 8 }), gk.tensor({ 512 }):to("i32")

@@ -4,7 +4,14 @@ local scratch = require("support.scratch")
 local support = require("support")
 
 support.on_gpu("a recorded kernel waits for what the one before it writes:", function()
-  for _, case in ipairs({ "weight", "pages", "appended_key", "experts_input", "whole_block" }) do
+  for _, case in ipairs({
+    "weight",
+    "quantized_weight",
+    "pages",
+    "appended_key",
+    "experts_input",
+    "whole_block",
+  }) do
     it(case, function()
       local arguments = { "--device", "cuda", "tests/support/early_reads.lua", case }
       local result = scratch.run_gk(arguments, "GK_MEMORY_CHECK=")
