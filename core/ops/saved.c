@@ -263,7 +263,7 @@ static bool declare_saved_tensor(op_frame *op, const entry *e) {
   return OP_REQUIRE(op, e->is_unread || e->version == e->tensor->storage->version,
                     "backward needs %s, which has been written to in place since forward",
                     e->name) &&
-         op_input(op, e->name, e->tensor, ALL_TYPES | QUANTIZED_TYPES);
+         op_input(op, e->name, e->tensor, ALL_TYPES + QUANTIZED_TYPES);
 }
 
 static const gk_tensor *incoming_gradient(op_frame *op, const entry *e, const gk_tensor *dy,

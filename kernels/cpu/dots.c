@@ -6,7 +6,7 @@
 // A tile's rows of w are far apart, and the next tile takes the row after each. So w is read as a
 // few long streams, which the hardware prefetches better than one, or than many short ones.
 //
-// Quantised weights are widened as codes.h says, which takes about as long as reading them.
+// Quantised weights are widened as codes.h says, which on Zen 3 takes longer than reading them.
 #include "cpu/dots.h"
 
 #include "cpu/codes.h"
@@ -115,11 +115,9 @@ AVX2_INLINE int64_t stream(tile_operands t, __m256 lanes[DOTS_ROWS][DOTS_COLUMNS
 
 // ---- Quantised weights ----
 
-// A block's four vectors go to two sums in turn, or each addition would wait for the one before.
 AVX2_INLINE void multiply_e2m1(tile_operands t, const quantized_row *w,
                                __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
   const e2m1_table *tables = e2m1_tables();
-  __m256 pairs[DOTS_ROWS][DOTS_COLUMNS][2] = {0};
   for (int64_t block = 0; block < t.k / MX_BLOCK; block++) {
     UNROLLED for (int j = 0; j < t.columns; j++) {
       __m256 weights[4];
@@ -128,13 +126,10 @@ AVX2_INLINE void multiply_e2m1(tile_operands t, const quantized_row *w,
       UNROLLED for (int v = 0; v < 4; v++) {
         UNROLLED for (int i = 0; i < t.rows; i++) {
           __m256 x = _mm256_loadu_ps(t.x + i * t.k + block * MX_BLOCK + v * DOTS_LANES);
-          pairs[i][j][v % 2] = _mm256_fmadd_ps(x, weights[v], pairs[i][j][v % 2]);
+          lanes[i][j] = _mm256_fmadd_ps(x, weights[v], lanes[i][j]);
         }
       }
     }
-  }
-  UNROLLED for (int i = 0; i < t.rows; i++) {
-    UNROLLED for (int j = 0; j < t.columns; j++) lanes[i][j] = pairs[i][j][0] + pairs[i][j][1];
   }
 }
 
@@ -205,7 +200,7 @@ AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int co
 // Twelve sums fill the registers. One row needs six, to hide the latency of their additions.
 AVX2_INLINE void tiles(const dots_args *a, gk_dtype dtype, dots_pass pass, int rows) {
   int columns = rows == 1 ? DOTS_COLUMNS : DOTS_COLUMNS / 2;
-  if (dtype == GK_MXFP4) columns = rows == 1 ? 3 : rows == 2 ? 2 : 1;  // with two sums each
+  if (dtype == GK_MXFP4 && rows > 2) columns = 2;  // its widening takes more registers
   int64_t gap = a->n / columns;
   pass.rows = rows;
   for (int64_t j = 0; j < gap; j++) tile(a, dtype, pass, columns, j, gap);

@@ -78,7 +78,8 @@ local function fp8_cases(case)
   gmm(case, "fp8", { 130, 0, 3 }, 256, 256, { fp8 = true }, { dtypes = HALVES })
   gmm(case, "fp8", { 70, 0, 3, 300 }, 200, 136, { fp8 = true, act = "silu" }, { dtypes = HALVES })
   gmm(case, "fp8", { 9, 2 }, 13, 21, { fp8 = true }, { dtypes = BF16 })
-  for _, sizes in ipairs({ { 200, 128, 128, 2, 2 }, { 30, 136, 256, 5, 2 }, { 30, 136, 72, 5, 2 } }) do
+  local layers = { { 200, 128, 128, 2, 2 }, { 30, 136, 256, 5, 2 }, { 30, 136, 72, 5, 2 } }
+  for _, sizes in ipairs(layers) do
     experts(case, both, sizes, { fp8 = true }, { dtypes = BF16, slack = IN_FP8 })
   end
 end

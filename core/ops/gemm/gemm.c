@@ -9,7 +9,7 @@ bool op_activation(op_frame *op, gk_activation act) {
 
 bool op_weight(op_frame *op, const char *name, const gk_tensor *weight, const char *x_name,
                const gk_tensor *x) {
-  return op_input(op, name, weight, FLOAT_TYPES | QUANTIZED_TYPES) &&
+  return op_input(op, name, weight, FLOAT_TYPES + QUANTIZED_TYPES) &&
          (dtype_is_quantized(weight->dtype) || op_same_dtype(op, x_name, x, name, weight));
 }
 
