@@ -19,7 +19,8 @@ local HUGE = 1 << 40
 local PLAIN = table.pack(
   nil, true, false, 0, 1, -1, 3, 129, 1 << 31, (1 << 31) - 1, (1 << 32) + 1, HUGE, -HUGE,
   math.maxinteger, math.mininteger, 0.5, 1e300, 0 / 0, math.huge, -math.huge,
-  "", "%s%n%d", "f32\0", "f16", "f64", "bool", "cuda:15", io.stdout, coroutine.create(print)
+  "", "%s%n%d", "f32\0", "f16", "f64", "bool", "mxfp4", "cuda:15", io.stdout,
+  coroutine.create(print)
 )
 for i = 1, PLAIN.n do
   any(type(PLAIN[i]) == "string" and ("%q"):format(PLAIN[i]) or tostring(PLAIN[i]), function()
@@ -49,6 +50,7 @@ for _, code in ipairs({
   "gk.zeros({ (1 << 31) - 1, 0 }, { dtype = 'i64' })",
   "gk.ones({ 1, 1, 1, 1, 1, 1, 3, 4 })",
   "gk.zeros({ 1, 1, 1, 1, 1, 1, 1, 1 }, { dtype = 'i32' })",
+  "gk.quantize(gk.ones({ 3, 4 }), 'fp8')",
   "gk.layout.full({ rows = 0, block = 4 })",
   "gk.layout.full({ rows = 10, batch = 0, block = 4 })",
   "gk.layout.full({ rows = 0, batch = (1 << 31) - 1, block = 4 })",

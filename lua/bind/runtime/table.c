@@ -38,15 +38,20 @@ static const integer_range RANGES[GK_BOOL + 1] = {
     [GK_BOOL] = {0, 1, "true, false, 0 or 1"},
 };
 
+// A format takes any number here, so that the core can say why it refuses the tensor.
+static const integer_range *range_of(gk_dtype dtype) {
+  return &RANGES[dtype_is_quantized(dtype) ? GK_F32 : dtype];
+}
+
 static const char *element_text(gk_dtype dtype) {
-  return RANGES[dtype].text ? RANGES[dtype].text : "a number";
+  return range_of(dtype)->text ? range_of(dtype)->text : "a number";
 }
 
 static bool to_element(lua_State *L, int index, gk_dtype dtype, gk_scalar *value) {
   int type = lua_type(L, index), is_integer = 0;
   if (type == LUA_TBOOLEAN) *value = gk_integer(lua_toboolean(L, index));
   if (type != LUA_TNUMBER) return type == LUA_TBOOLEAN;
-  const integer_range *range = &RANGES[dtype];
+  const integer_range *range = range_of(dtype);
   if (!range->text) {
     *value = lua_isinteger(L, index) ? gk_integer(lua_tointeger(L, index))
                                      : gk_real(lua_tonumber(L, index));

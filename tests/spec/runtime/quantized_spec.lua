@@ -65,6 +65,8 @@ support.on_each_device("a quantised tensor", function(device)
     refuses("cannot convert fp8 to bf16", gk.cast, q, "bf16")
     refuses("self is quantised (fp8): dequantize it first", q.copy_, q, 0)
     refuses("self is quantised (fp8): dequantize it first", q.copy_, q, { 1 })
+    refuses("x is quantised (fp8)", gk.pad, q, { 1, 1 }, { value = 0.5 })
+    refuses("x is quantised (fp8)", gk.scatter, q, 1, gk.zeros({ 1, 1, 1 }, { dtype = "i64" }), 0.5)
     local plain = 'dtype must be a plain dtype, got "fp8": gk.quantize makes'
     refuses(plain, gk.zeros, { 2, 32 }, { dtype = "fp8" })
     refuses(plain, gk.tensor, { { 1 } }, { dtype = "fp8" })
