@@ -24,6 +24,10 @@ static bool is_packed(const dots_args *a) {
   return dtype_is_quantized(a->packed.format);
 }
 
+static gk_dtype plain_dtype(const dots_args *a) {
+  return a->is_w_f32 ? GK_F32 : a->dtype;
+}
+
 static void portable_pass(const dots_args *a, dots_pass pass) {
   float w[SPAN];
   for (int64_t j = 0; j < a->n; j++) {
@@ -33,7 +37,7 @@ static void portable_pass(const dots_args *a, dots_pass pass) {
       if (is_packed(a)) {
         load_quantized_span(w, &a->packed, a->first_row + j, first, count);
       } else {
-        load_at(w, a->w, a->dtype, (a->first_row + j) * a->w_pitch + first, count);
+        load_at(w, a->w, plain_dtype(a), (a->first_row + j) * a->w_pitch + first, count);
       }
       for (int64_t i = 0; i < pass.rows; i++) {
         const float *x = pass.x + i * a->k + first;
@@ -63,7 +67,8 @@ AVX2_INLINE __m256 widen_bf16(__m128i bits) {
   return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places));
 }
 
-AVX2_INLINE __m256 widen(gk_dtype dtype, const uint16_t *w) {
+AVX2_INLINE __m256 widen(gk_dtype dtype, const void *w) {
+  if (dtype == GK_F32) return _mm256_loadu_ps(w);
 #define ROW(listed, name, ...) \
   if (dtype == listed) return widen_##name(_mm_loadu_si128((const __m128i_u *)w));
   HALF_DTYPES(ROW)
@@ -82,13 +87,13 @@ typedef struct {
   gk_dtype dtype;
   int64_t rows, columns;
   const float *x;
-  const uint16_t *w;
+  const void *w;
   int64_t k, w_pitch;
 } tile_operands;
 
 AVX2_INLINE void step(tile_operands t, int64_t s, __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
   UNROLLED for (int j = 0; j < t.columns; j++) {
-    __m256 weights = widen(t.dtype, t.w + j * t.w_pitch + s);
+    __m256 weights = widen(t.dtype, element_at(t.w, t.dtype, j * t.w_pitch + s));
     UNROLLED for (int i = 0; i < t.rows; i++) {
       lanes[i][j] = _mm256_fmadd_ps(_mm256_loadu_ps(t.x + i * t.k + s), weights, lanes[i][j]);
     }
@@ -99,13 +104,13 @@ AVX2_INLINE void step(tile_operands t, int64_t s, __m256 lanes[DOTS_ROWS][DOTS_C
 // past the end of w, make a token 3 to 8% faster on Zen 3. On Intel's cores they would bypass the
 // L2 cache's prefetcher.
 AVX2_INLINE int64_t stream(tile_operands t, __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
-  enum { LINE = CACHE_LINE / sizeof *t.w, AHEAD = 5 * CACHE_LINE };
+  enum { LINE = CACHE_LINE / sizeof(uint16_t), AHEAD = 5 * CACHE_LINE };
   bool prefetches = __builtin_cpu_is("amd");
   int64_t s = 0;
   for (; s + LINE <= t.k; s += LINE) {
     if (prefetches) {
       UNROLLED for (int j = 0; j < t.columns; j++) {
-        __builtin_prefetch((const char *)(t.w + j * t.w_pitch + s) + AHEAD, 0, 0);
+        __builtin_prefetch((const char *)element_at(t.w, t.dtype, j * t.w_pitch + s) + AHEAD, 0, 0);
       }
     }
     UNROLLED for (int within = 0; within < LINE; within += DOTS_LANES) step(t, s + within, lanes);
@@ -143,7 +148,7 @@ static bool has_nan_code(const uint8_t *codes, int64_t count) {
 AVX2_INLINE void multiply_e4m3(tile_operands t, const quantized_row *w,
                                __m256 lanes[DOTS_ROWS][DOTS_COLUMNS]) {
   __m256i highest = {0}, halves[DOTS_COLUMNS][FP8_BLOCK / 16];
-  tile_operands staged = {GK_F16, t.rows, t.columns, t.x, (const uint16_t *)halves, t.k, FP8_BLOCK};
+  tile_operands staged = {GK_F16, t.rows, t.columns, t.x, halves, t.k, FP8_BLOCK};
   for (int64_t first = 0; first < t.k; first += FP8_BLOCK, staged.x += FP8_BLOCK) {
     int64_t count = min64(FP8_BLOCK, t.k - first);
     for (int64_t s = 0; s < count; s += CODES_STEP) {
@@ -185,8 +190,9 @@ AVX2_INLINE void tile(const dots_args *a, gk_dtype dtype, dots_pass pass, int co
     if (dtype == GK_MXFP4) multiply_e2m1(t, w, lanes);
     if (dtype == GK_FP8) multiply_e4m3(t, w, lanes);
   } else {
-    t.w = (const uint16_t *)a->w + (a->first_row + first) * a->w_pitch;
-    for (int64_t s = t.rows == 1 ? stream(t, lanes) : 0; s < t.k; s += DOTS_LANES)
+    t.w = element_at(a->w, dtype, (a->first_row + first) * a->w_pitch);
+    for (int64_t s = t.rows == 1 && dtype != GK_F32 ? stream(t, lanes) : 0; s < t.k;
+         s += DOTS_LANES)
       step(t, s, lanes);
   }
   UNROLLED for (int i = 0; i < pass.rows; i++) {
@@ -226,6 +232,7 @@ AVX2_INLINE void pass_in(const dots_args *a, gk_dtype dtype, dots_pass pass) {
     pass_in(a, listed, pass);                                        \
   }
 HALF_DTYPES(ROW)
+ROW(GK_F32, f32, )
 ROW(GK_FP8, fp8, )
 ROW(GK_MXFP4, mxfp4, )
 #undef ROW
@@ -233,6 +240,7 @@ ROW(GK_MXFP4, mxfp4, )
 static pass_function *avx2_pass(const dots_args *a) {
   if (is_packed(a) && a->k % CODES_STEP != 0) return portable_pass;
   if (is_packed(a)) return a->packed.format == GK_MXFP4 ? mxfp4_pass : fp8_pass;
+  if (a->is_w_f32) return f32_pass;
 #define ROW(listed, name, ...) \
   if (a->dtype == listed) return name##_pass;
   HALF_DTYPES(ROW)

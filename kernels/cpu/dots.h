@@ -21,6 +21,7 @@ typedef struct {
   bool add;
   quantized packed;   // if it has a format, it takes the place of w, and x may be f32 too
   int64_t first_row;  // the n rows start at this one of w, or of the whole stack in `packed`
+  bool is_w_f32;      // whatever x is, which may then be f32 too
 } dots_args;
 
 // Runs on the calling thread, with a buffer of DOTS_ROWS k floats. The bits of a sum depend on its

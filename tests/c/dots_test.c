@@ -78,6 +78,19 @@ static void a_sum_has_the_same_bits_in_any_tile(void **state) {
   check_any_tile((quantized){0}, K);
 }
 
+static void both_forms_take_weights_in_f32(void **state) {
+  static float wide[N][PITCH];
+  draw(GK_BF16, 8, &(unsigned){1});
+  for (int j = 0; j < N; j++) load_at(wide[j], w[j], GK_BF16, 0, PITCH);
+  for (int round = 0; round < 2 * M; round++) {
+    dots_args a = problem(GK_BF16, 1 + round / 2, N, K);
+    a.w = wide;
+    a.is_w_f32 = true;
+    run_passes(&a, buffer, round % 2 ? BEST_PASS(&a) : portable_pass);
+    check(&a);
+  }
+}
+
 // ---- Quantised weights ----
 
 enum { MATRIX_ROWS = 131, WIDTH = SPAN + 32, WORDS = 12 };
@@ -157,6 +170,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(both_forms_are_exact),
       cmocka_unit_test(a_sum_has_the_same_bits_in_any_tile),
+      cmocka_unit_test(both_forms_take_weights_in_f32),
       cmocka_unit_test(both_forms_follow_the_formats),
       cmocka_unit_test(a_quantized_sum_has_the_same_bits_in_any_tile),
   };

@@ -58,6 +58,33 @@ static const float *pack_operand(const tile_operand *o, gk_dtype dtype, int32_t 
 
 _Static_assert(DOTS_ROWS *DOTS_LONGEST_K <= HEIGHT * TILE_K, "cpu_dots uses workspace.a");
 
+// Codes cost more to widen than 16 bits do, so from this many rows on they are widened once for
+// all: in slabs that stay in the L2 cache, while each pass's part of x stays in L1.
+enum { SLAB_FROM = 20, SLAB_N = 48, SLAB_K = 1024, SLAB_PITCH = SLAB_K + 16 };
+_Static_assert(SLAB_N *SLAB_PITCH <= WIDTH * TILE_K, "a slab lies in workspace.b");
+
+static void multiply_by_slabs(const dots_args *all, workspace *w) {
+  dots_args slab = *all;
+  slab.packed = (quantized){0};
+  slab.w = w->b;
+  slab.w_pitch = SLAB_PITCH;
+  slab.first_row = 0;
+  slab.is_w_f32 = true;
+  for (int64_t col = 0; col < all->k; col += SLAB_K, slab.add = true) {
+    slab.x = element_at(all->x, all->dtype, col);
+    slab.k = min64(SLAB_K, all->k - col);
+    for (int64_t row = 0; row < all->n; row += SLAB_N) {
+      slab.sums = all->sums + row;
+      slab.n = min64(SLAB_N, all->n - row);
+      for (int64_t j = 0; j < slab.n; j++) {
+        load_quantized_span(w->b + j * SLAB_PITCH, &all->packed, all->first_row + row + j, col,
+                            slab.k);
+      }
+      cpu_dots(&slab, w->a);
+    }
+  }
+}
+
 static void multiply_directly(gemm_kind kind, const gemm_problem *p, const quantized *b,
                               const tile *t, workspace *w) {
   const int32_t *gather = p->a.gather ? p->a.gather + t->a.row : NULL;
@@ -77,7 +104,11 @@ static void multiply_directly(gemm_kind kind, const gemm_problem *p, const quant
   for (int64_t part = 0; part < parts; part++) {
     dots.first_row = t->b.row + part * (p->out.n / 2);
     dots.sums = w->sums[0] + part * dots.n;
-    cpu_dots(&dots, w->a);
+    if (dtype_is_quantized(b->format) && dots.m >= SLAB_FROM) {
+      multiply_by_slabs(&dots, w);
+    } else {
+      cpu_dots(&dots, w->a);
+    }
   }
 }
 

@@ -1,5 +1,5 @@
 -- Products with quantised weights, against the same products with the dequantised weights, which
--- the CPU computes in f32.
+-- are computed in f32: by the CPU, unless they are large.
 local compare = require("support.compare")
 local gemm = require("support.gemm")
 local gk = require("gk")
@@ -51,10 +51,12 @@ local function rounded(x)
   return gk.quantize(x, "fp8_rows")
 end
 
--- A value, or those in a table, on the CPU, with floats and codes as f32.
+local reference_device = "cpu"
+
+-- A value, or those in a table, on that device, with floats and codes as f32.
 local function plain(value)
   if gk.type(value) then
-    value = value:to(CPU)
+    value = value:to(reference_device)
     return value:is_quantized() and gk.dequantize(value)
       or support.TOLERANCE[value:dtype()] and value:to("f32")
       or value
@@ -351,6 +353,13 @@ support.on_each_device("a quantised weight", function(device)
       check(dtype, format, rows, n, k, { trans_b = true, bias = i % 2 == 0 and "f32" or nil })
       check(dtype, format, rows, n, k, { bias = i % 2 == 1 and dtype or nil })
     end
+  end)
+
+  each(FLOATS, FORMATS, "is multiplied by many long rows", function(dtype, format)
+    local p = layer(dtype, { format, format }, { 70, 1120, 56, 2, 2 }, true)
+    local got, want =
+      gk.experts(arguments("experts", p)), gk.experts(arguments("experts", plain(p)))
+    agree_as_experts({ { "gathered rows", got, want } }, dtype)
   end)
 
   each(FLOATS, FORMATS, "is multiplied in ragged groups", function(dtype, format)
@@ -667,19 +676,32 @@ support.on_each_device("fp8 = true", function()
   end)
 end)
 
--- Each SM takes several tiles, and so reuses its buffers.
+-- Each SM takes several tiles, and so reuses its buffers. The references are the GPU's own f32
+-- products, which other specs check.
 support.on_gpu("a large quantised weight", function()
+  setup(function()
+    reference_device = "cuda"
+  end)
+  teardown(function()
+    reference_device = "cpu"
+  end)
+
+  local function each_kind(title, body)
+    each({ "bf16" }, { "fp8", "mxfp4" }, title, body)
+    each({ "f16" }, { "fp8_rows", "mxfp4" }, title, body)
+  end
+
   local sizes = support.array(16, function(g)
     return g == 5 and 0 or 100 + g * 389 % 1000
   end)
 
-  each(HALVES, FORMATS, "is multiplied in groups", function(dtype, format)
+  each_kind("is multiplied in groups", function(dtype, format)
     check(dtype, format, sizes, 1536, 1024, TRANSPOSED)
     check(dtype, format, sizes, 1000, 840, { trans_b = true, bias = dtype, act = "silu" })
     check(dtype, format, gemm.repeated(150, 3), 1024, 640, TRANSPOSED)
   end)
 
-  each(HALVES, FORMATS, "is multiplied by few rows and by many", function(dtype, format)
+  each_kind("is multiplied by few rows and by many", function(dtype, format)
     for _, size in ipairs({
       { 1, 20001, 2048 },
       { 8, 5120, 2880 },
@@ -691,7 +713,7 @@ support.on_gpu("a large quantised weight", function()
     end
   end)
 
-  each(HALVES, FORMATS, "makes experts", function(dtype, format)
+  each_kind("makes experts", function(dtype, format)
     check_layer("experts", dtype, { format, format }, { 3000, 1024, 768, 16, 3 })
     check_layer("moe", dtype, { format, format }, { 1000, 2880, 736, 8, 4 }, true)
     check_layer("moe", dtype, { format, format }, { 1, 2880, 2880, 5, 4 }, true)
