@@ -86,6 +86,28 @@ for _, case in ipairs({ { "qwen3_moe", "fp8" }, { "gpt_oss", "fp8" }, { "gpt_oss
   end)
 end
 
+t.case("the ranks agree to widen experts whose blocks are not a checkpoint's", function()
+  local folder, _, removal = shared_folder()
+  local _ <close> = removal
+  local model, ids = models.new("mixtral", {}, DIVIDED), { { 1, 2, 3, 4, 5 } }
+  local mlp = model.blocks[1].mlp
+  local codes, scales = mlp:quantize("fp8").up:parts()
+  scales = scales:expand({ scales:size(1), codes:size(2), scales:size(3) }):clone()
+  mlp.up = gk.quantized(codes, scales, "fp8_rows")
+  model:save(folder)
+  assert(gk.models.load(folder).blocks[1].mlp.up:is_quantized())
+  dist.barrier()
+  if dist.rank() == 0 then
+    scales[1][2]:mul_(2)
+  end
+  mlp.up = gk.quantized(codes, scales, "fp8_rows")
+  model:save(folder)
+  local saved = gk.models.load(folder)
+  assert(not saved.blocks[1].mlp.up:is_quantized())
+  t.close(saved(ids), model(ids), 1e-4)
+  dist.barrier()
+end)
+
 t.case("a rank reads only its own experts", function()
   local folder, _, removal = shared_folder()
   local _ <close> = removal

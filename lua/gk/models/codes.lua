@@ -10,6 +10,7 @@ local sharded = internal.load("sharded")
 local codes = {}
 
 local FP8_BLOCK, MX_BLOCK = 128, 32
+codes.FP8_BLOCK = FP8_BLOCK
 
 ---What a checkpoint adds to a weight's name, for its codes and for its scales.
 codes.ENDINGS = { fp8 = { "", "_scale_inv" }, mxfp4 = { "_blocks", "_scales" } }
@@ -188,18 +189,42 @@ function codes.rows_of(weight)
   return own, weight:dtype() == "fp8" and for_each_row(scales, axis, shape[axis]) or scales
 end
 
----A piece's FP8 scales for each block, from those for each row.
+---A piece's FP8 scales for each block, from its view of those for each row.
 ---@param piece gk.Piece
----@param by_row gk.Tensor
----@return gk.Tensor? scales nil if the rows of a block have different ones
-function codes.block_scales(piece, by_row)
-  local _, shape = codes.shapes(piece, "fp8")
+---@param view gk.Tensor
+---@return gk.Tensor by_block
+---@return gk.Tensor by_row in the order of the stored rows
+function codes.block_scales(piece, view)
+  local _, shape = codes.shapes(piece, "fp8", view:size(1))
   local axis = row_axis(piece)
   shape[axis] = piece.shape[axis]
-  by_row = by_row:reshape(shape)
-  local scales = for_each_block(by_row, axis)
-  local differs = gk.ne(for_each_row(scales, axis, shape[axis]), by_row)
-  return gk.where(by_row:eq(by_row), differs, false):sum():item() == 0 and scales or nil
+  local by_row = view:reshape(shape)
+  return for_each_block(by_row, axis), by_row
+end
+
+local function count_strays(weight, pieces)
+  local _, scales = codes.rows_of(weight)
+  local total, count = sharded.total_rows(weight), gk.zeros({}, { device = weight:device() })
+  for _, piece in ipairs(pieces) do
+    local view, axis = codes.view(piece, "fp8", scales, total), row_axis(piece)
+    if view and view:numel() > 0 then
+      local by_block, by_row = codes.block_scales(piece, view)
+      local first = for_each_row(by_block, axis, by_row:size(axis))
+      count:add_(gk.where(by_row:eq(by_row), first:ne(by_row), first:eq(first)):to("f32"):sum())
+    end
+  end
+  return (total and gk.dist.all_reduce(count) or count):item()
+end
+
+---Whether each block of each of a quantised weight's pieces has one scale. All ranks call this for
+---a divided weight.
+---@param weight gk.Tensor
+---@param pieces gk.Piece[]
+---@return boolean
+function codes.can_cut(weight, pieces)
+  return weight:dtype() == "mxfp4"
+    or weight:dtype() == "fp8" and are_aligned(pieces)
+    or gk.scope(count_strays, weight, pieces) == 0
 end
 
 return codes

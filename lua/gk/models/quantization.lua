@@ -10,6 +10,8 @@ local tree = internal.load("nn/tree")
 
 local quantization = {}
 
+local FP8_BLOCK = codes.FP8_BLOCK
+
 -- ---- Quantising ----
 
 ---FP8 takes the blocks. Four bits cost more, so MXFP4 takes what is largest and bears them best:
@@ -103,6 +105,30 @@ function quantization.as_made(model, c, options)
     chosen
 end
 
+---Takes the format from the pieces of each weight that has other blocks than theirs. Widening such
+---a weight keeps its values, where quantising it again would not.
+---@param pieces gk.Piece[] with their formats
+function quantization.widen_misfits(pieces)
+  local weights, by_weight, misfit = {}, {}, nil
+  for _, piece in ipairs(pieces) do
+    local weight = piece.layer[piece.key]
+    if piece.format then
+      weights[#weights + 1] = not by_weight[weight] and weight or nil
+      by_weight[weight] = by_weight[weight] or {}
+      table.insert(by_weight[weight], piece)
+    end
+  end
+  for _, weight in ipairs(weights) do
+    for _, piece in ipairs(codes.can_cut(weight, by_weight[weight]) and {} or by_weight[weight]) do
+      piece.format, misfit = nil, misfit or piece.name
+    end
+  end
+  if misfit then
+    local format = "%s has other blocks than a checkpoint's, so such weights are saved widened; %s"
+    check.warn("save", format, misfit, "quantize a float model as a whole to save them in fp8")
+  end
+end
+
 -- ---- Declaring ----
 
 ---The module of transformers that holds a piece.
@@ -130,7 +156,7 @@ local function declare(pieces)
   fields.modules_to_not_convert = check.sorted_keys(is_plain)
   if method == "fp8" then
     fields.fmt, fields.activation_scheme = "e4m3", "dynamic"
-    fields.weight_block_size = { 128, 128 }
+    fields.weight_block_size = { FP8_BLOCK, FP8_BLOCK }
   end
   return method and fields
 end
@@ -142,15 +168,32 @@ function quantization.summary(pieces)
   return gk.json.encode(declare(pieces) or false)
 end
 
+---Whether the blocks along one of a piece's axes could all have one size, which is not 128.
+local function has_even_edge(piece)
+  for _, size in ipairs(piece.shape) do
+    if size > FP8_BLOCK and size % FP8_BLOCK ~= 0 and size % (size // FP8_BLOCK + 1) == 0 then
+      return true
+    end
+  end
+  return false
+end
+
 ---transformers has MXFP4 only for the experts of gpt-oss, which are the stacks that are arranged.
----When it widens FP8, it drops the scales of a stack. Either way it goes on with a wrong model.
+---When it widens FP8, it drops the scales of a stack, and takes all blocks to have one size. It has
+---one format for all the experts of a layer. In each case it goes on with a wrong model.
 ---@param pieces gk.Piece[] with their formats
 function quantization.warn_if_foreign(pieces)
-  local is_mx = (declare(pieces) or {}).quant_method == "mxfp4"
+  local is_mx, formats = (declare(pieces) or {}).quant_method == "mxfp4", {}
   for _, piece in ipairs(pieces) do
     local is_stack = #piece.shape == 3
     local known = is_mx and is_stack and piece.arrange and "mxfp4" or nil
-    if (is_mx or is_stack) and piece.format ~= known then
+    local first = formats[piece.layer] or piece.format or "floats"
+    formats[piece.layer] = piece.expert and first or formats[piece.layer]
+    if
+      (is_mx or is_stack) and piece.format ~= known
+      or piece.format == "fp8" and has_even_edge(piece)
+      or piece.expert and first ~= (piece.format or "floats")
+    then
       local format = "transformers may misread %s in %s, so load this folder only with gk"
       return check.warn("save", format, piece.name, piece.format or "floats")
     end

@@ -5,6 +5,7 @@
 -- residual stream start small: together they add about as much as the embedding holds.
 local gk, internal = ...
 local build = internal.load("models/build")
+local check = internal.load("check")
 local quantization = internal.load("models/quantization")
 local quantizing = internal.load("nn/quantizing")
 local sharded = internal.load("sharded")
@@ -41,6 +42,9 @@ return function(c, options)
   local model, draws = build.decoder(c, options), not unset.is_skipping()
   if options.quantize == nil and draws then
     options.quantize = c:quantization()
+  elseif options.quantize and not draws then
+    local advice = "load_state with assign takes the formats of a state"
+    check.fail(c.who, "under skip_init there are no values to quantise; %s", advice)
   end
   local finish = quantization.as_made(model, c, options)
   for _, place in ipairs((tree.survey(model))) do

@@ -140,6 +140,7 @@ local function plan_of(model)
   mapping.decoder(add, plan, function()
     return quantization.naming(model, c)
   end)
+  quantization.widen_misfits(pieces)
   quantization.update(c.fields, model, pieces)
   return metadata.config(c, embedding:dtype(), is_tied), pieces
 end
@@ -166,10 +167,10 @@ end
 
 ---@param tensors gk.StoredTensors
 local function write_weights(folder, tensors, options)
-  local shapes, numbers, is_e4m3, bytes = {}, {}, {}, 0
+  local shapes, numbers, bytes = {}, {}, 0
   for i, t in ipairs(tensors) do
     shapes[t.name] = gk.empty({}, { dtype = t.dtype, device = "cpu" }):expand(t.shape)
-    numbers[t.name], is_e4m3[t.name] = i, t.part == 1 and t.piece.format == "fp8" or nil
+    numbers[t.name] = i
     bytes = bytes + shapes[t.name]:nbytes()
   end
   local shard_bytes = bytes > options.shard_bytes and options.shard_bytes or nil
@@ -194,7 +195,7 @@ local function write_weights(folder, tensors, options)
     end
     return latest
   end
-  configs.relay(WHO, internal.save_checkpoint, path, shapes, shard_bytes or 0, values_of, is_e4m3)
+  configs.relay(WHO, internal.save_checkpoint, path, shapes, shard_bytes or 0, values_of)
 end
 
 local function write(model, folder, fields, tensors, options)

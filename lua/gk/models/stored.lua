@@ -1,7 +1,6 @@
 -- The tensors that a save writes. Each is rearranged, merged with its adapter or gathered from the
 -- ranks only when its values are asked for.
 local gk, internal = ...
-local check = internal.load("check")
 local codes = internal.load("models/codes")
 local sharded = internal.load("sharded")
 local tree = internal.load("nn/tree")
@@ -19,27 +18,31 @@ local CODES, SCALES = 1, 2
 ---@class gk.StoredTensors
 ---@field [integer] gk.StoredTensor
 ---@field layer gk.Module? whose quantised weights were last asked for
----@field arrays table<string, gk.Tensor[]> by field, what codes.rows_of gave for those
+---@field arrays table<string, gk.Tensor[]> by field, their codes and scales, or their elements
 local Stored = {}
 Stored.__index = Stored
 
 function Stored:__close()
-  for _, pair in pairs(self.arrays) do
-    pair[CODES]:free()
-    pair[SCALES]:free()
+  for _, arrays in pairs(self.arrays) do
+    for _, t in ipairs(arrays) do
+      t:free()
+    end
   end
   self.arrays = {}
 end
 
----A layer's pieces are written one after another, so its weights are taken apart once.
+---A layer's pieces are written one after another, so its weights are taken apart, or widened, once.
 local function arrays_of(self, piece)
   if self.layer ~= piece.layer then
     self:__close()
     self.layer = piece.layer
   end
-  if not self.arrays[piece.key] then
-    local own, scales = codes.rows_of(piece.layer[piece.key])
+  local weight = piece.layer[piece.key]
+  if piece.format and not self.arrays[piece.key] then
+    local own, scales = codes.rows_of(weight)
     self.arrays[piece.key] = { gk.keep(own), gk.keep(scales) }
+  elseif not self.arrays[piece.key] then
+    self.arrays[piece.key] = { gk.keep(gk.dequantize(weight, { dtype = tree.float_type(weight) })) }
   end
   return self.arrays[piece.key]
 end
@@ -52,8 +55,8 @@ function Stored:rows(stored)
   local piece = stored.piece
   local weight = piece.layer[piece.key]
   local total = sharded.total_rows(weight)
-  local t = stored.part and arrays_of(self, piece)[stored.part]
-    or piece.adapter and internal.merged_weight(piece.adapter)
+  local t = piece.adapter and internal.merged_weight(piece.adapter)
+    or weight:is_quantized() and arrays_of(self, piece)[stored.part or 1]
     or weight
   local view = codes.view(piece, piece.format, t, total)
   if not total then
@@ -71,9 +74,7 @@ end
 function Stored:values(stored)
   local values, piece = self:rows(stored), stored.piece ---@cast values gk.Tensor
   if stored.part == SCALES and piece.format == "fp8" then
-    local format = "%s has other blocks than a checkpoint's; quantize the model as a whole, %s"
-    return codes.block_scales(piece, values)
-      or check.fail("save", format, piece.name, "or use gk.save with model:state()")
+    return (codes.block_scales(piece, values))
   end
   return values:to(values:dtype())
 end

@@ -287,10 +287,15 @@ support.on_each_device("a quantised model", function(device)
       { "granitemoe", "fp8", true },
       { "mixtral", "mxfp4", true },
       { "mixtral", "fp8", false },
+      { "mixtral", "fp8", true, targets = "{'mlp.down'}" },
+      { "llama", "fp8", true, hidden = 160 },
+      { "llama", "fp8", false, hidden = 256 },
     }) do
-      models.write(path("float"), case[1], { hidden_size = 32, intermediate_size = 32 })
-      local code = "gk.models.load(%q, {quantize = %q}):save(%q)"
-      local result = scratch.run_gk({ "-e", code:format(path("float"), case[2], path("saved")) })
+      local sizes = { hidden_size = 32, intermediate_size = case.hidden or 32 }
+      models.write(path("float"), case[1], sizes)
+      local code = "gk.models.load(%q, {quantize = %q, targets = %s}):save(%q)"
+      local result =
+        scratch.run_gk({ "-e", code:format(path("float"), case[2], case.targets, path("saved")) })
       assert.same(
         { 0, case[3] },
         { result.status, result.err:find("transformers may misread") ~= nil }
@@ -298,10 +303,28 @@ support.on_each_device("a quantised model", function(device)
     end
   end)
 
-  it("refuses to save blocks that reach from one stored tensor into the next", function()
-    local model = models.new("llama", support.merged(UNEVEN, { num_hidden_layers = 1 }))
-    model.blocks[1].attention:quantize("fp8")
-    refuses("v_proj.weight has other blocks than a checkpoint's", model.save, model, path("saved"))
+  it("saves widened the weights whose blocks are not a checkpoint's", function()
+    for _, architecture in ipairs({ "mixtral", "gpt_oss" }) do
+      models.write(path("float"), architecture, UNEVEN)
+      local by_layer, reloaded = load("float"), load("float", { quantize = "fp8" })
+      by_layer.blocks[1]:quantize("fp8")
+      reloaded.blocks[1]:load_state(load("float").blocks[1]:state())
+      for _, model in ipairs({ by_layer, reloaded }) do
+        local want = formats_of(model)
+        want["blocks.1.attention.qkv.weight"], want["blocks.1.mlp.up"] = nil, nil
+        model:save(path("saved"))
+        assert.same(want, formats_of(load("saved")))
+        assert_same_weights(load("saved"), model)
+      end
+    end
+    local code = "m = gk.models.load(%q); m.blocks[2]:quantize('fp8'); m:save(%q, {dry_run = true})"
+    local result = scratch.run_gk({ "-e", code:format(path("float"), path("saved")) })
+    assert.matches("layers.1.self_attn.q_proj.weight has other blocks than", result.err)
+  end)
+
+  it("cannot be made without values", function()
+    local config, options = models.config("llama"), { quantize = "fp8" }
+    refuses("there are no values to quantise", gk.nn.skip_init, gk.models.new, config, options)
   end)
 
   it("refuses any other quantisation by name", function()
