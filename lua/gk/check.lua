@@ -138,6 +138,15 @@ check.string = type_reader("a string", "string")
 check.table = type_reader("a table", "table")
 check.func = type_reader("a function", "function")
 check.tensor = type_reader("a tensor", "tensor")
+
+---@type fun(who: string, name: string, value: any): gk.Tensor
+function check.plain_tensor(who, name, value)
+  if check.tensor(who, name, value):is_quantized() then
+    check.fail(who, "%s is quantised (%s): dequantize it first", name, value:dtype())
+  end
+  return value
+end
+
 check.optional_layout = check.reader("a layout or nil", function(value)
   return value == nil or gk.type(value) == "layout"
 end)

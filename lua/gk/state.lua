@@ -248,14 +248,15 @@ local function copy_moved(targets, sources)
   end
 end
 
----Codes without their scales would load as wrong values.
-local function refuse_parts(who, targets, sources)
+---Codes without their scales would load as wrong values. Where other names are allowed this only
+---warns, since the script may have applied the scales itself.
+local function report_parts(who, targets, sources, strict)
   for _, name in ipairs(check.sorted_keys(targets)) do
-    for _, part in ipairs({ name .. "_scale_inv", name .. "_blocks" }) do
-      if sources[part] and not targets[part] then
-        local format = "the state has %s, a part of a quantised weight; %s"
-        check.fail(who, format, part, "read it with gk.load(path, {quantized = true})")
-      end
+    local part = name .. (sources[name] and "_scale_inv" or "_blocks")
+    if sources[part] and not targets[part] then
+      local report = strict and check.fail or check.warn
+      local format = "the state has %s, a part of a quantised weight; %s"
+      return report(who, format, part, "read it with gk.load(path, {quantized = true})")
     end
   end
 end
@@ -279,7 +280,7 @@ function states.match(who, targets, sources, options, rules)
   local strict = check.options(who, options, OPTIONS).strict
   sources = under_first_names(who, targets, check.table(who, "state", sources), rules.aliases)
   targets = check_layouts(who, targets, sources, rules)
-  refuse_parts(who, targets, sources)
+  report_parts(who, targets, sources, strict)
   for name in pairs(targets) do
     if sources[name] == nil and rules.expected[name] then
       check.warn(who, "the state lacks %s, which stays as it is", name)

@@ -9,7 +9,7 @@ local tree = internal.load("nn/tree")
 ---@class gk.Stray a parameter that no optimiser trains
 ---@field name string
 ---@field value gk.Tensor
----@field kind "replaced"|"added"|"unfrozen"
+---@field kind "replaced"|"added"|"unfrozen"|"quantised"
 
 ---@class gk.Watch
 ---@field orphans table[] the slots whose tensors have left their layers
@@ -89,7 +89,11 @@ local function find_strays(self, watched, places, now, strays)
   for _, place in ipairs(places) do
     local value = place.value
     local is_left_out = not (now.frozen[value] or is_trained(self, value))
-    if is_left_out and before.frozen[value] then
+    local is_quantised = now.frozen[value] and not tree.traits[value].is_frozen
+    if is_quantised and self.own[before.members[place.name]] then
+      place.kind = "quantised"
+      strays[#strays + 1] = place
+    elseif is_left_out and before.frozen[value] then
       place.kind = gradients.by_value[value] and is_whole(self, watched) and "unfrozen" or nil
       strays[#strays + 1] = place.kind and place
     elseif is_left_out and not before.names[value] then

@@ -74,12 +74,21 @@ function common.uniform(shape, fan_in, placement)
   return common.draw_uniform(shape, fan_in, placement)
 end
 
----Checks that x is a tensor whose last axis has `width` elements.
+---The layer's permission to round its activations. Beside a plain weight, a subclass may have its
+---own use for the field.
+---@param layer gk.Linear|gk.GroupedLinear|gk.MoE
+---@param weight gk.Tensor
+---@return boolean?
+function common.fp8(layer, weight)
+  return weight:is_quantized() and layer.fp8 or nil
+end
+
+---Checks that x is a plain tensor whose last axis has `width` elements.
 ---@param layer gk.Module
 ---@param x any
 ---@param width integer
 function common.check_input(layer, x, width)
-  local shape = check.tensor(layer.name, "x", x):shape()
+  local shape = check.plain_tensor(layer.name, "x", x):shape()
   if shape[#shape] ~= width then
     check.fail(layer.name, "x must have shape [..., %d], got %s", width, check.shape_text(shape))
   end

@@ -1,6 +1,7 @@
 -- A layer with the norm before it and the residual after it, as decoding runs it: in the fused ops
 -- if both are gk's own plain layers in the activations' dtype, and else by calling them.
 local gk, internal = ...
+local common = internal.load("nn/common")
 local Linear = internal.load("nn/linear")
 local plain = internal.load("nn/plain")
 local RMSNorm = internal.load("nn/rms_norm")
@@ -59,7 +60,7 @@ local function of_linear(layer, dtype, norm, scale, is_swiglu)
     and fused.are_in(dtype, weight, layer.bias)
     and fused.stage_of_op(
       op,
-      { bias = layer.bias, swiglu = is_swiglu, fp8 = layer.fp8 },
+      { bias = layer.bias, swiglu = is_swiglu, fp8 = common.fp8(layer, weight) },
       norm,
       scale
     )

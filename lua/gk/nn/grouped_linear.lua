@@ -37,7 +37,8 @@ end
 ---@return any ctx
 function GroupedLinear:forward(x, sizes)
   common.check_input(self, x, self.weight:size(3))
-  local options = { trans_b = true, bias = self.bias, act = self.act, fp8 = self.fp8 }
+  local options = { trans_b = true, bias = self.bias, act = self.act }
+  options.fp8 = common.fp8(self, self.weight)
   return gk.gmm.forward(x, self:cast("weight", x), sizes, options)
 end
 
@@ -51,7 +52,7 @@ end
 function GroupedLinear:settings(...)
   check.arity("settings", self, ...)
   local groups, outputs, inputs = table.unpack(self.weight:shape())
-  local options = { bias = self.bias ~= nil, act = self.act, fp8 = self.fp8 }
+  local options = { bias = self.bias ~= nil, act = self.act, fp8 = common.fp8(self, self.weight) }
   return common.settings({ inputs, outputs, groups }, options, self.weight)
 end
 

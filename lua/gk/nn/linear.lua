@@ -29,11 +29,9 @@ end
 ---@return any ctx
 function Linear:forward(x)
   common.check_input(self, x, self.weight:size(2))
-  return gk.matmul.forward(
-    x,
-    self:cast("weight", x),
-    { trans_b = true, bias = self:cast("bias", x), fp8 = self.fp8 }
-  )
+  local weight = self:cast("weight", x) --[[@as gk.Tensor]]
+  local options = { trans_b = true, bias = self:cast("bias", x), fp8 = common.fp8(self, weight) }
+  return gk.matmul.forward(x, weight, options)
 end
 
 ---@param ctx any
@@ -46,7 +44,8 @@ end
 function Linear:settings(...)
   check.arity("settings", self, ...)
   local sizes = { self.weight:size(2), self.weight:size(1) }
-  return common.settings(sizes, { bias = self.bias ~= nil, fp8 = self.fp8 }, self.weight)
+  local options = { bias = self.bias ~= nil, fp8 = common.fp8(self, self.weight) }
+  return common.settings(sizes, options, self.weight)
 end
 
 return Linear

@@ -148,9 +148,8 @@ end
 
 ---x times the transpose of a parameter, by group if there are `sizes`.
 local function project(layer, name, x, sizes, bias)
-  local weight, options =
-    layer:cast(name, x),
-    { trans_b = true, bias = bias, fp8 = name == "weight" and layer.fp8 or nil }
+  local weight = layer:cast(name, x)
+  local options = { trans_b = true, bias = bias, fp8 = common.fp8(layer, weight) }
   if #weight:shape() == 3 then
     return gk.gmm.forward(x, weight, sizes, options)
   end

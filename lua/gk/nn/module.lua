@@ -115,7 +115,7 @@ end
 function Module:cast(name, x, ...)
   check.arity("cast", x, ...)
   module("cast", "self", self)
-  local value, dtype = tree.field(self, name), check.tensor(self.name, "x", x):dtype()
+  local value, dtype = tree.field(self, name), check.plain_tensor(self.name, "x", x):dtype()
   if not value or value:dtype() == dtype or value:is_quantized() then
     return value
   end
@@ -195,7 +195,11 @@ end
 local function set_frozen(who, self, which, is_frozen)
   local places, survey = survey_of(who, self)
   local picked = freezing.pick(self.name .. ":" .. who, places, survey, which)
-  if not is_frozen and which and #picked == 1 and picked[1]:is_quantized() then
+  local is_futile = not is_frozen and which and picked[1]
+  for _, value in ipairs(picked) do
+    is_futile = is_futile and value:is_quantized()
+  end
+  if is_futile then
     local format = "%s is quantised, and cannot be trained; dequantize it first"
     check.fail(self.name .. ":" .. who, format, survey.names[picked[1]])
   end

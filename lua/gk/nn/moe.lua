@@ -179,7 +179,7 @@ end
 local function options_of(self)
   local options =
     { top_k = self.top_k, gate = self.gate, balance = self.balance, parallel = self.parallel }
-  options.fp8 = self.fp8
+  options.fp8 = common.fp8(self, self.down)
   for name in pairs(self._uses or {}) do
     options[name] = self[name]
   end

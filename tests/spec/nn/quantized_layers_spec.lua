@@ -123,6 +123,26 @@ support.on_each_device("a layer with quantised weights", function(device)
     refuses("weight has no values", nn.Module.quantize, nn.skip_init(nn.Linear, 4, 4), "fp8")
   end)
 
+  it("refuses a quantised input by name, with or without a bias", function()
+    local x = gk.quantize(gk.randn({ 10, 32 }), "fp8_rows")
+    for _, bias in ipairs({ true, false }) do
+      local layer = nn.Linear(32, 4, { bias = bias }):quantize("fp8")
+      refuses("Linear: x is quantised (fp8_rows): dequantize it first", layer, x)
+      refuses("Linear: x is quantised (fp8_rows)", layer.cast, layer, "weight", x)
+    end
+  end)
+
+  it("leaves the field fp8 to a script while the weights are plain", function()
+    for _, name in ipairs({ "Linear", "GroupedLinear", "MoE" }) do
+      local layer, sizes = LAYERS[name]()
+      local x = gk.randn({ 10, 32 })
+      local want, text = layer(x, sizes), tostring(layer)
+      layer.fp8 = "e4m3"
+      close(layer(x, sizes), want, 0)
+      assert.equal(text, tostring(layer))
+    end
+  end)
+
   it("keeps ties among its matrices, and leaves an embedding its own weight", function()
     local layer = nn.Sequential(nn.Embedding(32, 32), nn.Linear(32, 32), nn.Linear(32, 32))
     layer[2].weight, layer[3].weight = layer[1].weight, layer[1].weight
@@ -137,6 +157,9 @@ support.on_each_device("a layer with quantised weights", function(device)
     assert.same({ "1.bias", "3.bias" }, names_of(layer:parameters()))
     assert.is_true(layer:is_frozen("1.weight"))
     refuses("1.weight is quantised, and cannot be trained", layer.unfreeze, layer, "1.weight")
+    refuses("1.weight is quantised", layer.unfreeze, layer, function(parameter)
+      return parameter.name:find("weight")
+    end)
     assert.same({ "1.weight", "1.bias", "3.bias" }, names_of(layer:dequantize():parameters()))
     assert.same({ "1.bias", "3.bias" }, names_of(layer:quantize("fp8"):unfreeze():parameters()))
     assert.equal(4, #layer:dequantize():parameters())
@@ -176,13 +199,20 @@ support.on_each_device("a layer with quantised weights", function(device)
     alike:load_state(plain:state())
     close(gk.dequantize(alike[1].weight), gk.dequantize(gk.quantize(plain[1].weight, "fp8")))
     local parts = gk.load(path("state.safetensors"))
-    refuses(
-      "{quantized = true}",
-      plain.load_state,
-      plain,
-      parts,
-      { strict = false, partial = true }
-    )
+    refuses("{quantized = true}", plain.load_state, plain, parts, { partial = true })
+  end)
+
+  it("warns of scales in a state that may have other names, and loads it", function()
+    local result = scratch.run_gk({
+      "-e",
+      [[
+      local layer, ones = gk.nn.Linear(2, 2, { bias = false }), gk.ones({ 2, 2 })
+      layer:load_state({ weight = ones, weight_blocks = ones }, { strict = false })
+      layer:load_state({ weight = ones * 2, weight_scale_inv = ones }, { strict = false })
+      assert(layer.weight:sum():item() == 8)]],
+    })
+    assert.equal(0, result.status)
+    assert.matches("^[^\n]* the state has weight_scale_inv, a part of[^\n]*\n$", result.err)
   end)
 
   it("trains adapters, and merges them into widened weights", function()
@@ -219,6 +249,19 @@ support.on_each_device("a layer with quantised weights", function(device)
 end)
 
 describe("an optimiser", function()
+  it("refuses a step once a weight that it trains is quantised, unless that is frozen", function()
+    local layer = mlp()
+    local optimizer = gk.optim.SGD(layer:parameters(), { lr = 0.1 })
+    layer:quantize("fp8", { targets = { "3" } })
+    refuses("3.weight was quantised after the parameters were listed", optimizer.step, optimizer)
+    layer = mlp()
+    optimizer = gk.optim.SGD(layer:parameters(), { lr = 0.1 })
+    layer:freeze("3.weight"):quantize("fp8", { targets = { "3" } })
+    assert.has_no.errors(function()
+      optimizer:step()
+    end)
+  end)
+
   it("warns of quantised weights, unless they were frozen on purpose", function()
     local function errors_of(code)
       local make = "local l = gk.nn.Linear(4, 4):quantize('fp8'); gk.optim.SGD(%s:parameters())"
