@@ -1,5 +1,5 @@
 // The Tensor Memory Accelerator (TMA): tensor maps of 16-bit elements, the asynchronous loads that
-// bring boxes of them into swizzled shared memory, and reductions into global memory.
+// bring boxes of them into swizzled shared memory, and stores and reductions into global memory.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -11,10 +11,13 @@
 // Axes run from the contiguous one outwards, and `strides` has the others' in elements. A box is
 // `lines` by `length` (16, 32 or 64) elements, swizzled by its length. `origin` must be the
 // tensor's own: TMA touches memory there on behalf of elements that are out of bounds.
+//
+// L2 fetches 256 bytes at a time, unless lines are short and not `dense`: the neighbours of those
+// are mostly absent blocks.
 template <int RANK>
 gk_status encode_tensor_map(queue *q, CUtensorMap *map, const void *origin,
                             const int64_t (&sizes)[RANK], const int64_t (&strides)[RANK - 1],
-                            int lines, int length) {
+                            int lines, int length, bool dense = false) {
   cuuint64_t extents[RANK], pitches[RANK - 1];
   cuuint32_t box[RANK], steps[RANK];
   for (int axis = 0; axis < RANK; axis++) {
@@ -26,9 +29,8 @@ gk_status encode_tensor_map(queue *q, CUtensorMap *map, const void *origin,
   const CUtensorMapSwizzle swizzle = length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
-  // The neighbours of a short line are mostly absent blocks, which are not worth fetching with it.
   const CUtensorMapL2promotion promotion =
-      length == 64 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
+      length == 64 || dense ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
   CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, RANK, const_cast<void *>(origin),
                            extents, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
@@ -99,7 +101,19 @@ __device__ inline void tma_prefetch_bulk(const void *from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Starts to add floats in shared memory to those in global memory.
+// Starts to store a box, but for what is out of bounds. It joins the next tma_commit's group.
+__device__ inline void tma_store(const CUtensorMap *map, int3 at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(map),
+      "r"(from), "r"(at.x), "r"(at.y), "r"(at.z)
+      : "memory");
+}
+
+__device__ inline void tma_commit() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Starts to add floats in shared memory to those in global memory, as one group.
 __device__ inline void tma_reduce_add(float *to, uint32_t from, int bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
@@ -108,14 +122,14 @@ __device__ inline void tma_reduce_add(float *to, uint32_t from, int bytes) {
       : "memory");
 }
 
-// Waits until all but the thread's latest PENDING reductions have read their sources.
+// Waits until all but the thread's latest PENDING groups have read their sources.
 template <int PENDING>
-__device__ void tma_reduce_wait_read() {
+__device__ void tma_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 // Waits until they are all complete.
-__device__ inline void tma_reduce_wait() {
+__device__ inline void tma_wait() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 

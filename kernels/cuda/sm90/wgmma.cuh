@@ -60,8 +60,8 @@ struct slice_descriptors {
   }
 };
 
-// ROWS rows in shared memory, as one swizzled box of ROWS lines for every PANEL columns. The block
-// must be alone in its cluster, so that its addresses have 18 bits.
+// ROWS rows in shared memory, as one swizzled box of ROWS lines for every PANEL columns. In a
+// cluster it must be K-major: an address's high bits then spill into a field that is not used.
 template <int ROWS>
 struct smem_tile {
   static constexpr int BOX_BYTES = ROWS * LINE_BYTES;
@@ -188,6 +188,19 @@ __device__ __forceinline__ void wgmma_rs(accumulator<N> &acc, const uint32_t *a,
         "n"(int(B_TRANSPOSED)));
 }
 
+// wgmma_ss for operands of e4m3, which are K-major. It takes the same 32 bytes of a line, so 32
+// elements of K.
+__device__ __forceinline__ void wgmma_e4m3(accumulator<128> &acc, uint64_t a, uint64_t b,
+                                           bool adds) {
+  float *d = acc.at;
+  // clang-format off
+  asm volatile("{\n.reg .pred p;\n" AFTER_128(SET_P)
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+               " {" UP_TO_128(NAMES, MORE_NAMES) "}, %65, %66, p, 1, 1;\n}"
+               : UP_TO_128(UPDATED, MORE_UPDATED) : "r"(int(adds)), "l"(a), "l"(b));
+  // clang-format on
+}
+
 // These two bracket the wgmmas of one group.
 __device__ inline void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -215,6 +228,16 @@ __device__ __forceinline__ void wgmma_abt(accumulator<N> &acc, smem_tile<64> a, 
   for (int k = 16; k < K; k += 16) {
     wgmma_ss<DTYPE, N, false, false>(acc, a.descriptor(0, k), b.descriptor(0, k), true);
   }
+}
+
+// Issues and commits acc = a b^T, for rows of 128 elements of e4m3.
+__device__ __forceinline__ void wgmma_abt_e4m3(accumulator<128> &acc, smem_tile<64> a,
+                                               smem_tile<64> b) {
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < PANEL; k += 16)
+    wgmma_e4m3(acc, a.descriptor(0, k), b.descriptor(0, k), k > 0);
+  wgmma_commit();
 }
 
 // Issues acc = (acc if `adds`) + a b.

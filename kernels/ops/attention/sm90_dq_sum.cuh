@@ -164,10 +164,10 @@ __device__ void add_pieces(attention_smem<Pass> &smem, const attention_params &p
                    piece_cols<Pass>(i) * RESIDENT_ROWS * sizeof(float));
   }
   if (PIECES == 2) {
-    tma_reduce_wait_read<1>();
+    tma_wait_read<1>();
     smem.piece_buffers.empty[job.buffer].arrive();
   }
-  tma_reduce_wait();
+  tma_wait();
   smem.piece_buffers.empty[(job.buffer + PIECES - 1) % STAGES].arrive();
   fence_proxy_async_global();
 }

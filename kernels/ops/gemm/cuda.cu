@@ -2,7 +2,9 @@
 //
 // args.h has the shapes. The portable kernel is cuda_mainloop.cuh's multistage mainloop, with a
 // thread block for each 128 by 128 output tile. It takes what TMA and wgmma cannot: f32, rows that
-// are not aligned to 16 bytes, and cards other than Hopper.
+// are not aligned to 16 bytes, and cards other than Hopper. It dequantises an operand on the way
+// into shared memory.
+#include "cuda/codes.cuh"
 #include "ops/gemm/cuda.cuh"
 #include "ops/gemm/cuda_epilogue.cuh"
 #include "ops/gemm/cuda_mainloop.cuh"
@@ -20,6 +22,23 @@ __device__ auto in_window(const matrix &x, const window &w, int paired_n) {
     count = row < 0 ? 0 : x.cols - col;
     return static_cast<const Element *>(x.data) + row * x.pitch + col;
   };
+}
+
+// The same for an operand that is `matrix` of `q`, if there is a q.
+template <typename Element, bool TRANSPOSED>
+__device__ auto in_quantized_window(const matrix &x, const window &w, int paired_n,
+                                    const quantized &q, int matrix, gk_dtype dtype) {
+  const auto convert = [&x, &w, paired_n, &q, matrix, dtype](int i, int k) {
+    const int row = paired_n ? paired_row(w, paired_n, i) : window_row(&x, w, TRANSPOSED ? k : i);
+    const int col = w.col + (TRANSPOSED ? i : k);
+    if (row < 0 || col >= x.cols) return uint4{};
+    const float8 v = load_dequantized(q, matrix, row - matrix * q.rows, col & -VECTOR);
+    if (sizeof(Element) == 2) return pack_vector(dtype, v);
+    const auto bits = [&](int e) { return float_bits(col % VECTOR ? v.at[4 + e] : v.at[e]); };
+    return uint4{bits(0), bits(1), bits(2), bits(3)};
+  };
+  const auto locate = in_window<Element, TRANSPOSED>(x, w, paired_n);
+  return converted_source<decltype(locate), decltype(convert)>{q.codes != nullptr, locate, convert};
 }
 
 // `z` plus the bias, if there is one, of the `count` columns from `col` on.
@@ -69,9 +88,10 @@ struct params {
   gemm_problem single;         // a grouped GEMM
   const gemm_problem *listed;  // or a list
   schedule order;
+  gemm_formats formats;
 };
 
-template <typename Element, gemm_form FORM>
+template <typename Element, gemm_form FORM, bool QUANTIZED>
 __global__ void __launch_bounds__(THREADS, 2) gemm_kernel(const __grid_constant__ params p) {
   extern __shared__ __align__(16) float memory[];
   __shared__ tile t;
@@ -87,9 +107,19 @@ __global__ void __launch_bounds__(THREADS, 2) gemm_kernel(const __grid_constant_
     constexpr int ROW_THREADS = TILE / VECTOR;
     const gemm_kind &kind = p.order.kind;
     const int paired_n = FORM == FORM_NT && kind.epilogue == EPILOGUE_SWIGLU ? current.out.n : 0;
-    compute_tile<stage<Element, A_TRANSPOSED, B_TRANSPOSED>>(
-        memory, kind.dtype, t, in_window<Element, A_TRANSPOSED>(current.a, t.a, 0),
-        in_window<Element, B_TRANSPOSED>(current.b, t.b, paired_n));
+    using staged = stage<Element, A_TRANSPOSED, B_TRANSPOSED>;
+    if constexpr (QUANTIZED) {
+      __builtin_assume(p.formats.b.codes && (FORM == FORM_NT || !p.formats.a.codes));
+      compute_tile<staged>(
+          memory, kind.dtype, t,
+          in_quantized_window<Element, false>(current.a, t.a, 0, p.formats.a, 0, kind.dtype),
+          in_quantized_window<Element, B_TRANSPOSED>(current.b, t.b, paired_n, p.formats.b, t.group,
+                                                     kind.dtype));
+    } else {
+      compute_tile<staged>(memory, kind.dtype, t,
+                           in_window<Element, A_TRANSPOSED>(current.a, t.a, 0),
+                           in_window<Element, B_TRANSPOSED>(current.b, t.b, paired_n));
+    }
 #pragma unroll 1
     for (int top = 0; top < t.rows; top += THREADS / ROW_THREADS) {
       run_epilogue<FORM>(memory, kind, current.out, t, top + threadIdx.x / ROW_THREADS,
@@ -98,10 +128,13 @@ __global__ void __launch_bounds__(THREADS, 2) gemm_kernel(const __grid_constant_
   });
 }
 
-template <gemm_form FORM>
+template <gemm_form FORM, bool QUANTIZED = false>
 gk_status run_form(queue *q, const params &p) {
-  auto kernel =
-      p.order.kind.dtype == GK_F32 ? gemm_kernel<float, FORM> : gemm_kernel<uint16_t, FORM>;
+  if constexpr (FORM != FORM_TN && !QUANTIZED) {
+    if (p.formats.b.codes) return run_form<FORM, true>(q, p);
+  }
+  auto kernel = p.order.kind.dtype == GK_F32 ? gemm_kernel<float, FORM, QUANTIZED>
+                                             : gemm_kernel<uint16_t, FORM, QUANTIZED>;
   return launch_tiles(q, kernel, p.order, p);
 }
 
@@ -114,7 +147,10 @@ gk_status run(queue *q, const params &p) {
 }
 
 gk_status portable_grouped_gemm(queue *q, const grouped_gemm_args &args) {
-  return run(q, {args.problem, nullptr, grouped_schedule(&args, SHAPE)});
+  TRY(run(q, {args.problem, nullptr, grouped_schedule(&args, SHAPE), args.formats}));
+  const gemm_output &out = args.problem.out;
+  const quantize_args result = {args.formats.out, 1, out.data, args.kind.dtype, out.pitch};
+  return result.to.codes ? cuda_quantize(q, &result) : GK_OK;
 }
 
 gk_status portable_gemm_list(queue *q, const gemm_list_args &args) {
@@ -127,8 +163,8 @@ gk_status portable_gemm_list(queue *q, const gemm_list_args &args) {
 }  // namespace
 
 gk_status cuda_grouped_gemm(queue *q, const grouped_gemm_args *args) {
-  return sm90_supports(q, args->kind, args->problem) ? sm90_grouped_gemm(q, *args)
-                                                     : portable_grouped_gemm(q, *args);
+  if (!sm90_supports(q, args->kind, as_loaded(*args))) return portable_grouped_gemm(q, *args);
+  return args->formats.a.codes ? sm90_fp8_gemm(q, *args) : sm90_grouped_gemm(q, *args);
 }
 
 // GEMMs that TMA cannot load go to a second launch, so that they do not slow down the others.

@@ -6,8 +6,19 @@
 #include "cuda/cuda.cuh"
 #include "ops/gemm/schedule.h"
 
+// The problem as TMA sees it, which takes the codes of a quantised operand 16 bits at a time.
+inline gemm_problem as_loaded(const grouped_gemm_args &args) {
+  const auto loaded = [](const matrix &x, const quantized &q) {
+    const int64_t pitch = code_pitch(q.format, q.cols) / 2;
+    return q.codes ? matrix{q.codes, pitch, x.rows, int32_t(pitch)} : x;
+  };
+  const gemm_problem &p = args.problem;
+  return {loaded(p.a, args.formats.a), loaded(p.b, args.formats.b), p.out};
+}
+
 bool sm90_supports(queue *q, gemm_kind kind, const gemm_problem &p);
 gk_status sm90_grouped_gemm(queue *q, const grouped_gemm_args &args);
+gk_status sm90_fp8_gemm(queue *q, const grouped_gemm_args &args);
 gk_status sm90_gemm_list(queue *q, const gemm_list_args &args);
 
 // A list in the GPU's memory.

@@ -29,6 +29,14 @@ __device__ int warp_col() {
   return threadIdx.x / WARP % (TILE / WARP_COLS) * WARP_COLS;
 }
 
+// An operand that may be stored in another format. `convert(i, k)` then gives a chunk of it.
+template <typename Locate, typename Convert>
+struct converted_source {
+  bool converts;
+  Locate locate;
+  Convert convert;
+};
+
 // One step of one operand in shared memory. A line has a chunk to spare, against bank conflicts.
 template <typename Element, bool TRANSPOSED>
 struct operand_stage {
@@ -40,28 +48,37 @@ struct operand_stage {
   // Position `i` across K and `k` along it.
   __device__ const Element &at(int i, int k) const { return TRANSPOSED ? line[k][i] : line[i][k]; }
 
-  // `locate(i, k, count)` gives the address of an element, and sets how many there are from it on.
-  // The others become zeros.
-  template <typename Locate>
-  __device__ void load(int step, Locate locate) {
+  // `source` is what one of the load_chunk functions takes.
+  template <typename Source>
+  __device__ void load(int step, const Source &source) {
 #pragma unroll
     for (int chunk = 0; chunk < LINES * LENGTH / CHUNK; chunk += THREADS) {
       int i = (chunk + threadIdx.x) / (LENGTH / CHUNK), j = threadIdx.x % (LENGTH / CHUNK) * CHUNK;
-      int count;
-      const Element *from = locate(TRANSPOSED ? j : i, step * TILE_K + (TRANSPOSED ? i : j), count);
-      load_chunk(&line[i][j], from, count);
+      load_chunk(&line[i][j], source, TRANSPOSED ? j : i, step * TILE_K + (TRANSPOSED ? i : j));
     }
   }
 
-  static __device__ void load_chunk(Element *to, const Element *from, int count) {
+  // `locate(i, k, count)` gives the address of an element, and sets how many there are from it on.
+  // The others become zeros.
+  template <typename Locate>
+  static __device__ void load_chunk(Element *to, const Locate &locate, int i, int k) {
+    int count;
+    const Element *from = locate(i, k, count);
     if (count >= CHUNK && is_aligned(from, 16)) {
       cp_async(shared_address(to), from);
       return;
     }
     alignas(16) Element some[CHUNK];
 #pragma unroll
-    for (int i = 0; i < CHUNK; i++) some[i] = i < count ? from[i] : Element(0);
+    for (int e = 0; e < CHUNK; e++) some[e] = e < count ? from[e] : Element(0);
     *reinterpret_cast<uint4 *>(to) = *reinterpret_cast<const uint4 *>(some);
+  }
+
+  template <typename Locate, typename Convert>
+  static __device__ void load_chunk(Element *to, const converted_source<Locate, Convert> &source,
+                                    int i, int k) {
+    if (!source.converts) return load_chunk(to, source.locate, i, k);
+    *reinterpret_cast<uint4 *>(to) = source.convert(i, k);
   }
 
   // The 16x16 fragment at (i, k), as four 8x8 matrices; ALONG_K says which way the second one lies.
@@ -124,10 +141,10 @@ __device__ void multiply(warp_accumulator &acc, const stage<float, A, B> &s, gk_
   }
 }
 
-// Leaves the tile's sums in shared memory. operand_stage::load describes the two functions.
-template <typename Stage, typename LocateA, typename LocateB>
-__device__ void compute_tile(void *memory, gk_dtype dtype, const tile &t, LocateA in_a,
-                             LocateB in_b) {
+// Leaves the tile's sums in shared memory. operand_stage::load describes the two sources.
+template <typename Stage, typename SourceA, typename SourceB>
+__device__ void compute_tile(void *memory, gk_dtype dtype, const tile &t, SourceA in_a,
+                             SourceB in_b) {
   static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES);
   Stage *stages = static_cast<Stage *>(memory);
   const int steps = ceil_div32(t.k, Stage::TILE_K);

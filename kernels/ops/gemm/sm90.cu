@@ -23,11 +23,13 @@ matrix_stack stack_for(gemm_form form, const gemm_problem &p, bool is_b) {
   return stacked(x, x.rows / rows, rows, rows);
 }
 
-gk_status encode_operands(queue *q, gemm_kind kind, const gemm_problem &p, operand_maps *maps) {
-  const int b_lines = kind.epilogue == EPILOGUE_SWIGLU ? PAIR_RUN : PANEL;
+// `b_length` is that of a line of b's boxes.
+gk_status encode_operands(queue *q, gemm_kind kind, const gemm_problem &p, operand_maps *maps,
+                          int b_length = PANEL) {
+  const int b_lines = kind.epilogue == EPILOGUE_SWIGLU || b_length < PANEL ? PAIR_RUN : PANEL;
   if (!p.a.gather) TRY(encode_stack(q, stack_for(kind.form, p, false), PANEL, PANEL, &maps->a));
-  if (!p.b.gather) TRY(encode_stack(q, stack_for(kind.form, p, true), b_lines, PANEL, &maps->b));
-  return GK_OK;
+  if (p.b.gather) return GK_OK;
+  return encode_stack(q, stack_for(kind.form, p, true), b_lines, b_length, &maps->b, true);
 }
 
 // The rule for tiles. `count(tiling)` estimates how many the launch would have.
@@ -36,9 +38,9 @@ gk_status encode_operands(queue *q, gemm_kind kind, const gemm_problem &p, opera
 // and few of them would have a block with nothing to do. Otherwise tiles get shorter while they
 // would leave 30% of the card idle.
 template <typename Count>
-tiling choose_tiling(const queue *q, gemm_form form, bool worth_sharing, Count count) {
-  tiling shape = {TILE_M, TILE_N, height_unit(form)};
-  const tiling pair = {TILE_M, 2 * TILE_N, shape.unit};
+tiling choose_tiling(const queue *q, gemm_form form, int height, bool worth_sharing, Count count) {
+  tiling shape = {height, TILE_N, height_unit(form)};
+  const tiling pair = {height, 2 * TILE_N, shape.unit};
   const int64_t blocks = count(shape), paired_blocks = 2 * count(pair);
   if (worth_sharing && blocks >= q->sm_count && 8 * paired_blocks <= 9 * blocks) return pair;
   while (shape.height > PANEL && 10 * count(shape) <= 7 * q->sm_count) shape.height /= 2;
@@ -92,19 +94,23 @@ bool sm90_supports(queue *q, gemm_kind kind, const gemm_problem &p) {
 
 gk_status sm90_grouped_gemm(queue *q, const grouped_gemm_args &args) {
   const gemm_problem &whole = args.problem;
+  const quantized &b = args.formats.b;
   const gemm_form form = args.kind.form;
   // Only the device knows the sizes, so the groups are taken to be equal.
   const int32_t height = form == FORM_TN ? whole.a.cols : ceil_div32(whole.a.rows, args.groups);
   const int64_t groups = form == FORM_TN ? args.groups : min32(args.groups, whole.a.rows);
-  tiling shape = choose_tiling(q, form, !whole.a.gather && height > PANEL, [&](tiling t) {
-    return groups * tile_count(t, height, whole.out.n);
-  });
+  tiling shape =
+      choose_tiling(q, form, b.codes ? QUANTIZED_TILE_M : TILE_M, !whole.a.gather && height > PANEL,
+                    [&](tiling t) { return groups * tile_count(t, height, whole.out.n); });
   dense_params p = {};
   p.single = whole;
   p.has_short_groups =
       whole.a.gather ? 4 * int64_t(height) <= 3 * shape.height : height <= PANEL / 2;
   set_schedule(q, grouped_schedule(&args, shape), shape.width / TILE_N, &p);
-  TRY(encode_operands(q, args.kind, whole, &p.maps));
+  p.formats = args.formats;
+  TRY(encode_operands(q, args.kind, as_loaded(args), &p.maps,
+                      b.codes ? code_line_length(b.format) : PANEL));
+  if (b.codes) return launch_quantized(q, p);
   return whole.a.gather || whole.b.gather ? launch_moe(q, p) : launch_dense(q, p);
 }
 
@@ -112,7 +118,7 @@ gk_status sm90_gemm_list(queue *q, const gemm_list_args &args) {
   const gemm_form form = args.kind.form;
   qsort(args.problems, args.count, sizeof(gemm_problem),
         form == FORM_TN ? longest_k_first<FORM_TN> : longest_k_first<FORM_NT>);
-  tiling shape = choose_tiling(q, form, true, [&](tiling t) {
+  tiling shape = choose_tiling(q, form, TILE_M, true, [&](tiling t) {
     int64_t tiles = 0;
     for (const gemm_problem *p = args.problems; p < args.problems + args.count; p++) {
       tiles += tile_count(t, output_rows(form, p), p->out.n);

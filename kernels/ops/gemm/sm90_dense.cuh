@@ -10,7 +10,7 @@
 #include "ops/gemm/sm90_loader.cuh"
 
 template <gemm_form FORM_, gathered_operand GATHER_, typename Epilogue, bool MEMORY_BOUND_ = false>
-struct dense_op {
+struct dense_op : gemm_op {
   static constexpr gemm_form FORM = FORM_;
   static constexpr gathered_operand GATHER = GATHER_;
   static constexpr bool A_TRANSPOSED = FORM == FORM_TN, B_TRANSPOSED = FORM != FORM_NT;
@@ -25,7 +25,7 @@ struct dense_op {
   static __device__ void prefetch_schedule(const params &p) {
     if (p.listed) {
       prefetch_array(p.order.first_slot, p.order.count);
-    } else {
+    } else if (p.order.offsets) {
       prefetch_array(p.order.offsets, p.order.count);
     }
   }
@@ -43,9 +43,11 @@ struct dense_op {
                       slot, work);
   }
 
+  template <bool B_IS_CODES = false>
   static __device__ void load(gemm_smem &smem, const params &p, int warp) {
     if (warp == 1) {
-      if (lane() == 0) run_loader<dense_op>(smem, p);
+      if (lane() == 0)
+        run_loader<dense_op>(smem, p, B_IS_CODES ? code_line_length(p.formats.b.format) : PANEL);
     } else if constexpr (GATHER != GATHER_NONE) {
       run_gather<dense_op>(smem, p);
     }
@@ -59,8 +61,8 @@ struct dense_op {
     pending_float bias[2];
 
     // Picks the narrowest instruction that covers the tile, among LOW .. HIGH units.
-    template <gk_dtype DTYPE, int LOW, int HIGH>
-    __device__ __forceinline__ void start_within(tile_accumulator &acc, uint32_t a, uint32_t b,
+    template <gk_dtype DTYPE, int LOW, int HIGH, int ROWS>
+    __device__ __forceinline__ void start_within(accumulator<ROWS> &acc, uint32_t a, uint32_t b,
                                                  bool adds) const {
       if constexpr (LOW == HIGH) {
         constexpr slice_descriptors OF_A({A_TRANSPOSED, PANEL, PANEL, TILE_M});
@@ -97,14 +99,15 @@ struct dense_op {
       if (col + 8 < end) bias[1].request(known_global(out.bias), out.bias_dtype, at + 8);
     }
 
-    template <gk_dtype DTYPE>
-    __device__ __forceinline__ void start(tile_accumulator &acc, const stage &from,
+    template <gk_dtype DTYPE, int ROWS>
+    __device__ __forceinline__ void start(accumulator<ROWS> &acc, const stage &from,
                                           bool adds) const {
-      start_within<DTYPE, 1, TILE_M / UNIT>(acc, shared_address(from.wide),
-                                            shared_address(from.narrow[consumer]), adds);
+      start_within<DTYPE, 1, ROWS / UNIT>(acc, shared_address(from.wide),
+                                          shared_address(from.narrow[consumer]), adds);
     }
 
-    __device__ __forceinline__ void finish(tile_accumulator &acc) const {
+    template <int ROWS>
+    __device__ __forceinline__ void finish(accumulator<ROWS> &acc) const {
       if (!has_bias) return;
       const float values[2] = {bias[0].value(out.bias_dtype), bias[1].value(out.bias_dtype)};
 #pragma unroll

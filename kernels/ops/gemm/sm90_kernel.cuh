@@ -6,7 +6,8 @@
 // warpgroups cooperate on one output tile, 64 elements of K at a time. Tiles differ in cost, so
 // clusters claim them from an atomic counter; a tile's bits do not depend on who computes it.
 //
-// Grouped GEMM (sm90_dense.cuh) and block-sparse GEMM (../sparse_matmul/sm90.cu) each supply an Op:
+// Grouped GEMM (sm90_dense.cuh) and block-sparse GEMM (../sparse_matmul/sm90.cu) each supply an Op,
+// which derives from gemm_op:
 //
 //   params              the kernel's parameters, derived from gemm_params
 //   prefetch_schedule   called by every thread, before the first tile is sought
@@ -17,7 +18,10 @@
 //   ONE_GROUP_A_STEP    whether it commits them as one; only then can two steps be in flight
 //   MEMORY_BOUND        if so, a step frees its stage without waiting for the next one's loads,
 //                       which idles the tensor cores but keeps more loads in flight
+//   DEQUANTIZES         if so, a fourth warpgroup runs `dequantize` between loaders and consumers
 //   epilogue            called around each step and each tile; see sm90_overlapped_epilogue.cuh
+//
+// The FP8 GEMM (sm90_fp8.cu) keeps the scheduler and the roles, and replaces all of gemm_op.
 #pragma once
 
 #include "ops/gemm/sm90_params.cuh"
@@ -29,7 +33,7 @@ struct alignas(16) work_tile {
   gemm_output out;  // of a dense GEMM
   const operand_maps *maps;
   tile at;
-  int steps;  // of PANEL along K; 0 ends the kernel
+  int steps;  // along K; 0 ends the kernel
 };
 
 // One K step of both operands. `wide` is wgmma's N side, and `narrow` its M side of 64 rows.
@@ -47,13 +51,15 @@ struct gemm_smem {
   unsigned char staging[CONSUMERS][STAGED_ROWS * LINE_BYTES];
   work_tile work_tiles[WORK_TILES];
   ring<STAGES> stage_ring;
-  ring<WORK_TILES> work_ring;  // the whole cluster arrives at the `empty` barriers of block 0
+  mbarrier dequantized[STAGES];  // takes the place of `full` for the consumers, if in use
+  ring<WORK_TILES> work_ring;    // the whole cluster arrives at the `empty` barriers of block 0
   mbarrier work_wanted;
 };
 
 // Waits for the next work tile and returns its index. The warp must release it, unless it is the
 // end.
-__device__ inline int next_work_tile(gemm_smem &smem, ring_position<WORK_TILES> &place) {
+template <typename Smem>
+__device__ int next_work_tile(Smem &smem, ring_position<WORK_TILES> &place) {
   smem.work_ring.full[place.index()].wait_acquire(place.parity());
   place.advance();
   return place.previous().index();
@@ -61,7 +67,8 @@ __device__ inline int next_work_tile(gemm_smem &smem, ring_position<WORK_TILES> 
 
 // The whole warp calls it, once it has read all that it needs. Each lane arrives for itself, since
 // racecheck follows no other way of handing a buffer back.
-__device__ inline void release_work_tile(gemm_smem &smem, int index) {
+template <typename Smem>
+__device__ void release_work_tile(Smem &smem, int index) {
   __syncwarp();  // so that one instruction serves the warp
   smem.work_ring.empty[index].arrive_remote(0);
 }
@@ -77,7 +84,8 @@ __device__ inline stage &empty_stage(gemm_smem &smem, ring_position<STAGES> plac
 constexpr int CLAIM_AHEAD = 8;
 
 // One loader thread of the cluster calls it before each step.
-__device__ inline void ask_for_work_if_due(gemm_smem &smem, int steps, int step) {
+template <typename Smem>
+__device__ void ask_for_work_if_due(Smem &smem, int steps, int step) {
   if (step == max(steps - CLAIM_AHEAD, 0)) smem.work_wanted.arrive();
 }
 
@@ -111,12 +119,13 @@ __device__ void find_work_tile(const typename Op::params &p, int &slot, work_til
   work.steps = 0;
   for (; slot < p.order.slots; slot = claim_slot(p, slot)) {
     if (!Op::find(p, slot, work)) continue;
-    work.steps = max(ceil_div32(work.at.k, PANEL), 1);  // an empty reduction is one step of zeros
+    work.steps = max(ceil_div32(work.at.k, Op::TILE_K), 1);  // no K at all is one step of zeros
     return;
   }
 }
 
-__device__ inline void post_work_tile(gemm_smem &smem, int index) {
+template <typename Smem>
+__device__ void post_work_tile(Smem &smem, int index) {
   smem.work_ring.full[index].arrive();
   if (cluster_size() == 1) return;
   char *bytes = reinterpret_cast<char *>(&smem.work_tiles[index]);
@@ -130,7 +139,7 @@ __device__ inline void post_work_tile(gemm_smem &smem, int index) {
 }
 
 template <typename Op>
-__device__ void run_scheduler(gemm_smem &smem, const typename Op::params &p) {
+__device__ void run_scheduler(typename Op::shared &smem, const typename Op::params &p) {
   ring_position<WORK_TILES> place;
   int slot = blockIdx.x / cluster_size();
   for (int parity = 0;; parity ^= 1) {
@@ -147,13 +156,12 @@ __device__ void run_scheduler(gemm_smem &smem, const typename Op::params &p) {
 
 // ---- The consumers' mainloop, and the kernel ----
 
-constexpr int GEMM_THREADS = (1 + CONSUMERS) * WARPGROUP;
-
-// Registers a thread, after setmaxnreg. All three warpgroups start with 168.
-constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
+template <typename Op>
+constexpr int GEMM_THREADS = (1 + CONSUMERS + Op::DEQUANTIZES) * WARPGROUP;
 
 // Both blocks of a cluster write to a stage, so both must learn that it is free.
-__device__ inline void release_stage(gemm_smem &smem, int index) {
+template <typename Smem>
+__device__ void release_stage(Smem &smem, int index) {
   if (lane() < cluster_size()) smem.stage_ring.empty[index].arrive_remote(lane());
 }
 
@@ -163,7 +171,7 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
   ring_position<WORK_TILES> work_tiles;
   ring_position<STAGES> place;
   typename Op::epilogue epilogue{smem, p, wg};
-  tile_accumulator acc = {};
+  accumulator<Op::HEIGHT> acc = {};
   for (int index = next_work_tile(smem, work_tiles), next;; index = next) {
     const work_tile &work = smem.work_tiles[index];
     const int steps = work.steps;
@@ -172,8 +180,9 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
     epilogue.begin_tile(work);
 #pragma unroll 1
     for (int step = 0; step < steps; step++, place.advance()) {
-      smem.stage_ring.wait_full(place);
-      if (Op::COPYING_THREADS > 0) fence_proxy_async();
+      (Op::DEQUANTIZES ? smem.dequantized : smem.stage_ring.full)[place.index()].wait(
+          place.parity());
+      if (Op::COPYING_THREADS > 0 && !Op::DEQUANTIZES) fence_proxy_async();
       const auto inputs = epilogue.before_step();
       const auto end_previous_step = [&] {
         wgmma_wait<Op::ONE_GROUP_A_STEP>();
@@ -199,44 +208,69 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
   epilogue.end_kernel();
 }
 
-__device__ inline void init_barriers(gemm_smem &smem, int copying_threads) {
+struct gemm_op {
+  using shared = gemm_smem;
+  static constexpr int HEIGHT = TILE_M, TILE_K = PANEL;
+  static constexpr bool DEQUANTIZES = false;
+
+  // Registers a thread, after setmaxnreg. Three warpgroups start with 168.
+  static constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
+
+  template <typename Op>
+  static __device__ __forceinline__ void consume(shared &smem, const typename Op::params &p,
+                                                 consumer_warpgroup wg) {
+    run_consumer<Op>(smem, p, wg);
+  }
+};
+
+template <typename Op>
+__device__ void init_barriers(typename Op::shared &smem) {
   constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_WARPS;
-  smem.stage_ring.init(1 + copying_threads, CONSUMER_WARPS * cluster_size());
-  smem.work_ring.init(1, (WARP + copying_threads + CONSUMERS * WARPGROUP) * cluster_size());
+  constexpr int WORKERS = WARP + Op::COPYING_THREADS + GEMM_THREADS<Op> - WARPGROUP;
+  smem.stage_ring.init(1 + Op::COPYING_THREADS, CONSUMER_WARPS * cluster_size());
+  smem.work_ring.init(1, WORKERS * cluster_size());
   smem.work_wanted.init(1);
+  if constexpr (Op::DEQUANTIZES) {
+    for (mbarrier &done : smem.dequantized) done.init(WARPGROUP);
+  }
   fence_barrier_init();
 }
 
 // A cluster's barrier also waits for a round trip to memory, which a lone block is spared.
-__device__ inline void sync_cluster_or_block() {
-  cluster_size() > 1 ? cluster_sync() : named_barrier_sync<GEMM_THREADS>(0);
+template <typename Op>
+__device__ void sync_cluster_or_block() {
+  cluster_size() > 1 ? cluster_sync() : named_barrier_sync<GEMM_THREADS<Op>>(0);
 }
 
 template <typename Op>
-__global__ void __launch_bounds__(GEMM_THREADS, 1)
+__global__ void __launch_bounds__(GEMM_THREADS<Op>, 1)
     sm90_gemm(const __grid_constant__ typename Op::params p) {
   extern __shared__ __align__(1024) unsigned char memory[];
-  gemm_smem &smem = *reinterpret_cast<gemm_smem *>(memory);
-  if (threadIdx.x == 0) init_barriers(smem, Op::COPYING_THREADS);
+  auto &smem = *reinterpret_cast<typename Op::shared *>(memory);
+  if (threadIdx.x == 0) init_barriers<Op>(smem);
   pdl_wait();
   pdl_launch_dependents();
   Op::prefetch_schedule(p);
-  sync_cluster_or_block();
+  sync_cluster_or_block<Op>();
   // The shuffle tells the compiler that a warp has one role.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   if (warp < WARPGROUP_WARPS) {
-    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    setmaxnreg_dec<Op::PRODUCER_REGISTERS>();
     if (warp > 0) {
       Op::load(smem, p, warp);
     } else if (lane() == 0 && cluster_rank() == 0) {
       run_scheduler<Op>(smem, p);
     }
     __syncwarp();
-    sync_cluster_or_block();  // no block may leave while the other can still write to it
-  } else {
-    setmaxnreg_inc<CONSUMER_REGISTERS>();
-    run_consumer<Op>(smem, p, {warp / WARPGROUP_WARPS - 1});
-    sync_cluster_or_block();
+    sync_cluster_or_block<Op>();  // no block may leave while the other can still write to it
+  } else if (!Op::DEQUANTIZES || warp < (1 + CONSUMERS) * WARPGROUP_WARPS) {
+    setmaxnreg_inc<Op::CONSUMER_REGISTERS>();
+    Op::template consume<Op>(smem, p, {warp / WARPGROUP_WARPS - 1});
+    sync_cluster_or_block<Op>();
+  } else if constexpr (Op::DEQUANTIZES) {
+    setmaxnreg_dec<Op::DEQUANTIZER_REGISTERS>();
+    Op::dequantize(smem, p);
+    sync_cluster_or_block<Op>();
   }
 }
 
@@ -246,5 +280,6 @@ gk_status launch_gemm(queue *q, const typename Op::params &p) {
   q->path = "hopper";
   TRY(check_slots(q, &p.order));
   const int64_t blocks = min64(q->sm_count / p.cluster, p.order.slots) * p.cluster;
-  return launch(q, sm90_gemm<Op>, {blocks, GEMM_THREADS, sizeof(gemm_smem), p.cluster, true}, p);
+  return launch(q, sm90_gemm<Op>,
+                {blocks, GEMM_THREADS<Op>, sizeof(typename Op::shared), p.cluster, true}, p);
 }

@@ -45,22 +45,27 @@ __device__ void load_a(stage &to, mbarrier &full, const CUtensorMap *map, const 
 }
 
 // Weights that are read once should not push the gathered rows, which every tile reads, out of L2.
+// Lines are `length` of TMA's elements long, which is under PANEL if they hold codes. Those
+// come in two boxes, as gates and their values do, each at the start of its half of the panel.
 template <typename Op>
 __device__ void load_b(stage &to, mbarrier &full, const CUtensorMap *map, const tile &t, int n,
-                       int steps, int step) {
+                       int length, int steps, int step) {
 #pragma unroll
   for (int consumer = 0; consumer < CONSUMERS; consumer++) {
     int across = (cluster_rank() * CONSUMERS + consumer) * (Op::PAIRED ? PAIR_RUN : PANEL);
     int3 at = operand_box<Op::FORM, true>(t, across, steps, step);
+    if (length != PANEL) at.x = unsigned(at.x) / PANEL * length;
     uint32_t address = shared_address(to.narrow[consumer]);
     constexpr auto load = Op::MEMORY_BOUND ? tma_load_evict_first : tma_load;
     load(address, full, map, at);
-    if (Op::PAIRED) load(address + PAIR_RUN * LINE_BYTES, full, map, {at.x, at.y + n / 2, at.z});
+    if (!Op::PAIRED && length == PANEL) continue;
+    at.y += Op::PAIRED ? n / 2 : PAIR_RUN;
+    load(address + PAIR_RUN * LINE_BYTES, full, map, at);
   }
 }
 
 template <typename Op>
-__device__ void run_loader(gemm_smem &smem, const dense_params &p) {
+__device__ void run_loader(gemm_smem &smem, const dense_params &p, int b_length) {
   ring_position<WORK_TILES> work_tiles;
   ring_position<STAGES> place;
   const operand_maps *acquired = nullptr;
@@ -83,8 +88,8 @@ __device__ void run_loader(gemm_smem &smem, const dense_params &p) {
       if (cluster_rank() == 0) ask_for_work_if_due(smem, steps, step);
       stage &to = empty_stage(smem, place);
       mbarrier &full = smem.stage_ring.full[place.index()];
-      full.arrive_expect_tx((a_panels + b_panels) * PANEL_BYTES);
-      if (b_panels > 0) load_b<Op>(to, full, &maps->b, t, n, steps, step);
+      full.arrive_expect_tx(a_panels * PANEL_BYTES + b_panels * PANEL * 2 * b_length);
+      if (b_panels > 0) load_b<Op>(to, full, &maps->b, t, n, b_length, steps, step);
       load_a<Op>(to, full, &maps->a, t, a_panels, steps, step);
     }
     smem.work_ring.empty[index].arrive_remote(0, WARP);  // for its whole warp

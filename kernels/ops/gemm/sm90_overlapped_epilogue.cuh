@@ -64,7 +64,7 @@ class overlapped {
   int index = 0;                // of the work tile
   unsigned done = 0, rows = 0;  // of its rows
   int subtiles_per_step = 0;
-  uint4 stashed[UNITS];
+  uint4 stashed[UNITS] = {};
 
   __device__ subtile current() const { return {smem, smem.work_tiles[index], wg, done, rows}; }
 
@@ -81,10 +81,10 @@ class overlapped {
     }
   }
 
-  template <gk_dtype DTYPE>
-  __device__ __forceinline__ void stash(const tile_accumulator &acc) {
+  template <gk_dtype DTYPE, int ROWS>
+  __device__ __forceinline__ void stash(const accumulator<ROWS> &acc) {
 #pragma unroll
-    for (int unit = 0; unit < 2 * UNITS; unit++) {
+    for (int unit = 0; unit < ROWS / 16; unit++) {
       float8 values;
 #pragma unroll
       for (int i = 0; i < VECTOR; i++) values.at[i] = acc.at[unit * VECTOR + i];
@@ -139,7 +139,8 @@ class overlapped {
     run_subtiles(subtiles_per_step, in);
   }
 
-  __device__ __forceinline__ void end_tile(int work_index, const tile_accumulator &acc) {
+  template <int ROWS>
+  __device__ __forceinline__ void end_tile(int work_index, const accumulator<ROWS> &acc) {
     index = work_index;
     done = 0;
     rows = op.rows(smem.work_tiles[index], wg);

@@ -7,9 +7,18 @@
 
 constexpr int TILE_M = 256, CONSUMERS = 2, TILE_N = CONSUMERS * PANEL;
 
+// The same if b is dequantised. That takes a fourth warpgroup, and ptxas then has too few registers
+// for a wider wgmma.
+constexpr int QUANTIZED_TILE_M = 192;
+
 // Tile heights are multiples of this. An MN-major `a` comes in whole panels.
 __host__ __device__ constexpr int height_unit(gemm_form form) {
   return form == FORM_TN ? PANEL : 16;
+}
+
+// PANEL elements of a quantised operand are this many of TMA's, which have 16 bits.
+__host__ __device__ inline int code_line_length(gk_dtype format) {
+  return PANEL / 16 * code_bits(format);
 }
 
 struct operand_maps {
@@ -28,6 +37,7 @@ struct dense_params : gemm_params {
   gemm_problem single;         // a grouped GEMM
   const gemm_problem *listed;  // or a list, in global memory
   const operand_maps *listed_maps;
+  gemm_formats formats;
   bool has_short_groups;  // most have one row of tiles, so reading b sets the pace
 };
 
@@ -51,9 +61,9 @@ inline bool is_loadable(const matrix_stack &x) {
 }
 
 inline gk_status encode_stack(queue *q, const matrix_stack &x, int lines, int length,
-                              CUtensorMap *map) {
+                              CUtensorMap *map, bool dense = false) {
   return encode_tensor_map(q, map, x.data, {x.cols, x.rows, x.count},
-                           {x.pitch, x.count > 1 ? x.spacing : x.pitch}, lines, length);
+                           {x.pitch, x.count > 1 ? x.spacing : x.pitch}, lines, length, dense);
 }
 
 inline void set_schedule(queue *q, const schedule &order, int cluster, gemm_params *p) {
@@ -67,3 +77,4 @@ gk_status launch_dense(queue *q, const dense_params &p);
 template <int CAPACITY>
 gk_status launch_inline_list(queue *q, const inline_list_params<CAPACITY> &p);
 gk_status launch_moe(queue *q, const dense_params &p);
+gk_status launch_quantized(queue *q, const dense_params &p);

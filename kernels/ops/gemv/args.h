@@ -73,23 +73,27 @@ HOST_DEVICE int gemv_step(gk_dtype format) {
   return 2048 / code_bits(format);
 }
 
-HOST_DEVICE int64_t gemv_row_bytes(gk_dtype format, int64_t k) {
-  return 2 * ((k + gemv_step(format) - 1) & -(int64_t)gemv_step(format));
+HOST_DEVICE int64_t gemv_padded(gk_dtype format, int64_t k) {
+  return (k + gemv_step(format) - 1) & -(int64_t)gemv_step(format);
 }
 
-// The shared memory that it needs beside those rows.
-HOST_DEVICE int gemv_other_bytes(gk_dtype format) {
-  return (dtype_is_quantized(format) ? 88 : 84) << 10;
+// With FP8, a float for each block follows the row.
+HOST_DEVICE int64_t gemv_row_bytes(gk_dtype format, int64_t k) {
+  return 2 * gemv_padded(format, k) + (code_bits(format) == 8 ? (k + 4095) >> 12 << 7 : 0);
 }
+
+// The shared memory that it needs beside those rows, and so much more for scales.
+#define GEMV_OTHER_BYTES (84 << 10)
+#define GEMV_SCALE_BYTES (4 << 10)
 
 // Whether the kernels take `rows` of k features as the input of one product; a norm's weight counts
 // as a row. They also need x, the norm's weight and the weights to start on 16 bytes, and every
 // size to be from 1 to 2^30. `bytes` is the queue's `shared_bytes`.
 static inline bool gemv_takes(size_t bytes, gk_dtype dtype, gk_dtype format, int64_t rows,
                               int64_t k) {
+  int64_t other = GEMV_OTHER_BYTES + (dtype_is_quantized(format) ? GEMV_SCALE_BYTES : 0);
   return dtype_is_half(dtype) && k > 0 && k % 8 == 0 && k <= 1 << 30 &&
-         (bytes == 0 ||
-          rows * gemv_row_bytes(format, k) + gemv_other_bytes(format) <= (int64_t)bytes);
+         (bytes == 0 || rows * gemv_row_bytes(format, k) + other <= (int64_t)bytes);
 }
 
 #define GEMV_KERNELS(X) X(gemv) X(gemv_experts)

@@ -7,15 +7,14 @@
 
 namespace {
 
-struct linear_product : along_rows {
+template <gk_dtype FORMAT>
+struct linear_product : along_rows<FORMAT> {
   const gemv_args &args;
   tile_rows rows;
   int tiles, steps;
 
-  __device__ const uint16_t *weights(int tile, int row) const {
-    return static_cast<const uint16_t *>(args.weights.data) +
-           rows.weight_row(tile, row) * args.in.k;
-  }
+  __device__ int matrix(int) const { return 0; }
+  __device__ uint32_t weight_row(int tile, int row) const { return rows.weight_row(tile, row); }
   __device__ sum_operands operands(int tile, int token, int row) const {
     return {request_float(args.weights.bias, args.weights.bias_dtype, rows.weight_row(tile, row)),
             request_residual(args.out, token, rows.result(tile, row))};
@@ -28,16 +27,22 @@ struct linear_product : along_rows {
   }
 };
 
+// 72 leave room on an SM for a block of attention.
+constexpr int most_registers(gk_dtype format) {
+  return format == GK_MXFP4 ? 80 : 72;
+}
+
 // With `is_early`, the weights may be read before the wait.
-template <gk_dtype DTYPE>
-__global__ __maxnreg__(MOST_REGISTERS) void gemv(const __grid_constant__ gemv_args args,
-                                                 bool is_early) {
+template <gk_dtype DTYPE, gk_dtype FORMAT>
+__global__ __maxnreg__(most_registers(FORMAT)) void gemv(
+    const __grid_constant__ gemv_args args, const __grid_constant__ weight_stack weights,
+    bool is_early) {
   const gemv_input &in = args.in;
   const tile_rows rows = {args.out.n, args.is_gated};
-  const linear_product product = {
-      {in.rows}, args, rows, rows.tiles(), (in.k + GEMV_STEP - 1) / GEMV_STEP};
-  const staged_input input(in.rows, in.k);
-  weight_stream<DTYPE, linear_product> stream(product, input, in.rows);
+  const linear_product<FORMAT> product = {
+      {in.rows}, args, rows, rows.tiles(), steps_along(FORMAT, in.k)};
+  const staged_input<FORMAT> input(in.rows, in.k);
+  weight_stream<DTYPE, FORMAT, linear_product<FORMAT>> stream(product, weights, input, in.rows);
   if (is_early) stream.start();
   if (is_early && in.norm && blockIdx.x == 0)
     prefetch_array(static_cast<const uint16_t *>(in.norm), in.k);
@@ -57,12 +62,16 @@ __global__ __maxnreg__(MOST_REGISTERS) void gemv(const __grid_constant__ gemv_ar
 
 gk_status cuda_gemv(queue *q, const gemv_args *args) {
   const gemv_input &in = args->in;
-  const launch_shape shape = stream_shape(q, tile_rows{args->out.n, args->is_gated}.tiles(),
-                                          in.rows, in.rows + (in.norm != nullptr), in.k);
-  const int64_t row_bytes = 2 * int64_t(in.k), rows = int64_t(args->out.n) << args->is_gated;
-  const bool is_early = may_read_early(q, {range_of(args->weights.data, rows * row_bytes)});
-  TRY(with_half(in.dtype,
-                [&](auto type) { return launch(q, gemv<type.value>, shape, *args, is_early); }));
+  const int64_t tiles = tile_rows{args->out.n, args->is_gated}.tiles();
+  const weight_stack weights =
+      stack_of(args->weights, int64_t(args->out.n) << args->is_gated, in.k);
+  const bool is_early = may_read_early(q, {range_of(weights.codes, weights.spacing),
+                                           range_of(weights.scales, weights.scale_spacing)});
+  TRY(with_format(in.dtype, args->weights, [&](auto type, auto format) {
+    const launch_shape shape =
+        stream_shape(q, format.value, tiles, in.rows, in.rows + (in.norm != nullptr), in.k);
+    return launch(q, gemv<type.value, format.value>, shape, *args, weights, is_early);
+  }));
   allow_early_reads(q, range_of(args->out, in.rows));
   return GK_OK;
 }

@@ -39,8 +39,8 @@ __device__ void route_tokens(expert_list &list, const gemv_experts_args &args) {
   if (token >= args.in.rows) return;
   const float *logits =
       static_cast<const float *>(args.route.logits.data) + int64_t(token) * experts;
-  if (experts <= STAGES * STAGE_BYTES / int(sizeof(float))) {
-    auto *near = reinterpret_cast<float *>(gemv_shared + token * STAGES * STAGE_BYTES);
+  if (experts <= STAGES * CODES_BYTES / int(sizeof(float))) {
+    auto *near = reinterpret_cast<float *>(gemv_shared + token * STAGES * CODES_BYTES);
 #pragma unroll 1
     for (int i = lane(); i < experts; i += WARP) {
       cp_async_small<4>(shared_address(near + i), logits + i, true);
@@ -128,14 +128,15 @@ __device__ int list_experts(expert_list &list, const gemv_experts_args &args, fa
 
 struct experts_params {
   gemv_experts_args args;
+  weight_stack up, down;
   uint16_t *gated;                    // [choices, hidden]: the results of SwiGLU
   fast_divisor up_tiles, down_steps;  // of one expert
   fault_sink faults;
   bool is_early;  // x may be read before the wait
 };
 
-template <gk_dtype DTYPE>
-struct up_product : along_rows {
+template <gk_dtype DTYPE, gk_dtype FORMAT>
+struct up_product : along_rows<FORMAT> {
   const experts_params &p;
   const expert_list &list;
   tile_rows rows;
@@ -143,15 +144,13 @@ struct up_product : along_rows {
 
   __device__ int entry_of(int tile) const { return int(quotient(tile, p.up_tiles)); }
   __device__ int own_tile(int tile) const { return tile - entry_of(tile) * int(p.up_tiles.value); }
-  __device__ int64_t weight_row(int tile, int row) const {
-    return list.experts[entry_of(tile)] * (2 * int64_t(rows.n)) +
-           rows.weight_row(own_tile(tile), row);
-  }
-  __device__ const uint16_t *weights(int tile, int row) const {
-    return static_cast<const uint16_t *>(p.args.up.data) + weight_row(tile, row) * p.args.in.k;
+  __device__ int matrix(int tile) const { return list.experts[entry_of(tile)]; }
+  __device__ uint32_t weight_row(int tile, int row) const {
+    return rows.weight_row(own_tile(tile), row);
   }
   __device__ sum_operands operands(int tile, int, int row) const {
-    return {request_float(p.args.up.bias, p.args.up.bias_dtype, weight_row(tile, row))};
+    const int64_t at = matrix(tile) * (2 * int64_t(rows.n)) + weight_row(tile, row);
+    return {request_float(p.args.up.bias, p.args.up.bias_dtype, at)};
   }
   __device__ void finish(int tile, int token, int row, float sum, sum_operands operands) const {
     const int choice = list.choices[entry_of(tile)][token];
@@ -162,27 +161,22 @@ struct up_product : along_rows {
     if (row < rows.results()) store_float(p.gated, DTYPE, int64_t(choice) * rows.n + column, gated);
     if (!p.args.h) return;
     const int64_t start = p.args.inverse[choice] * (2 * int64_t(rows.n));
-    store_float(p.args.h, DTYPE, start + rows.weight_row(own_tile(tile), row), sum);
+    store_float(p.args.h, DTYPE, start + weight_row(tile, row), sum);
   }
 };
 
+template <gk_dtype FORMAT>
 struct down_product {
   const experts_params &p;
   const expert_list &list;
   tile_rows rows;
   int tiles, steps;
 
-  __device__ int64_t weight_row(int expert, int tile, int row) const {
-    return int64_t(expert) * rows.n + rows.weight_row(tile, row);
-  }
-  __device__ const uint16_t *weights(int tile, int row) const {
-    return static_cast<const uint16_t *>(p.args.down.data) +
-           weight_row(0, tile, row) * p.args.hidden;
-  }
+  __device__ int matrix(int) const { return 0; }
+  __device__ uint32_t weight_row(int tile, int row) const { return rows.weight_row(tile, row); }
   __device__ step_place place(int step) const {
     const int entry = int(quotient(step, p.down_steps));
-    const int column = (step - entry * int(p.down_steps.value)) * GEMV_STEP;
-    return {list.experts[entry] * (int64_t(rows.n) * p.args.hidden) + column, column};
+    return {list.experts[entry], (step - entry * int(p.down_steps.value)) * gemv_step(FORMAT)};
   }
   __device__ step_share share(int step, int token) const {
     const int choice = list.choices[quotient(step, p.down_steps)][token];
@@ -197,40 +191,40 @@ struct down_product {
 #pragma unroll 4
     for (int choice = token * top_k; choice < (token + 1) * top_k; choice++) {
       const int expert = list.ids[choice];
-      const float bias =
-          load_float(down.bias, down.bias_dtype, weight_row(max(expert, 0), tile, row));
+      const int64_t at = int64_t(max(expert, 0)) * rows.n + weight_row(tile, row);
+      const float bias = load_float(down.bias, down.bias_dtype, at);
       sum += expert < 0 ? 0 : list.weights[choice] * bias;
     }
     store_result(p.args.out, token, rows.result(tile, row), sum, operands.residual);
   }
 };
 
-template <gk_dtype DTYPE>
+template <gk_dtype DTYPE, gk_dtype FORMAT>
 __global__ __launch_bounds__(THREADS,
                              2) void gemv_experts_up(const __grid_constant__ experts_params p) {
   __shared__ expert_list list;
   const gemv_input &in = p.args.in;
-  const staged_input input(in.rows, in.k);
+  const staged_input<FORMAT> input(in.rows, in.k);
   if (!p.is_early) pdl_wait_and_pass();
   request_input(input, in);
   cp_async_wait<0>();
   finish_input<DTYPE>(input, in);
   if (p.is_early) pdl_wait_and_pass();
   const int entries = list_experts<false>(list, p.args, p.faults);
-  const up_product<DTYPE> product = {{in.rows},
-                                     p,
-                                     list,
-                                     {p.args.hidden, true},
-                                     entries * int(p.up_tiles.value),
-                                     (in.k + GEMV_STEP - 1) / GEMV_STEP};
-  weight_stream<DTYPE, up_product<DTYPE>> stream(product, input, in.rows);
+  const up_product<DTYPE, FORMAT> product = {{in.rows},
+                                             p,
+                                             list,
+                                             {p.args.hidden, true},
+                                             entries * int(p.up_tiles.value),
+                                             steps_along(FORMAT, in.k)};
+  weight_stream<DTYPE, FORMAT, up_product<DTYPE, FORMAT>> stream(product, p.up, input, in.rows);
   stream.start();
   stream.run();
 }
 
 // This kernel starts only once the one above has waited for all before it. So it can route, and
 // load its first weights, before it waits itself.
-template <gk_dtype DTYPE>
+template <gk_dtype DTYPE, gk_dtype FORMAT>
 __global__ __launch_bounds__(THREADS,
                              2) void gemv_experts_down(const __grid_constant__ experts_params p) {
   __shared__ expert_list list;
@@ -238,9 +232,10 @@ __global__ __launch_bounds__(THREADS,
   begin_early_reads();
   const int entries = list_experts<true>(list, p.args, p.faults);
   const tile_rows rows = {p.args.out.n, false};
-  const down_product product = {p, list, rows, rows.tiles(), entries * int(p.down_steps.value)};
-  const staged_input input(tokens, hidden);
-  weight_stream<DTYPE, down_product> stream(product, input, tokens);
+  const down_product<FORMAT> product = {p, list, rows, rows.tiles(),
+                                        entries * int(p.down_steps.value)};
+  const staged_input<FORMAT> input(tokens, hidden);
+  weight_stream<DTYPE, FORMAT, down_product<FORMAT>> stream(product, p.down, input, tokens);
   stream.start();
   pdl_wait();
 #pragma unroll 1
@@ -249,6 +244,10 @@ __global__ __launch_bounds__(THREADS,
   }
   cp_async_commit();
   cp_async_wait<0>();
+#pragma unroll 1
+  for (int choice = threadIdx.x / WARP; choice < tokens * p.args.route.top_k; choice += WARPS) {
+    input.template finish<DTYPE>(choice, lane(), WARP);
+  }
   __syncthreads();
   stream.run(true);
 }
@@ -263,18 +262,23 @@ gk_status cuda_gemv_experts(queue *q, const gemv_experts_args *args) {
   const int64_t row_bytes = 2 * int64_t(in.k);
   const experts_params p = {
       *args,
+      stack_of(args->up, 2 * int64_t(args->hidden), in.k),
+      stack_of(args->down, args->out.n, args->hidden),
       gated,
       divisor_of(up_tiles),
-      divisor_of(ceil_div(args->hidden, GEMV_STEP)),
+      divisor_of(
+          steps_along(args->down.packed.codes ? args->down.packed.format : in.dtype, args->hidden)),
       queue_faults(q, "ids"),
       may_read_early(q, {range_of(in.x, in.rows * row_bytes), range_of(in.norm, row_bytes)})};
-  const launch_shape up =
-      stream_shape(q, int64_t(choices) * up_tiles, in.rows, in.rows + (in.norm != nullptr), in.k);
-  const launch_shape down =
-      stream_shape(q, tile_rows{args->out.n, false}.tiles(), in.rows, choices, args->hidden);
-  TRY(with_half(in.dtype, [&](auto type) {
-    TRY(launch(q, gemv_experts_up<type.value>, up, p));
-    return launch(q, gemv_experts_down<type.value>, down, p);
+  TRY(with_format(in.dtype, args->up, [&](auto type, auto format) {
+    const launch_shape shape = stream_shape(q, format.value, int64_t(choices) * up_tiles, in.rows,
+                                            in.rows + (in.norm != nullptr), in.k);
+    return launch(q, gemv_experts_up<type.value, format.value>, shape, p);
+  }));
+  TRY(with_format(in.dtype, args->down, [&](auto type, auto format) {
+    const launch_shape shape = stream_shape(q, format.value, tile_rows{args->out.n, false}.tiles(),
+                                            in.rows, choices, args->hidden);
+    return launch(q, gemv_experts_down<type.value, format.value>, shape, p);
   }));
   allow_early_reads(q, range_of(args->out, in.rows));
   return GK_OK;

@@ -1,63 +1,23 @@
 // The main loop of the GEMV kernels: weights stream through cp.async into mma.sync, while the whole
-// input, up to 8 rows, stays in shared memory.
+// input, up to 8 rows, stays in shared memory. cuda_step.cuh has that memory, and one step's
+// product.
 //
-// A tile is 8 rows of weights, and a block takes every gridDim.x-th tile. Its warps split a tile
-// along K, in steps of 128. Each has a ring of its own, which stays full across the ends of tiles.
-// The warps' partial sums meet in shared memory, in a fixed order, once in 4 tiles.
+// A tile is 8 rows of weights, and a block takes every gridDim.x-th tile. Its warps take turns at
+// the steps along K, of one tile after the other. Each has a ring of its own, which stays full
+// across the ends of tiles. The warps' partial sums meet in shared memory, in a fixed order, once
+// in 4 tiles.
 #pragma once
 
 #include "cuda/early_reads.cuh"
-#include "cuda/ptx.cuh"
-#include "cuda/vector.cuh"
 #include "cuda/warp_reduce.cuh"
+#include "ops/gemv/cuda_step.cuh"
 #include "ops/rowwise/common.h"
 
-constexpr int THREADS = 256, WARPS = THREADS / WARP;
-constexpr int TILE = 8, STAGES = 4;
-
-// So many leave room on an SM for a block of attention.
-constexpr int MOST_REGISTERS = 72;
-
-// A thread finishes one sum of a round of tiles.
-constexpr int ROUND = THREADS / (GEMV_ROWS * TILE);
-
-// ---- Shared memory: the rings, the partial sums of two rounds, and the input ----
-
-extern __shared__ __align__(128) char gemv_shared[];
-
-constexpr int STEP_PITCH = 2 * GEMV_STEP, STAGE_BYTES = TILE * STEP_PITCH;
-constexpr int RINGS_BYTES = WARPS * STAGES * STAGE_BYTES;
-
-__host__ __device__ constexpr int input_start(int tokens) {
-  return RINGS_BYTES + 2 * ROUND * WARPS * tokens * TILE * int(sizeof(float));
-}
-
-// A bound on what a kernel declares besides.
-constexpr int STATIC_BYTES = 4096;
-static_assert(input_start(GEMV_ROWS) + STATIC_BYTES == GEMV_OTHER_BYTES);
-
-struct staged_input {
-  char *data;
-  int pitch, k;
-
-  __device__ staged_input(int tokens, int columns)
-      : data(gemv_shared + input_start(tokens)), pitch(int(gemv_row_bytes(columns))), k(columns) {}
-
-  __device__ uint4 &vector(int row, int column) const {
-    return *reinterpret_cast<uint4 *>(data + row * pitch + swizzled_byte(2 * column, row));
-  }
-
-  // Starts the copy of a row, with zeros up to the end of the last step. NULL gives only zeros.
-  __device__ void request(int row, const uint16_t *from, int rank, int team) const {
-#pragma unroll 1
-    for (int column = rank * VECTOR; 2 * column < pitch; column += team * VECTOR) {
-      cp_async_zfill(shared_address(&vector(row, column)), from + column, from && column < k);
-    }
-  }
-};
+// ---- The input ----
 
 // The norm's weight follows the rows of x.
-__device__ inline void request_input(const staged_input &staged, const gemv_input &in) {
+template <gk_dtype FORMAT>
+__device__ void request_input(const staged_input<FORMAT> &staged, const gemv_input &in) {
   const auto *x = static_cast<const uint16_t *>(in.x);
 #pragma unroll 1
   for (int row = 0; row < in.rows; row++) staged.request(row, x + row * in.k, threadIdx.x, THREADS);
@@ -67,9 +27,10 @@ __device__ inline void request_input(const staged_input &staged, const gemv_inpu
 }
 
 // Applies the norm, once request_input's copies have arrived. A thread touches only its own.
-template <gk_dtype DTYPE>
-__device__ void finish_input(const staged_input &staged, const gemv_input &in) {
-  auto *squares = reinterpret_cast<float(*)[WARPS]>(gemv_shared + RINGS_BYTES);  // later the sums
+template <gk_dtype DTYPE, gk_dtype FORMAT>
+__device__ void finish_input(const staged_input<FORMAT> &staged, const gemv_input &in) {
+  auto *squares =
+      reinterpret_cast<float(*)[WARPS]>(gemv_shared + rings_bytes(FORMAT));  // later the sums
   const int rows = in.norm ? in.rows : 0;
 #pragma unroll 1
   for (int row = 0; row < rows; row++) {
@@ -83,6 +44,9 @@ __device__ void finish_input(const staged_input &staged, const gemv_input &in) {
     sum = warp_reduce(sum, sum_op());
     if (lane() == 0) squares[row][threadIdx.x / WARP] = sum;
   }
+#pragma unroll 1
+  for (int row = rows; row < in.rows; row++)
+    staged.template finish<DTYPE>(row, threadIdx.x, THREADS);
   __syncthreads();
   if (rows == 0) return;
 #pragma unroll 1
@@ -92,12 +56,12 @@ __device__ void finish_input(const staged_input &staged, const gemv_input &in) {
     for (int warp = 0; warp < WARPS; warp++) sum += squares[row][warp];
     const float factor = inverse_deviation(__fdividef(sum, float(in.k)) + in.eps);
 #pragma unroll 1
-    for (int column = threadIdx.x * VECTOR; column < in.k; column += THREADS * VECTOR) {
+    for (int column = threadIdx.x * VECTOR; column < staged.padded; column += THREADS * VECTOR) {
       float8 v = unpack_vector(DTYPE, staged.vector(row, column));
       const float8 weight = unpack_vector(DTYPE, staged.vector(rows, column));
 #pragma unroll
       for (int i = 0; i < VECTOR; i++) v.at[i] = v.at[i] * factor * weight.at[i];
-      staged.vector(row, column) = pack_vector(DTYPE, v);
+      staged.template put<DTYPE>(row, column, pack_vector(DTYPE, v));
     }
   }
   __syncthreads();
@@ -117,7 +81,7 @@ struct tile_rows {
     return tile * results() + (row & (results() - 1));
   }
   // Rows past the end repeat the last result's.
-  __device__ int64_t weight_row(int tile, int row) const {
+  __device__ uint32_t weight_row(int tile, int row) const {
     return min(result(tile, row), n - 1) + (row < results() ? 0U : unsigned(n));
   }
 };
@@ -130,10 +94,21 @@ __device__ inline float gate_with_neighbour(swiglu_form form, float sum) {
 
 // ---- The stream ----
 
-// Where a step's weights lie from those of its tile's first, and its first column of the input.
+// A stack of weights in any format. Distances are in bytes.
+struct weight_stack {
+  const char *codes, *scales;
+  int64_t spacing, scale_spacing;  // from matrix to matrix
+  uint32_t pitch, scale_pitch;
+  int block_shift;
+};
+
+__host__ __device__ inline int steps_along(gk_dtype format, int k) {
+  return unsigned(k + gemv_step(format) - 1) / gemv_step(format);
+}
+
+// Which matrix a step reads, counted from its tile's, and its first column.
 struct step_place {
-  int64_t offset;
-  int column;
+  int matrix, column;
 };
 
 // A token's part in a step.
@@ -148,52 +123,73 @@ struct sum_operands {
 };
 
 // A Product has `tiles`, and `steps` in each, and these functions:
-//   const uint16_t *weights(tile, row)
+//   int matrix(tile), and uint32_t weight_row(tile, row) within it
 //   step_place place(step)
 //   step_share share(step, token)
 //   sum_operands operands(tile, token, row)
 //   void finish(tile, token, row, sum, operands), which a tile's 8 rows call in neighbouring lanes
-template <gk_dtype DTYPE, typename Product>
+template <gk_dtype DTYPE, gk_dtype FORMAT, typename Product>
 struct weight_stream {
+  static constexpr bool HAS_SCALES = FORMAT != DTYPE;
+  static constexpr int STAGE_BYTES = stage_bytes(FORMAT);
+
   const Product &product;
-  const staged_input &input;
-  const int tokens, warp = threadIdx.x / WARP;
+  const weight_stack &weights;
+  const staged_input<FORMAT> &input;
+  const int tokens, warp = uniform(threadIdx.x / WARP);
   const uint32_t ring = shared_address(gemv_shared) + warp * STAGES * STAGE_BYTES;
 
-  // The next step to request. 8 lanes copy 128 bytes of a row, and a lane has two rows.
+  // The next step to request. 8 lanes copy 128 bytes of a row, and a lane has two rows. The first
+  // two of the 8 also copy the scales of one of them each.
   int next_tile = blockIdx.x, next_step = warp;
-  const uint16_t *rows[2];
+  const char *rows[2], *scales;
 
   // It touches no weights yet.
-  __device__ weight_stream(const Product &p, const staged_input &staged, int token_count)
-      : product(p), input(staged), tokens(token_count) {
-    find_rows();
+  __device__ weight_stream(const Product &p, const weight_stack &stack,
+                           const staged_input<FORMAT> &staged, int token_count)
+      : product(p), weights(stack), input(staged), tokens(token_count) {
+    find_tile();
   }
 
-  __device__ void find_rows() {
-    if (next_tile >= product.tiles) return;
-    for (int i = 0; i < 2; i++) {
-      rows[i] = product.weights(next_tile, 4 * i + lane() / 8) + lane() % 8 * VECTOR;
+  __device__ void find_tile() {
+#pragma unroll 1
+    while (next_step >= product.steps && next_tile < product.tiles) {
+      next_step -= product.steps, next_tile += gridDim.x;
     }
+    if (next_tile >= product.tiles) return;
+    const int matrix = product.matrix(next_tile);
+    uint32_t row[2];
+    for (int i = 0; i < 2; i++) {
+      row[i] = product.weight_row(next_tile, 4 * i + lane() / 8);
+      rows[i] = weights.codes + matrix * weights.spacing + uint64_t(row[i]) * weights.pitch +
+                lane() % 8 * 16;
+    }
+    if (!HAS_SCALES) return;
+    scales = weights.scales + matrix * weights.scale_spacing +
+             uint64_t((lane() % 2 ? row[1] : row[0]) >> weights.block_shift) * weights.scale_pitch;
   }
 
   __device__ void request(int stage) {
-    if (next_tile < product.tiles && next_step < product.steps) {
+    if (next_tile < product.tiles) {
       const step_place place = product.place(next_step);
-      const uint32_t to = ring + stage * STAGE_BYTES + lane() / 8 * STEP_PITCH + lane() % 8 * 16;
-      const int left = input.k - place.column - lane() % 8 * VECTOR;
+      const uint32_t start = ring + stage * STAGE_BYTES;
+      const uint32_t to = start + lane() / 8 * STEP_BYTES + lane() % 8 * 16;
+      const int column_byte = unsigned(place.column) / gemv_step(FORMAT) * STEP_BYTES;
+      const int64_t offset = place.matrix * weights.spacing + column_byte;
+      const int left = int(weights.pitch - column_byte - lane() % 8 * 16);
 #pragma unroll
       for (int i = 0; i < 2; i++) {
 #pragma unroll
-        for (int at = 0; at < GEMV_STEP; at += 64) {
-          cp_async_once(swizzled_byte(to, 4 * i + lane() / 8) + 4 * i * STEP_PITCH + 2 * at,
-                        rows[i] + place.offset + at, at < left);
+        for (int at = 0; at < STEP_BYTES; at += 128) {
+          cp_async_once(swizzled_weights<FORMAT>(to, 4 * i + lane() / 8) + 4 * i * STEP_BYTES + at,
+                        rows[i] + offset + at, at < left);
         }
       }
-      if ((next_step += WARPS) >= product.steps) {
-        next_step = warp, next_tile += gridDim.x;
-        find_rows();
+      if (HAS_SCALES && lane() % 8 < 2) {
+        cp_async(start + CODES_BYTES + (lane() % 2 * 4 + lane() / 8) * 16,
+                 scales + place.matrix * weights.scale_spacing + unsigned(place.column) / 512 * 16);
       }
+      if ((next_step += WARPS) >= product.steps) find_tile();
     }
     cp_async_commit();
   }
@@ -203,37 +199,23 @@ struct weight_stream {
     for (int stage = 0; stage < STAGES; stage++) request(stage);
   }
 
-  // The input is mma's first operand, with the tokens in its upper 8 rows for the first 16 of 32
-  // columns, and in the lower 8 for the rest. So lane 4 t + j gets token t and the tile's rows 2 j
-  // and 2 j + 1. A token with no part gets nothing, even from weights that are not finite.
+  // A token with no part gets nothing, even from weights that are not finite.
   __device__ void multiply(int step, int stage, float2 &sum) const {
-    const int row = lane() % 8, quarter = lane() / 8;
-    const int column = product.place(step).column + quarter % 2 * 16 + quarter / 2 * 8;
-    const uint32_t x =
-        shared_address(&input.vector(max(product.share(step, row).input_row, 0), column));
-    const uint32_t w =
-        ring + stage * STAGE_BYTES + row * STEP_PITCH + swizzled_byte(quarter * 16, row);
+    const int row = max(product.share(step, token_to_load<FORMAT>()).input_row, 0);
+    const int column = product.place(step).column;
     const step_share share = product.share(step, lane() / 4);
-    float upper[4] = {}, lower[4] = {};
     cp_async_wait<STAGES - 1>();
     __syncwarp();
-#pragma unroll
-    for (int at = 0; at < 2 * GEMV_STEP; at += 64) {
-      uint32_t a[4], b[4];
-      ldmatrix_x4<false>(a, along_swizzled(x, at));
-      ldmatrix_x4<false>(b, along_swizzled(w, at));
-      mma_m16n8k16<DTYPE>(upper, a, b[0], b[1]);
-      mma_m16n8k16<DTYPE>(lower, a, b[2], b[3]);
-    }
+    const float2 own = step_product<DTYPE>(ring + stage * STAGE_BYTES, input, row, column);
     __syncwarp();
-    sum.x += share.input_row < 0 ? 0 : share.factor * (upper[0] + lower[2]);
-    sum.y += share.input_row < 0 ? 0 : share.factor * (upper[1] + lower[3]);
+    sum.x += share.input_row < 0 ? 0 : share.factor * own.x;
+    sum.y += share.input_row < 0 ? 0 : share.factor * own.y;
   }
 
-  // Of the block's tile number `ordinal`, as [tokens, TILE].
-  __device__ float *sums_of(int ordinal, int of_warp) const {
-    return reinterpret_cast<float *>(gemv_shared + RINGS_BYTES) +
-           ((ordinal & (2 * ROUND - 1)) * WARPS + of_warp) * tokens * TILE;
+  // Of the block's tile number `ordinal`, as [tokens, TILE]. A part is every 8th step from its own.
+  __device__ float *sums_of(int ordinal, int part) const {
+    return reinterpret_cast<float *>(gemv_shared + rings_bytes(FORMAT)) +
+           ((ordinal & (2 * ROUND - 1)) * WARPS + part) * tokens * TILE;
   }
 
   __device__ int tile_of(int ordinal) const {
@@ -244,21 +226,22 @@ struct weight_stream {
   // let in at the last tile, so that its first reads fill the gap between the two.
   __device__ void run(bool passes_late = false) {
     const int token = threadIdx.x / TILE % GEMV_ROWS, row = threadIdx.x % TILE;
-    for (int first = 0, stage = 0; tile_of(first) < product.tiles; first += ROUND) {
+    for (int first = 0, stage = 0, step = warp; tile_of(first) < product.tiles; first += ROUND) {
       const int own = first + threadIdx.x / (GEMV_ROWS * TILE), tile = tile_of(own);
       const bool has_sum = token < tokens && tile < product.tiles;
       const sum_operands operands = has_sum ? product.operands(tile, token, row) : sum_operands{};
 #pragma unroll 1
       for (int i = first; i < first + ROUND && tile_of(i) < product.tiles; i++) {
         if (passes_late && tile_of(i + 1) >= product.tiles) pdl_launch_dependents();
-        float2 sum = {};
+        float2 sum = {}, *to = reinterpret_cast<float2 *>(sums_of(i, step));
 #pragma unroll 1
-        for (int step = warp; step < product.steps; step += WARPS) {
+        for (; step < product.steps; step += WARPS) {
           multiply(step, stage, sum);
           request(stage);
           stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
-        if (int(lane()) < 4 * tokens) reinterpret_cast<float2 *>(sums_of(i, warp))[lane()] = sum;
+        step -= product.steps;
+        if (int(lane()) < 4 * tokens) to[lane()] = sum;
       }
       __syncthreads();
       if (!has_sum) continue;
@@ -271,10 +254,11 @@ struct weight_stream {
 };
 
 // What the products share whose steps run along one matrix, and take in every token.
+template <gk_dtype FORMAT>
 struct along_rows {
   int tokens;
 
-  __device__ step_place place(int step) const { return {step * GEMV_STEP, step * GEMV_STEP}; }
+  __device__ step_place place(int step) const { return {0, step * gemv_step(FORMAT)}; }
   __device__ step_share share(int, int token) const { return {min(token, tokens - 1), 1}; }
 };
 
@@ -303,10 +287,36 @@ static inline byte_range range_of(const gemv_output &out, int rows) {
   return range_of(out.y, int64_t(rows) * out.n * dtype_size(out.dtype));
 }
 
+// For matrices of `rows` by k.
+static inline weight_stack stack_of(const gemv_weights &w, int64_t rows, int k) {
+  const quantized &q = w.packed;
+  if (!q.codes)
+    return {static_cast<const char *>(w.data), nullptr, 2 * rows * k, 0, 2 * uint32_t(k)};
+  const int64_t pitch = code_pitch(q.format, k), of_scales = 4 * scale_pitch(k);
+  return {reinterpret_cast<const char *>(q.codes),
+          reinterpret_cast<const char *>(q.scales),
+          rows * pitch,
+          scale_rows(q.format, q.rows) * of_scales,
+          uint32_t(pitch),
+          uint32_t(of_scales),
+          block_shift(q.format)};
+}
+
+// Calls use(dtype, format) with two constants. One kernel serves both formats of FP8.
+template <typename Use>
+gk_status with_format(gk_dtype dtype, const gemv_weights &w, Use use) {
+  return with_half(dtype, [&](auto type) {
+    if (!w.packed.codes) return use(type, type);
+    return w.packed.format == GK_MXFP4 ? use(type, dtype_constant<GK_MXFP4>())
+                                       : use(type, dtype_constant<GK_FP8>());
+  });
+}
+
 // A block on each SM, or fewer if that leaves the busiest with no more tiles.
-static inline launch_shape stream_shape(queue *q, int64_t tiles, int tokens, int input_rows,
-                                        int k) {
-  launch_shape shape = {ceil_div(tiles, ceil_div(tiles, q->sm_count)), THREADS,
-                        size_t(input_start(tokens) + input_rows * gemv_row_bytes(k))};
+static inline launch_shape stream_shape(queue *q, gk_dtype format, int64_t tiles, int tokens,
+                                        int input_rows, int k) {
+  launch_shape shape = {
+      ceil_div(tiles, ceil_div(tiles, K_TWO * q->sm_count)), THREADS,
+      size_t(input_start(format, tokens) + input_rows * gemv_row_bytes(format, k))};
   return beside_others(q, shape, q->shared_bytes - STATIC_BYTES);
 }

@@ -95,7 +95,7 @@ struct bsr_f32_epilogue {
 };
 
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, typename Epilogue>
-struct sparse_op {
+struct sparse_op : gemm_op {
   static constexpr int COPYING_THREADS = 0;
   static constexpr bool ONE_GROUP_A_STEP = true, MEMORY_BOUND = false;
   using params = sparse_params;

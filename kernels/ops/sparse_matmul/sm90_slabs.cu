@@ -76,7 +76,7 @@ __device__ void load_slab_steps(gemm_smem &smem, const sparse_params &params, co
 }
 
 template <int BLOCK, bool A_TRANSPOSED, bool B_TRANSPOSED>
-struct slab_op {
+struct slab_op : gemm_op {
   static constexpr int COPYING_THREADS = 0;
   static constexpr bool ONE_GROUP_A_STEP = false, MEMORY_BOUND = false;
   using params = sparse_params;
