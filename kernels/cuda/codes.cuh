@@ -2,18 +2,8 @@
 #pragma once
 
 #include "common/quantized.h"
+#include "cuda/ptx.cuh"
 #include "cuda/vector.cuh"
-
-// The value of lane 0. The compiler then knows that the whole warp has it, and that a branch on it
-// keeps the warp together.
-__device__ inline int uniform(int value) {
-  return __shfl_sync(ALL_LANES, value, 0);
-}
-
-template <typename T>
-__device__ T &at_shared(uint32_t address) {
-  return *static_cast<T *>(__cvta_shared_to_generic(address));
-}
 
 // The product of two pairs of a 16-bit dtype. Subnormals are kept.
 template <gk_dtype DTYPE>

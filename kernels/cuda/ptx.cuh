@@ -12,6 +12,17 @@ __device__ inline uint32_t shared_address(const void *pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// The value of lane 0. The compiler then knows that the whole warp has it, and that a branch on it
+// keeps the warp together.
+__device__ inline int uniform(int value) {
+  return __shfl_sync(ALL_LANES, value, 0);
+}
+
+template <typename T>
+__device__ T &at_shared(uint32_t address) {
+  return *static_cast<T *>(__cvta_shared_to_generic(address));
+}
+
 // To about two units in the last place. Results below the normal range are 0.
 __device__ inline float ex2_approx(float x) {
   float y;

@@ -87,7 +87,8 @@ typedef struct {
   quantized a;
 
   // Only with a quantised a and EPILOGUE_SWIGLU, and then always: it receives the result, in
-  // GK_FP8_ROWS, and the output's `data` is scratch.
+  // GK_FP8_ROWS, and the output's `data` is scratch. Rows past the last group, and the padding of
+  // the scales, hold anything.
   quantized out;
 } gemm_formats;
 

@@ -1,5 +1,5 @@
 // The instances of sm90_dense.cuh that load both operands by TMA: gmm, its gradients, and uploaded
-// lists. The instances are spread over three files so that they compile in parallel.
+// lists. The instances are spread over several files so that they compile in parallel.
 #include "ops/gemm/sm90_dense.cuh"
 
 gk_status launch_dense(queue *q, const dense_params &p) {

@@ -172,6 +172,10 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
   ring_position<STAGES> place;
   typename Op::epilogue epilogue{smem, p, wg};
   accumulator<Op::HEIGHT> acc = {};
+  bool is_memory_bound = Op::MEMORY_BOUND;
+#ifndef K_LATE
+  if constexpr (Op::DEQUANTIZES) is_memory_bound = p.has_short_groups;
+#endif
   for (int index = next_work_tile(smem, work_tiles), next;; index = next) {
     const work_tile &work = smem.work_tiles[index];
     const int steps = work.steps;
@@ -192,16 +196,16 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
       with_half(p.order.kind.dtype, [&](auto type) {
         mma.template start<type.value>(acc, smem.stages[place.index()], step > 0);
       });
-      if (Op::ONE_GROUP_A_STEP && !Op::MEMORY_BOUND) end_previous_step();
+      if (Op::ONE_GROUP_A_STEP && !is_memory_bound) end_previous_step();
       epilogue.after_step(work, step, inputs);
-      if (Op::MEMORY_BOUND) {
+      if (is_memory_bound) {
         wgmma_wait<0>();
         release_stage(smem, place.index());
       }
     }
     next = next_work_tile(smem, work_tiles);
     wgmma_wait<0>(acc);
-    if (!Op::MEMORY_BOUND) release_stage(smem, place.previous().index());
+    if (!is_memory_bound) release_stage(smem, place.previous().index());
     mma.finish(acc);
     epilogue.end_tile(index, acc);
   }
@@ -252,8 +256,7 @@ __global__ void __launch_bounds__(GEMM_THREADS<Op>, 1)
   pdl_launch_dependents();
   Op::prefetch_schedule(p);
   sync_cluster_or_block<Op>();
-  // The shuffle tells the compiler that a warp has one role.
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+  const int warp = uniform(threadIdx.x / WARP);
   if (warp < WARPGROUP_WARPS) {
     setmaxnreg_dec<Op::PRODUCER_REGISTERS>();
     if (warp > 0) {

@@ -10,8 +10,8 @@
 #define GEMV_ROWS 8           // the most rows of x
 #define GEMV_ASSIGNMENTS 128  // the most rows times top_k
 
-// x [rows, k], contiguous. With `norm`, which is [k] and of the same dtype,
-// the product takes the RMSNorm of x, rounded to that dtype.
+// x [rows, k], contiguous. With `norm`, which is [k] and of the same dtype, the product takes the
+// RMSNorm of x, rounded to that dtype.
 typedef struct {
   const void *x, *norm;
   gk_dtype dtype;
