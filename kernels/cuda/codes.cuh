@@ -86,6 +86,7 @@ class mx_block {
   bool is_small;
 
  public:
+  // With `small`, which is for bf16 alone, the code is at most MX_SMALL_SCALE.
   __device__ explicit mx_block(uint32_t scale_code, bool small = false) : is_small(small) {
     float scale = e8m0_to_float(scale_code), restores = DTYPE == GK_F16 ? 0x1p14F : 0x1p126F;
     if (DTYPE == GK_F16) {  // its range is narrow, so the first factor takes a share

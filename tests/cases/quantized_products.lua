@@ -1,5 +1,6 @@
 -- Products with quantised weights: each kernel in each format, on aligned and on ragged shapes.
 -- quantized_products_spec.lua compares them with the products of the dequantised weights.
+local gemm = require("support.gemm")
 local gk = require("gk")
 local inputs = require("support.inputs")
 
@@ -26,7 +27,7 @@ local function gmm(case, format, sizes, n, k, options, settings)
   for _, size in ipairs(sizes) do
     rows = rows + size
   end
-  options.trans_b, options.bias = true, randn({ #sizes, n })
+  options.trans_b, options.bias = true, options.bias ~= false and randn({ #sizes, n }) or nil
   settings.slack, settings.gradcheck = ROUNDED, false
   case("gmm", { randn({ rows, k }), weight({ #sizes, n, k }, format), sizes, options }, settings)
 end
@@ -96,6 +97,11 @@ local function large_cases(case)
   gmm(case, "mxfp4", sizes, 2048, 32, {}, large())
   gmm(case, "fp8", sizes, 2048, 32, {}, large())
   gmm(case, "fp8", sizes, 2048, 32, { fp8 = true }, large())
+  -- Tall groups are shared by pairs of blocks. Without a bias, FP8's stores overlap its steps.
+  gmm(case, "fp8", gemm.repeated(10, 130), 2048, 32, {}, large())
+  gmm(case, "fp8", gemm.repeated(20, 170), 2048, 256, { fp8 = true, bias = false }, large())
+  gmm(case, "mxfp4", gemm.repeated(150, 3), 256, 160, {}, large())
+  experts(case, { "fp8", "fp8" }, { 1000, 64, 128, 300, 2 }, {}, large())
   experts(case, { "fp8", "fp8" }, { 1000, 64, 128, 300, 2 }, { fp8 = true }, large(IN_FP8))
 end
 

@@ -147,10 +147,16 @@ gk_status run(queue *q, const params &p) {
 }
 
 gk_status portable_grouped_gemm(queue *q, const grouped_gemm_args &args) {
-  TRY(run(q, {args.problem, nullptr, grouped_schedule(&args, SHAPE), args.formats}));
+  const params p = {args.problem, nullptr, grouped_schedule(&args, SHAPE), args.formats};
+  const quantized &to = args.formats.out;
+  if (!to.codes) return run(q, p);
+  // Rows past the last group are quantised too, so they must hold something.
   const gemm_output &out = args.problem.out;
-  const quantize_args result = {args.formats.out, 1, out.data, args.kind.dtype, out.pitch};
-  return result.to.codes ? cuda_quantize(q, &result) : GK_OK;
+  const size_t bytes = to.rows * out.pitch * dtype_size(args.kind.dtype);
+  TRY(cuda_check(q, cudaMemsetAsync(out.data, 0, bytes, cuda_of(q)->stream)));
+  TRY(run(q, p));
+  const quantize_args result = {to, 1, out.data, args.kind.dtype, out.pitch};
+  return cuda_quantize(q, &result);
 }
 
 gk_status portable_gemm_list(queue *q, const gemm_list_args &args) {

@@ -182,6 +182,7 @@ class fp8_consumer {
   __device__ void skip(const own_tile &t) {
     for (int i = 0; i < t.steps; i++, place.advance()) {
       smem.stage_ring.wait_full(place);
+      __syncwarp();
       release_stage(smem, place.index());
     }
     is_full = false;

@@ -32,7 +32,7 @@ struct expert_list {
   }
 };
 
-// A warp routes a token. It first brings the logits to where its ring will be, in one trip.
+// A warp routes a token. It first brings the logits to where the rings will be, in one trip.
 template <bool WITH_WEIGHTS>
 __device__ void route_tokens(expert_list &list, const gemv_experts_args &args) {
   const int token = threadIdx.x / WARP, experts = args.route.logits.experts;

@@ -15,7 +15,7 @@ __host__ __device__ constexpr int passes_of(gk_dtype format) {
   return format == GK_FP8 ? FP8_BLOCK / PASS_ROWS : 4;
 }
 
-// Those past the row's end are padding, which stays 0 even beside a scale that is NaN.
+// Codes past the row's end are padding, which stays 0 even beside a scale that is NaN.
 template <gk_dtype FORMAT>
 __device__ void store_codes(uint8_t *row, int col, int count, float8 v, float scale) {
   const float reciprocal = 1 / scale;

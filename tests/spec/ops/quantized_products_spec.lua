@@ -437,6 +437,42 @@ support.on_each_device("a quantised weight", function(device)
     end
   end)
 
+  -- A GPU's GEMV scales each block of a bf16 input, to take it through f16.
+  each({ "bf16" }, FORMATS, "takes inputs of any magnitude", function(dtype, format)
+    local magnitudes = gk.tensor({
+      { 1e15, 1e15, 1e15 },
+      { 1e-15, 1e-15, 1e-15 },
+      { 0, 1e-9, 0 },
+      { 1e9, 1, 1e-9 },
+    })
+    local p = product(dtype, format, 4, 72, 384, TRANSPOSED)
+    p.x = (p.x:reshape({ 4, 3, 128 }):to("f32") * magnitudes:unsqueeze(3))
+      :reshape({ 4, 384 })
+      :to(dtype)
+    check_product(p)
+
+    -- An outlier that meets zeros must leave its neighbours their precision.
+    local x, w = randn({ 2, 256 }, dtype), gk.randn({ 40, 256 })
+    x:narrow(2, 5, 1):fill_(2 ^ 25)
+    w:narrow(2, 5, 1):fill_(0)
+    check_product({ x = x, w = gk.quantize(w, format), options = TRANSPOSED })
+  end)
+
+  each(HALVES, FORMATS, "keeps NaN to the token that has it or chooses it", function(dtype, format)
+    for _, tokens in ipairs({ 3, 20 }) do
+      local p = layer(dtype, { format, format }, { tokens, 128, 128, 3, 1 })
+      p.ids:fill_(0)
+      p.ids[3]:fill_(2)
+      local clean = gk.experts(arguments("experts", p, { fp8 = true }))
+      local codes, scales = p.down:parts()
+      scales[3]:fill_(format == "mxfp4" and 255 or 0 / 0)
+      p.down = gk.quantized(codes, scales, format)
+      p.x[2]:narrow(1, 7, 1):fill_(0 / 0)
+      clean:narrow(1, 2, 2):fill_(0 / 0)
+      close(gk.experts(arguments("experts", p, { fp8 = true })), clean, 0)
+    end
+  end)
+
   each(FLOATS, FORMATS, "takes the steps of fused_linear", function(dtype, format)
     for i, rows in ipairs({ 1, 3, 8, 9, 70 }) do
       local n, k, is_gated = ({ 200, 64, 37 })[i % 3 + 1], width_for(format, 328), i ~= 2
@@ -707,7 +743,10 @@ support.on_gpu("a large quantised weight", function()
       { 8, 5120, 2880 },
       { 3, 300, 14336 },
       { 8, 200, 40000 },
+      { 8, 200, 8704 }, -- the longest rows that an H100's GEMV takes eight of
+      { 8, 200, 8736 },
       { 3000, 2880, 2880 },
+      { 20000, 2304, 64 }, -- tiles of one step
     }) do
       check(dtype, format, size[1], size[2], size[3], TRANSPOSED)
     end
@@ -718,14 +757,39 @@ support.on_gpu("a large quantised weight", function()
     check_layer("moe", dtype, { format, format }, { 1000, 2880, 736, 8, 4 }, true)
     check_layer("moe", dtype, { format, format }, { 1, 2880, 2880, 5, 4 }, true)
     check_layer("moe", dtype, { format, format }, { 8, 2048, 768, 24, 8 })
+    check_layer("experts", dtype, { format, format }, { 64, 1024, 384, 128, 8 })
   end)
 
   each(HALVES, { "fp8" }, "is multiplied in FP8", function(dtype)
     check_rounding(dtype, sizes, 1536, 1024, {})
     check_rounding(dtype, sizes, 1000, 840, { bias = dtype })
     check_rounding(dtype, gemm.repeated(150, 3), 1024, 640, {})
+    check_rounding(dtype, sizes, 1001, 256, { act = "silu" })
     check_rounding(dtype, 3000, 2880, 2880, {})
+    -- These widths leave one thread block of the last pair idle.
+    check_rounding(dtype, 20000, 2304, 128, {})
+    check_rounded_layer(dtype, { "fp8", "fp8" }, { 3000, 256, 1408, 16, 3 }, false, true)
     check_rounded_layer(dtype, { "fp8", "fp8" }, { 3000, 1024, 768, 16, 3 }, true, true)
+  end)
+
+  case("may have more than 4 GiB of codes", function()
+    local last, x = weight({ 1, 4096, 4096 }, "fp8"), randn({ 20, 4096 }, "bf16")
+    local parts = { last:parts() }
+    for i, part in ipairs(parts) do
+      parts[i] = gk.zeros(merged(part:shape(), { 260 }), { dtype = part:dtype() })
+      parts[i][260]:copy_(part[1])
+    end
+    local stack = gk.quantized(parts[1], parts[2], "fp8")
+    parts[1]:free()
+    for _, options in ipairs({ {}, TRANSPOSED, { trans_b = true, fp8 = true } }) do
+      local only_last = merged(gemm.repeated(260, 0), { [260] = 20 })
+      close(gk.gmm(x, stack, only_last, options), gk.gmm(x, last, { 20 }, options), 0)
+    end
+    local down, ones = gk.ones({ 260, 4096, 2048 }, { dtype = "bf16" }), gk.ones({ 1, 1 })
+    x = x:narrow(1, 1, 1)
+    local want =
+      gk.experts(x, gk.tensor({ { 0 } }, { dtype = "i32" }), ones, last, down:narrow(1, 1, 1))
+    close(gk.experts(x, gk.tensor({ { 259 } }, { dtype = "i32" }), ones, stack, down), want, 0)
   end)
 
   each({ "bf16" }, FORMATS, "gives the same bits each time", function(dtype, format)
