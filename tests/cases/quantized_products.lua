@@ -11,6 +11,8 @@ local ROUNDED = { element = 4, l2 = 1.5, cancels = true }
 -- Where two dtypes or devices round one number to different FP8 codes, those are 1/8 apart.
 local IN_FP8 = { element = 20, l2 = 4, cancels = true }
 
+local TMA_ROWS = 16 -- the FP8 GEMM stores so many at a time
+
 -- The codes are made from f32, so every dtype gets the same ones.
 local function weight(shape, format)
   local w = randn(shape, { dtype = "f32", scale = shape[#shape] ^ -0.5 })
@@ -29,6 +31,7 @@ local function gmm(case, format, sizes, n, k, options, settings)
   end
   options.trans_b, options.bias = true, options.bias ~= false and randn({ #sizes, n }) or nil
   settings.slack, settings.gradcheck = ROUNDED, false
+  settings.tma_stores = options.fp8 and not options.act and rows >= TMA_ROWS
   case("gmm", { randn({ rows, k }), weight({ #sizes, n, k }, format), sizes, options }, settings)
 end
 
@@ -36,6 +39,7 @@ local function experts(case, formats, sizes, options, settings)
   local tokens, width, hidden, count, top_k = table.unpack(sizes)
   options.up_bias, options.down_bias = randn({ count, 2 * hidden }), randn({ count, width })
   settings.slack, settings.gradcheck = settings.slack or ROUNDED, false
+  settings.tma_stores = options.fp8 and tokens * top_k >= TMA_ROWS
   case("experts", {
     randn({ tokens, width }),
     call("sub", inputs.below(count + 1, { tokens, top_k }, "i32"), 1),
@@ -79,7 +83,7 @@ local function fp8_cases(case)
   gmm(case, "fp8", { 130, 0, 3 }, 256, 256, { fp8 = true }, { dtypes = HALVES })
   gmm(case, "fp8", { 70, 0, 3, 300 }, 200, 136, { fp8 = true, act = "silu" }, { dtypes = HALVES })
   gmm(case, "fp8", { 9, 2 }, 13, 21, { fp8 = true }, { dtypes = BF16 })
-  local layers = { { 200, 128, 128, 2, 2 }, { 30, 136, 256, 5, 2 }, { 30, 136, 72, 5, 2 } }
+  local layers = { { 200, 128, 128, 2, 2 }, { 15, 136, 256, 5, 1 }, { 30, 136, 72, 5, 2 } }
   for _, sizes in ipairs(layers) do
     experts(case, both, sizes, { fp8 = true }, { dtypes = BF16, slack = IN_FP8 })
   end

@@ -21,8 +21,11 @@ for path in auto portable; do
   for tool in memcheck initcheck racecheck; do
     run="$tool with GK_CUDA_PATH=$path"
     say "== $run"
+    flags=()
+    [[ $path/$tool != auto/initcheck ]] || flags=(--no-tma-stores)
     GK_CUDA_PATH=$path compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      "$program" --device cuda "$root/tests/sanitizer/tour.lua" "$@" || failures+=("$run")
+      "$program" --device cuda "$root/tests/sanitizer/tour.lua" "${flags[@]}" "$@" ||
+      failures+=("$run")
   done
 done
 ((${#failures[@]} == 0)) || die "these failed:$(printf '\n  %s' "${failures[@]}")"

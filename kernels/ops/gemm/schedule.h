@@ -42,9 +42,7 @@ typedef struct {
 
 // Rasterisation: tiles go down a band of at most this many rows of tiles before they move right, so
 // that those in flight at one time share their operands in L2.
-#ifndef BAND_TILES
 #define BAND_TILES 16
-#endif
 
 HOST_DEVICE int32_t ceil_div32(int32_t size, int32_t part) {
   return (int32_t)(((uint32_t)size + (uint32_t)part - 1) / (uint32_t)part);

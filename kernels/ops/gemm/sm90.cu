@@ -32,17 +32,13 @@ gk_status encode_operands(queue *q, gemm_kind kind, const gemm_problem &p, opera
   return encode_stack(q, stack_for(kind.form, p, true), b_lines, b_length, &maps->b, true);
 }
 
-// The rule for tiles. `count(tiling)` estimates how many the launch would have.
-//
-// Pairs of blocks save a third of the loads, and are used if a is tall enough to be worth sharing
-// and few of them would have a block with nothing to do. Otherwise tiles get shorter while they
-// would leave 30% of the card idle.
+// The rule for tiles. Pairs of blocks save a third of the loads, and are used where they suit, if a
+// is tall enough to be worth sharing. Otherwise tiles get shorter while they would leave 30% of the
+// card idle.
 template <typename Count>
 tiling choose_tiling(const queue *q, gemm_form form, int height, bool worth_sharing, Count count) {
   tiling shape = {height, TILE_N, height_unit(form)};
-  const tiling pair = {height, 2 * TILE_N, shape.unit};
-  const int64_t blocks = count(shape), paired_blocks = 2 * count(pair);
-  if (worth_sharing && blocks >= q->sm_count && 8 * paired_blocks <= 9 * blocks) return pair;
+  if (worth_sharing && suits_pairs(q, shape, count)) return paired(shape);
   while (shape.height > PANEL && 10 * count(shape) <= 7 * q->sm_count) shape.height /= 2;
   return shape;
 }
@@ -107,7 +103,7 @@ gk_status sm90_grouped_gemm(queue *q, const grouped_gemm_args &args) {
   p.has_short_groups =
       whole.a.gather ? 4 * int64_t(height) <= 3 * shape.height : height <= PANEL / 2;
   set_schedule(q, grouped_schedule(&args, shape), shape.width / TILE_N, &p);
-  p.formats = args.formats;
+  p.b_codes = b;
   TRY(encode_operands(q, args.kind, as_loaded(args), &p.maps,
                       b.codes ? code_line_length(b.format) : PANEL));
   if (b.codes) return launch_quantized(q, p);

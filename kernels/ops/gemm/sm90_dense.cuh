@@ -47,9 +47,9 @@ struct dense_op : gemm_op {
   static __device__ void load(gemm_smem &smem, const params &p, int warp) {
     if (warp == 1) {
       if (lane() == 0)
-        run_loader<dense_op>(smem, p, B_IS_CODES ? code_line_length(p.formats.b.format) : PANEL);
+        run_loader<dense_op>(smem, p, B_IS_CODES ? code_line_length(p.b_codes.format) : PANEL);
     } else if constexpr (GATHER != GATHER_NONE) {
-      run_gather<dense_op>(smem, p);
+      run_gather<dense_op, MEMORY_BOUND || B_IS_CODES>(smem, p);
     }
   }
 

@@ -8,13 +8,9 @@
 // Unlike the 16-bit kernel, this one has a on wgmma's M side. A thread's sums then lie in two rows
 // of a and one block of b, so that promotion is one FMA for each.
 #include "ops/gemm/cuda.cuh"
-#include "ops/gemm/sm90_fp8_epilogue.cuh"
+#include "ops/gemm/sm90_fp8_consumer.cuh"
 
 namespace {
-
-using stage_position = ring_position<STAGES>;
-
-// ---- The loaders ----
 
 // One thread loads the codes. The blocks of a pair take turns to load a panel of a for both.
 template <bool GATED>
@@ -65,7 +61,7 @@ __device__ void load_scales(fp8_smem &smem, const fp8_params &p, const work_tile
 #pragma unroll 1
   for (int step = 0; step < steps; step++, place.advance()) {
     auto &to = smem.scales[place.index()];
-    smem.stage_ring.wait_empty(place);
+    smem.scales_read[place.index()].wait(place.parity() ^ 1);
 #pragma unroll
     for (int panel = 0; panel < A_PANELS; panel++)
       cp_async_small<4>(shared_address(&to.a[panel * PANEL + own]), of_a[panel] + step, true);
@@ -74,161 +70,6 @@ __device__ void load_scales(fp8_smem &smem, const fp8_params &p, const work_tile
   }
 }
 
-// ---- The consumers ----
-
-// Which panel and block a consumer's parts are. Sharing a block lets a short tile skip a panel,
-// but SwiGLU needs gates and values in one thread.
-template <bool GATED>
-struct part_place {
-  int panel, block;
-
-  __device__ part_place(int consumer, int part)
-      : panel(GATED ? consumer : part), block(GATED ? part : consumer) {}
-};
-
-template <bool GATED>
-class fp8_consumer {
-  fp8_smem &smem;
-  const fp8_params &p;
-  const int consumer;
-  const bool overlaps;  // the stores of a whole tile with the steps
-  const fp8_epilogue epilogue;
-  ring_position<WORK_TILES> work_tiles;
-  stage_position place;
-  bool is_full = false;  // the stage at `place` is known to be
-  part_accumulator acc[PARTS] = {};
-
-  // What is needed of a work tile, which is released at once.
-  struct own_tile {
-    int steps, group, row, rows, col;
-  } next;
-
-  // Where the second part of the tile before has yet to go. With no rows, there is none.
-  warp_part pending = {};
-
-  __device__ own_tile next_tile() {
-    const int index = next_work_tile(smem, work_tiles);
-    const work_tile &work = smem.work_tiles[index];
-    const own_tile t = {uniform(work.steps), uniform(work.at.group), uniform(work.at.row),
-                        uniform(work.at.rows), uniform(work.at.col)};
-    release_work_tile(smem, index);
-    return t;
-  }
-
-  __device__ warp_part output_of(const own_tile &t, int part) const {
-    const part_place<GATED> at(consumer, part);
-    const int top = at.panel * PANEL + uniform(consumer_warpgroup::thread() / WARP) * WARP_ROWS;
-    return {t.row + top, t.rows - top, block_start<GATED>(t.col, p.problem.out.n, at.block)};
-  }
-
-  __device__ __forceinline__ void store_pending() {
-    epilogue.store<true>(acc[1], pending);
-    pending.rows = 0;
-  }
-
-  // One step of a tile's first COUNT parts. What comes between one part's end and the next one's
-  // start may idle the tensor cores, so all but the promotion is done while wgmmas run. So are the
-  // stores, a step apart, which gives TMA the time to empty the buffer.
-  template <int COUNT, bool IS_FIRST>
-  __device__ __forceinline__ void step(part_accumulator &sums, const own_tile &t, bool is_last) {
-    if (!is_full) smem.stage_ring.wait_full(place);
-    const int index = place.index();
-    const smem_tile<PANEL> stage = smem_tile<PANEL>(smem.stages) + index * sizeof *smem.stages;
-    float scales[COUNT][2];
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      const part_place<GATED> at(consumer, i);
-      wgmma_abt_e4m3(sums, stage + at.panel * PANEL_BYTES,
-                     stage + (A_PANELS + 2 * at.block) * PANEL_BYTES);
-      if (i == 0) read_scales(scales, index);
-      if (i == COUNT - 1) {
-        if (IS_FIRST && !GATED) store_pending();
-        if (is_last) next = next_tile();
-        if (is_last && i == 1 && overlaps) epilogue.store<true>(acc[0], output_of(t, 0));
-        place.advance();
-        is_full = smem.stage_ring.is_full(place);
-        __syncwarp();
-      }
-      wgmma_wait<0>(sums);
-      if (i == COUNT - 1) release_stage(smem, index);
-#pragma unroll
-      for (int j = 0; j < sums.SIZE; j++) {
-        const float scale = scales[i][sums.half_of(j)];
-        acc[i].at[j] = IS_FIRST ? scale * sums.at[j] : fmaf(scale, sums.at[j], acc[i].at[j]);
-      }
-    }
-  }
-
-  template <int COUNT>
-  __device__ __forceinline__ void multiply(const own_tile &t) {
-    part_accumulator sums = {};
-    step<COUNT, true>(sums, t, t.steps == 1);
-#pragma unroll 1
-    for (int left = t.steps - 1; left > 0; left--) step<COUNT, false>(sums, t, left == 1);
-  }
-
-  // For each part, those of the thread's two rows times that of the block.
-  template <int COUNT>
-  __device__ void read_scales(float (&scales)[COUNT][2], int index) const {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      const part_place<GATED> at(consumer, i);
-      const float *of_a = smem.scales[index].a + at.panel * PANEL + accumulator_row();
-      const float of_b = smem.scales[index].b[at.block];
-      scales[i][0] = of_a[0] * of_b, scales[i][1] = of_a[8] * of_b;
-    }
-  }
-
-  __device__ void skip(const own_tile &t) {
-    for (int i = 0; i < t.steps; i++, place.advance()) {
-      smem.stage_ring.wait_full(place);
-      __syncwarp();
-      release_stage(smem, place.index());
-    }
-    is_full = false;
-    next = next_tile();
-  }
-
-  template <int COUNT>
-  __device__ __forceinline__ void finish(const own_tile &t) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      const warp_part to = output_of(t, i);
-      add_bias(acc[i], p.problem.out, t.group, to.col);
-      if (p.stored.data) epilogue.store<false>(acc[i], to);
-    }
-    if (GATED) epilogue.store_swiglu(acc[0], acc[1], output_of(t, 0));
-  }
-
- public:
-  __device__ fp8_consumer(fp8_smem &smem, const fp8_params &p, int consumer)
-      : smem(smem),
-        p(p),
-        consumer(consumer),
-        overlaps(!GATED && p.stores_vectors && !p.problem.out.bias),
-        epilogue(smem, p) {}
-
-  __device__ __forceinline__ void run() {
-    for (own_tile t = next_tile(); t.steps > 0; t = next) {
-      if (GATED && (consumer * PANEL >= t.rows || 2 * output_of(t, 0).col >= p.problem.out.n)) {
-        skip(t);
-      } else if (!GATED && t.rows <= PANEL) {
-        multiply<1>(t);
-        finish<1>(t);
-      } else {
-        multiply<2>(t);
-        if (overlaps) {
-          pending = output_of(t, 1);
-        } else {
-          finish<2>(t);
-        }
-      }
-    }
-    if (!GATED) store_pending();
-    epilogue.end_kernel();
-  }
-};
-
 template <bool GATED>
 struct fp8_op {
   using params = fp8_params;
@@ -236,6 +77,10 @@ struct fp8_op {
   static constexpr int TILE_K = FP8_BLOCK, COPYING_THREADS = PANEL;
   static constexpr bool DEQUANTIZES = false;
   static constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+
+  static __device__ void init_own_barriers(shared &smem) {
+    for (mbarrier &read : smem.scales_read) read.init(CONSUMERS * WARPGROUP);
+  }
 
   static __device__ void prefetch_schedule(const params &p) {
     if (p.order.offsets) prefetch_array(p.order.offsets, p.order.count);
@@ -268,18 +113,12 @@ struct fp8_op {
   }
 };
 
-// Pairs of thread blocks share a, where groups are tall, and few pairs would have an idle block.
 tiling choose_tiling(const queue *q, const grouped_gemm_args &args, int32_t height) {
   const tiling one = {A_PANELS * PANEL, B_BLOCKS * FP8_BLOCK, PANEL};
-  const tiling pair = {one.height, 2 * one.width, one.unit};
-  const int64_t blocks = tile_count(one, height, args.problem.out.n);
-  const int64_t paired_blocks = 2 * tile_count(pair, height, args.problem.out.n);
-#ifdef K_ALONE
-  return one;
-#endif
-  return height > PANEL && args.groups * blocks >= q->sm_count && 8 * paired_blocks <= 9 * blocks
-             ? pair
-             : one;
+  const auto count = [&](tiling t) {
+    return args.groups * tile_count(t, height, args.problem.out.n);
+  };
+  return height > PANEL && suits_pairs(q, one, count) ? paired(one) : one;
 }
 
 }  // namespace

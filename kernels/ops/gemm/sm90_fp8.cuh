@@ -22,6 +22,8 @@ struct fp8_params : gemm_params {
 // A warp's 16 rows of a part leave as two boxes of 64 columns.
 constexpr int WARP_ROWS = 16, BOX_BYTES = WARP_ROWS * LINE_BYTES;
 
+using stage_position = ring_position<STAGES>;
+
 struct fp8_smem {
   struct {
     unsigned char a[A_PANELS][PANEL_BYTES], b[B_BLOCKS][2 * PANEL_BYTES];
@@ -32,6 +34,7 @@ struct fp8_smem {
   } scales[STAGES];
   work_tile work_tiles[WORK_TILES];
   ring<STAGES> stage_ring;
+  mbarrier scales_read[STAGES];  // by every consumer thread, which is what racecheck can follow
   ring<WORK_TILES> work_ring;
   mbarrier work_wanted;
 };

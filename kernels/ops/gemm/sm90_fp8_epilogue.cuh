@@ -59,11 +59,6 @@ class fp8_epilogue {
     }
   }
 
-  static __device__ float larger_magnitude(float largest, float value) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
-    return largest;
-  }
-
  public:
   __device__ fp8_epilogue(fp8_smem &smem, const fp8_params &p)
       : p(p), buffer(smem.staging[uniform(threadIdx.x / WARP) - WARPGROUP_WARPS]) {}
@@ -108,15 +103,15 @@ class fp8_epilogue {
     });
     quantized out = p.formats.out;
     out.format = GK_FP8_ROWS;
-    float largest[2] = {};
+    uint32_t largest[2] = {};
 #pragma unroll
     for (int i = 0; i < gates.SIZE; i++)
-      largest[gates.half_of(i)] = larger_magnitude(largest[gates.half_of(i)], gates.at[i]);
+      largest[gates.half_of(i)] = max(largest[gates.half_of(i)], magnitude_bits(gates.at[i]));
     wait_for_buffer();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int row = half * 8 + lane() / 4;
-      const float scale = fp8_scale(warp_reduce(magnitude_bits(largest[half]), max_op(), 4));
+      const float scale = fp8_scale(warp_reduce(largest[half], max_op(), 4));
       const float reciprocal = __fdividef(1, scale);
 #pragma unroll
       for (int j = 0; j < FP8_BLOCK / 8; j++) {

@@ -1,4 +1,4 @@
-// The sm90 GEMM kernel: persistent and warp-specialised, with TMA and wgmma, for f16 and bf16.
+// The sm90 GEMM kernel: persistent and warp-specialised, with TMA and wgmma.
 //
 //   tile scheduler --work tiles--> loaders --4 stages--> 2 consumer warpgroups --> epilogue
 //
@@ -19,6 +19,7 @@
 //   MEMORY_BOUND        if so, a step frees its stage without waiting for the next one's loads,
 //                       which idles the tensor cores but keeps more loads in flight
 //   DEQUANTIZES         if so, a fourth warpgroup runs `dequantize` between loaders and consumers
+//   HEIGHT              of the tallest tile
 //   epilogue            called around each step and each tile; see sm90_overlapped_epilogue.cuh
 //
 // The FP8 GEMM (sm90_fp8.cu) keeps the scheduler and the roles, and replaces all of gemm_op.
@@ -172,10 +173,6 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
   ring_position<STAGES> place;
   typename Op::epilogue epilogue{smem, p, wg};
   accumulator<Op::HEIGHT> acc = {};
-  bool is_memory_bound = Op::MEMORY_BOUND;
-#ifndef K_LATE
-  if constexpr (Op::DEQUANTIZES) is_memory_bound = p.has_short_groups;
-#endif
   for (int index = next_work_tile(smem, work_tiles), next;; index = next) {
     const work_tile &work = smem.work_tiles[index];
     const int steps = work.steps;
@@ -184,28 +181,45 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
     epilogue.begin_tile(work);
 #pragma unroll 1
     for (int step = 0; step < steps; step++, place.advance()) {
-      (Op::DEQUANTIZES ? smem.dequantized : smem.stage_ring.full)[place.index()].wait(
-          place.parity());
-      if (Op::COPYING_THREADS > 0 && !Op::DEQUANTIZES) fence_proxy_async();
-      const auto inputs = epilogue.before_step();
-      const auto end_previous_step = [&] {
-        wgmma_wait<Op::ONE_GROUP_A_STEP>();
-        if (step > 0) release_stage(smem, place.previous().index());
+      bool holds_previous = step > 0;
+      const auto end_previous_step = [&](int pending) {
+        pending ? wgmma_wait<1>() : wgmma_wait<0>();
+        if (holds_previous) release_stage(smem, place.previous().index());
+        holds_previous = false;
       };
-      if (!Op::ONE_GROUP_A_STEP) end_previous_step();
+      if constexpr (Op::DEQUANTIZES) {
+        // Stages are scarce with one more role, so none is held while there is nothing to issue.
+        mbarrier &ready = smem.dequantized[place.index()];
+#ifdef K_ALWAYS
+        ready.wait(place.parity());
+#else
+        if (!__all_sync(ALL_LANES, ready.test(place.parity()))) {
+          end_previous_step(0);
+          ready.wait(place.parity());
+        }
+#endif
+#ifndef K_OWN
+        fence_proxy_async();
+#endif
+      } else {
+        smem.stage_ring.wait_full(place);
+        if (Op::COPYING_THREADS > 0) fence_proxy_async();
+      }
+      const auto inputs = epilogue.before_step();
+      if (!Op::ONE_GROUP_A_STEP) end_previous_step(0);
       with_half(p.order.kind.dtype, [&](auto type) {
         mma.template start<type.value>(acc, smem.stages[place.index()], step > 0);
       });
-      if (Op::ONE_GROUP_A_STEP && !is_memory_bound) end_previous_step();
+      if (Op::ONE_GROUP_A_STEP && !Op::MEMORY_BOUND) end_previous_step(1);
       epilogue.after_step(work, step, inputs);
-      if (is_memory_bound) {
+      if (Op::MEMORY_BOUND) {
         wgmma_wait<0>();
         release_stage(smem, place.index());
       }
     }
     next = next_work_tile(smem, work_tiles);
     wgmma_wait<0>(acc);
-    if (!is_memory_bound) release_stage(smem, place.previous().index());
+    if (!Op::MEMORY_BOUND) release_stage(smem, place.previous().index());
     mma.finish(acc);
     epilogue.end_tile(index, acc);
   }
@@ -219,6 +233,8 @@ struct gemm_op {
 
   // Registers a thread, after setmaxnreg. Three warpgroups start with 168.
   static constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
+
+  static __device__ void init_own_barriers(shared &) {}
 
   template <typename Op>
   static __device__ __forceinline__ void consume(shared &smem, const typename Op::params &p,
@@ -234,9 +250,7 @@ __device__ void init_barriers(typename Op::shared &smem) {
   smem.stage_ring.init(1 + Op::COPYING_THREADS, CONSUMER_WARPS * cluster_size());
   smem.work_ring.init(1, WORKERS * cluster_size());
   smem.work_wanted.init(1);
-  if constexpr (Op::DEQUANTIZES) {
-    for (mbarrier &done : smem.dequantized) done.init(WARPGROUP);
-  }
+  Op::init_own_barriers(smem);
   fence_barrier_init();
 }
 

@@ -225,7 +225,7 @@ __device__ void gather_reduction(gemm_smem &smem, ring_position<STAGES> &place, 
   }
 }
 
-template <typename Op>
+template <typename Op, bool SPARES_L2>
 __device__ void run_gather(gemm_smem &smem, const dense_params &p) {
   ring_position<WORK_TILES> work_tiles;
   ring_position<STAGES> place;
@@ -240,7 +240,7 @@ __device__ void run_gather(gemm_smem &smem, const dense_params &p) {
     } else if (Op::A_TRANSPOSED) {
       gather_reduction<GATHER_A>(smem, place, p.single.a, w, w.col + work.at.rows, work.steps);
     } else {
-      gather_output_rows<Op::MEMORY_BOUND>(smem, place, p.single.a, w, work.steps);
+      gather_output_rows<SPARES_L2>(smem, place, p.single.a, w, work.steps);
     }
     release_work_tile(smem, index);
   }

@@ -7,8 +7,8 @@
 
 constexpr int TILE_M = 256, CONSUMERS = 2, TILE_N = CONSUMERS * PANEL;
 
-// The same if b is dequantised. That takes a fourth warpgroup, and ptxas then has too few registers
-// for a wider wgmma.
+// TILE_M where b is dequantised. That takes a fourth warpgroup, and ptxas then has too few
+// registers for a wider wgmma.
 constexpr int QUANTIZED_TILE_M = 192;
 
 // Tile heights are multiples of this. An MN-major `a` comes in whole panels.
@@ -37,8 +37,8 @@ struct dense_params : gemm_params {
   gemm_problem single;         // a grouped GEMM
   const gemm_problem *listed;  // or a list, in global memory
   const operand_maps *listed_maps;
-  gemm_formats formats;
-  bool has_short_groups;  // most have one row of tiles, so reading b sets the pace
+  quantized b_codes;
+  bool has_short_groups;  // so reading b sets the pace
 };
 
 // A short list in FORM_NT is passed in the kernel's parameters, since uploading it would take as
@@ -64,6 +64,19 @@ inline gk_status encode_stack(queue *q, const matrix_stack &x, int lines, int le
                               CUtensorMap *map, bool dense = false) {
   return encode_tensor_map(q, map, x.data, {x.cols, x.rows, x.count},
                            {x.pitch, x.count > 1 ? x.spacing : x.pitch}, lines, length, dense);
+}
+
+// The tile of a cluster of two blocks, which load a once for both.
+inline tiling paired(tiling shape) {
+  return {shape.height, 2 * shape.width, shape.unit};
+}
+
+// Whether there are tiles for every SM, and few pairs would have a block with nothing to do.
+// `count(tiling)` estimates how many tiles the launch would have.
+template <typename Count>
+bool suits_pairs(const queue *q, tiling shape, Count count) {
+  const int64_t blocks = count(shape), paired_blocks = 2 * count(paired(shape));
+  return blocks >= q->sm_count && 8 * paired_blocks <= 9 * blocks;
 }
 
 inline void set_schedule(queue *q, const schedule &order, int cluster, gemm_params *p) {

@@ -10,7 +10,7 @@ namespace {
 // A thread has one line of b's two panels, and a warp the 32 lines of one of TMA's boxes. It reads
 // all their codes before it overwrites any.
 template <gk_dtype DTYPE, gk_dtype FORMAT>
-__device__ __forceinline__ void dequantize_line(unsigned char *box, uint32_t scales) {
+__device__ __forceinline__ void dequantize_line(unsigned char *box, uint32_t scales, bool small) {
   constexpr int CHUNKS = FORMAT == GK_MXFP4 ? 2 : 4;
   uint4 codes[CHUNKS];
 #pragma unroll
@@ -23,7 +23,7 @@ __device__ __forceinline__ void dequantize_line(unsigned char *box, uint32_t sca
   for (int i = 0; i < CHUNKS; i++) {
     const uint32_t words[] = {codes[i].x, codes[i].y, codes[i].z, codes[i].w};
     if constexpr (FORMAT == GK_MXFP4) {
-      const mx_block<DTYPE> block(scales >> 8 * i & 0xFF);
+      const mx_block<DTYPE> block(scales >> 8 * i & 0xFF, small);
 #pragma unroll
       for (int j = 0; j < 4; j++)
         at_shared<uint4>(line ^ (4 * i + j) * 16) = block.dequantize(words[j]);
@@ -73,8 +73,15 @@ template <gemm_form FORM, gathered_operand GATHER, typename Epilogue>
 struct quantized_op : dense_op<FORM, GATHER, overlapped<Epilogue>> {
   using plain = dense_op<FORM, GATHER, overlapped<Epilogue>>;
   static constexpr bool DEQUANTIZES = true;
+#ifdef K_ALWAYS
+  static constexpr bool MEMORY_BOUND = true;
+#endif
   static constexpr int HEIGHT = QUANTIZED_TILE_M;
   static constexpr int CONSUMER_REGISTERS = 184, DEQUANTIZER_REGISTERS = 72;
+
+  static __device__ void init_own_barriers(gemm_smem &smem) {
+    for (mbarrier &done : smem.dequantized) done.init(WARPGROUP);
+  }
 
   static __device__ void load(gemm_smem &smem, const dense_params &p, int warp) {
     plain::template load<true>(smem, p, warp);
@@ -96,15 +103,22 @@ struct quantized_op : dense_op<FORM, GATHER, overlapped<Epilogue>> {
         smem.stage_ring.wait_full(place);
         const uint32_t word = FORMAT == GK_MXFP4 ? scales.own_half(next, step) : next;
         next = scales.load(min(step + 1, steps - 1));
-        dequantize_line<DTYPE, FORMAT>(smem.stages[place.index()].narrow[0] + box, word);
+        unsigned char *own = smem.stages[place.index()].narrow[0] + box;
+        const bool is_small =
+            (DTYPE == GK_BF16) && (FORMAT == GK_MXFP4) &&
+            __all_sync(ALL_LANES, max(word & 0xFF, word >> 8 & 0xFF) <= MX_SMALL_SCALE);
+        is_small ? dequantize_line<DTYPE, FORMAT>(own, word, true)
+                 : dequantize_line<DTYPE, FORMAT>(own, word, false);
+#ifdef K_OWN
         fence_proxy_async();
+#endif
         smem.dequantized[place.index()].arrive();
       }
     }
   }
 
   static __device__ __forceinline__ void dequantize(gemm_smem &smem, const dense_params &p) {
-    const quantized &b = p.formats.b;
+    const quantized &b = p.b_codes;
     with_half(p.order.kind.dtype, [&](auto type) {
       b.format == GK_MXFP4 ? dequantize_as<type.value, GK_MXFP4>(smem, b)
                            : dequantize_as<type.value, GK_FP8>(smem, b);

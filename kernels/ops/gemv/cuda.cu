@@ -43,6 +43,7 @@ __global__ __maxnreg__(most_registers(FORMAT)) void gemv(
       {in.rows}, args, rows, rows.tiles(), steps_along(FORMAT, in.k)};
   const staged_input<FORMAT> input(in.rows, in.k);
   weight_stream<DTYPE, FORMAT, linear_product<FORMAT>> stream(product, weights, input, in.rows);
+  if (is_early && has_codes(FORMAT)) begin_early_reads();
   if (is_early) stream.start();
   if (is_early && in.norm && blockIdx.x == 0)
     prefetch_array(static_cast<const uint16_t *>(in.norm), in.k);

@@ -6,10 +6,7 @@
 #include "cuda/ptx.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
-#ifndef K_TWO
-#define K_TWO 1
-#endif
-constexpr int TILE = 8, STAGES = 4 / K_TWO;
+constexpr int TILE = 8, STAGES = 4;
 
 // A thread finishes one sum of a round of tiles.
 constexpr int ROUND = THREADS / (GEMV_ROWS * TILE);
@@ -39,9 +36,8 @@ __host__ __device__ constexpr int input_start(gk_dtype format, int tokens) {
 
 // A bound on what a kernel declares besides.
 constexpr int STATIC_BYTES = 4096;
-static_assert(K_TWO > 1 || input_start(GK_BF16, GEMV_ROWS) + STATIC_BYTES == GEMV_OTHER_BYTES);
-static_assert(K_TWO > 1 ||
-              input_start(GK_FP8, GEMV_ROWS) + STATIC_BYTES == GEMV_OTHER_BYTES + GEMV_SCALE_BYTES);
+static_assert(input_start(GK_BF16, GEMV_ROWS) + STATIC_BYTES == GEMV_OTHER_BYTES);
+static_assert(input_start(GK_FP8, GEMV_ROWS) + STATIC_BYTES == GEMV_OTHER_BYTES + GEMV_SCALE_BYTES);
 
 // 16-bit weights, and their input, are read by ldmatrix, 8 rows at a time. Codes and theirs are
 // read 16 bytes to a lane, 2 rows at a time, which needs other swizzles to avoid bank conflicts.
@@ -54,7 +50,7 @@ __device__ uint32_t swizzled_weights(uint32_t byte, uint32_t row) {
 // input of bf16 becomes f16 instead. Each block of 128 is first scaled by a power of two, which
 // keeps its elements exact down to 2^-31 of the largest.
 template <gk_dtype DTYPE, gk_dtype FORMAT>
-constexpr bool NARROWS_INPUT = DTYPE == GK_BF16 &&FORMAT == GK_FP8;
+constexpr bool NARROWS_INPUT = (DTYPE == GK_BF16) && (FORMAT == GK_FP8);
 
 template <gk_dtype FORMAT>
 struct staged_input {
@@ -210,10 +206,10 @@ __device__ float2 step_product(uint32_t stage, const staged_input<GK_MXFP4> &inp
     highest = max(highest, scales[part]);
   }
   step_sums<DTYPE> sums;
-  const auto add_all = [&](bool is_small) {
+  const auto add_all = [&](bool small) {
 #pragma unroll
     for (int part = 0; part < 4; part++) {
-      const mx_block<DTYPE> block(scales[part], is_small);
+      const mx_block<DTYPE> block(scales[part], small);
       const uint4 codes = reader.codes(part);
       reader.add(sums, part, 0, block.dequantize(codes.x));
       reader.add(sums, part, 1, block.dequantize(codes.y));
@@ -221,7 +217,7 @@ __device__ float2 step_product(uint32_t stage, const staged_input<GK_MXFP4> &inp
       reader.add(sums, part, 3, block.dequantize(codes.w));
     }
   };
-  DTYPE == GK_BF16 &&__all_sync(ALL_LANES, highest <= MX_SMALL_SCALE) ? add_all(true)
-                                                                      : add_all(false);
+  const bool is_small = (DTYPE == GK_BF16) && __all_sync(ALL_LANES, highest <= MX_SMALL_SCALE);
+  is_small ? add_all(true) : add_all(false);
   return sums.total();
 }

@@ -130,7 +130,6 @@ struct sum_operands {
 //   void finish(tile, token, row, sum, operands), which a tile's 8 rows call in neighbouring lanes
 template <gk_dtype DTYPE, gk_dtype FORMAT, typename Product>
 struct weight_stream {
-  static constexpr bool HAS_SCALES = FORMAT != DTYPE;
   static constexpr int STAGE_BYTES = stage_bytes(FORMAT);
 
   const Product &product;
@@ -164,7 +163,7 @@ struct weight_stream {
       rows[i] = weights.codes + matrix * weights.spacing + uint64_t(row[i]) * weights.pitch +
                 lane() % 8 * 16;
     }
-    if (!HAS_SCALES) return;
+    if (!has_codes(FORMAT)) return;
     scales = weights.scales + matrix * weights.scale_spacing +
              uint64_t((lane() % 2 ? row[1] : row[0]) >> weights.block_shift) * weights.scale_pitch;
   }
@@ -185,9 +184,12 @@ struct weight_stream {
                         rows[i] + offset + at, at < left);
         }
       }
-      if (HAS_SCALES && lane() % 8 < 2) {
-        cp_async(start + CODES_BYTES + (lane() % 2 * 4 + lane() / 8) * 16,
-                 scales + place.matrix * weights.scale_spacing + unsigned(place.column) / 512 * 16);
+      if (has_codes(FORMAT) && lane() % 8 < 2) {
+        // Through L1, since every SM wants the same few scales of FP8's blocks at once.
+        cp_async_small<16>(
+            start + CODES_BYTES + (lane() % 2 * 4 + lane() / 8) * 16,
+            scales + place.matrix * weights.scale_spacing + unsigned(place.column) / 512 * 16,
+            true);
       }
       if ((next_step += WARPS) >= product.steps) find_tile();
     }
@@ -316,7 +318,7 @@ gk_status with_format(gk_dtype dtype, const gemv_weights &w, Use use) {
 static inline launch_shape stream_shape(queue *q, gk_dtype format, int64_t tiles, int tokens,
                                         int input_rows, int k) {
   launch_shape shape = {
-      ceil_div(tiles, ceil_div(tiles, K_TWO * q->sm_count)), THREADS,
+      ceil_div(tiles, ceil_div(tiles, q->sm_count)), THREADS,
       size_t(input_start(format, tokens) + input_rows * gemv_row_bytes(format, k))};
   return beside_others(q, shape, q->shared_bytes - STATIC_BYTES);
 }
