@@ -21,6 +21,7 @@ local FAMILIES = {
   "model_quantized",
   "moe",
   "moe_decode",
+  "moe_quantized",
   "selected_attention",
   "sparse",
   "sparse_linear",

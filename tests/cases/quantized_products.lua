@@ -1,6 +1,5 @@
 -- Products with quantised weights: each kernel in each format, on aligned and on ragged shapes.
 -- quantized_products_spec.lua compares them with the products of the dequantised weights.
-local gemm = require("support.gemm")
 local gk = require("gk")
 local inputs = require("support.inputs")
 
@@ -39,7 +38,7 @@ local function experts(case, formats, sizes, options, settings)
   local tokens, width, hidden, count, top_k = table.unpack(sizes)
   options.up_bias, options.down_bias = randn({ count, 2 * hidden }), randn({ count, width })
   settings.slack, settings.gradcheck = settings.slack or ROUNDED, false
-  settings.tma_stores = options.fp8 and tokens * top_k >= TMA_ROWS
+  settings.tma_stores = options.fp8 and tokens >= TMA_ROWS
   case("experts", {
     randn({ tokens, width }),
     call("sub", inputs.below(count + 1, { tokens, top_k }, "i32"), 1),
@@ -83,10 +82,18 @@ local function fp8_cases(case)
   gmm(case, "fp8", { 130, 0, 3 }, 256, 256, { fp8 = true }, { dtypes = HALVES })
   gmm(case, "fp8", { 70, 0, 3, 300 }, 200, 136, { fp8 = true, act = "silu" }, { dtypes = HALVES })
   gmm(case, "fp8", { 9, 2 }, 13, 21, { fp8 = true }, { dtypes = BF16 })
-  local layers = { { 200, 128, 128, 2, 2 }, { 15, 136, 256, 5, 1 }, { 30, 136, 72, 5, 2 } }
+  local layers = { { 200, 128, 128, 2, 2 }, { 15, 136, 256, 5, 2 }, { 30, 136, 72, 5, 2 } }
   for _, sizes in ipairs(layers) do
     experts(case, both, sizes, { fp8 = true }, { dtypes = BF16, slack = IN_FP8 })
   end
+end
+
+local function equal_groups(count, size)
+  local sizes = {}
+  for g = 1, count do
+    sizes[g] = size
+  end
+  return sizes
 end
 
 -- These have more tiles than an H100 has SMs, so a persistent block reuses its buffers.
@@ -102,9 +109,9 @@ local function large_cases(case)
   gmm(case, "fp8", sizes, 2048, 32, {}, large())
   gmm(case, "fp8", sizes, 2048, 32, { fp8 = true }, large())
   -- Tall groups are shared by pairs of blocks. Without a bias, FP8's stores overlap its steps.
-  gmm(case, "fp8", gemm.repeated(10, 130), 2048, 32, {}, large())
-  gmm(case, "fp8", gemm.repeated(20, 170), 2048, 256, { fp8 = true, bias = false }, large())
-  gmm(case, "mxfp4", gemm.repeated(150, 3), 256, 160, {}, large())
+  gmm(case, "fp8", equal_groups(10, 130), 2048, 32, {}, large())
+  gmm(case, "fp8", equal_groups(20, 170), 2048, 256, { fp8 = true, bias = false }, large())
+  gmm(case, "mxfp4", equal_groups(150, 3), 256, 160, {}, large())
   experts(case, { "fp8", "fp8" }, { 1000, 64, 128, 300, 2 }, {}, large())
   experts(case, { "fp8", "fp8" }, { 1000, 64, 128, 300, 2 }, { fp8 = true }, large(IN_FP8))
 end
@@ -125,7 +132,7 @@ return function(case)
   experts(
     case,
     { "fp8", "fp8" },
-    { 9, 4, 128, 2, 1 },
+    { 9, 4, 128, 2, 2 },
     { fp8 = true },
     { small = true, dtypes = BF16, slack = IN_FP8, tour = false }
   )

@@ -181,36 +181,19 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
     epilogue.begin_tile(work);
 #pragma unroll 1
     for (int step = 0; step < steps; step++, place.advance()) {
-      bool holds_previous = step > 0;
-      const auto end_previous_step = [&](int pending) {
-        pending ? wgmma_wait<1>() : wgmma_wait<0>();
-        if (holds_previous) release_stage(smem, place.previous().index());
-        holds_previous = false;
-      };
-      if constexpr (Op::DEQUANTIZES) {
-        // Stages are scarce with one more role, so none is held while there is nothing to issue.
-        mbarrier &ready = smem.dequantized[place.index()];
-#ifdef K_ALWAYS
-        ready.wait(place.parity());
-#else
-        if (!__all_sync(ALL_LANES, ready.test(place.parity()))) {
-          end_previous_step(0);
-          ready.wait(place.parity());
-        }
-#endif
-#ifndef K_OWN
-        fence_proxy_async();
-#endif
-      } else {
-        smem.stage_ring.wait_full(place);
-        if (Op::COPYING_THREADS > 0) fence_proxy_async();
-      }
+      (Op::DEQUANTIZES ? smem.dequantized : smem.stage_ring.full)[place.index()].wait(
+          place.parity());
+      if (Op::COPYING_THREADS > 0 || Op::DEQUANTIZES) fence_proxy_async();
       const auto inputs = epilogue.before_step();
-      if (!Op::ONE_GROUP_A_STEP) end_previous_step(0);
+      const auto end_previous_step = [&] {
+        wgmma_wait<Op::ONE_GROUP_A_STEP>();
+        if (step > 0) release_stage(smem, place.previous().index());
+      };
+      if (!Op::ONE_GROUP_A_STEP) end_previous_step();
       with_half(p.order.kind.dtype, [&](auto type) {
         mma.template start<type.value>(acc, smem.stages[place.index()], step > 0);
       });
-      if (Op::ONE_GROUP_A_STEP && !Op::MEMORY_BOUND) end_previous_step(1);
+      if (Op::ONE_GROUP_A_STEP && !Op::MEMORY_BOUND) end_previous_step();
       epilogue.after_step(work, step, inputs);
       if (Op::MEMORY_BOUND) {
         wgmma_wait<0>();

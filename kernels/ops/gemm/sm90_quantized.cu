@@ -73,9 +73,7 @@ template <gemm_form FORM, gathered_operand GATHER, typename Epilogue>
 struct quantized_op : dense_op<FORM, GATHER, overlapped<Epilogue>> {
   using plain = dense_op<FORM, GATHER, overlapped<Epilogue>>;
   static constexpr bool DEQUANTIZES = true;
-#ifdef K_ALWAYS
-  static constexpr bool MEMORY_BOUND = true;
-#endif
+  static constexpr bool MEMORY_BOUND = true;  // with one more role, stages are always scarce
   static constexpr int HEIGHT = QUANTIZED_TILE_M;
   static constexpr int CONSUMER_REGISTERS = 184, DEQUANTIZER_REGISTERS = 72;
 
@@ -109,9 +107,6 @@ struct quantized_op : dense_op<FORM, GATHER, overlapped<Epilogue>> {
             __all_sync(ALL_LANES, max(word & 0xFF, word >> 8 & 0xFF) <= MX_SMALL_SCALE);
         is_small ? dequantize_line<DTYPE, FORMAT>(own, word, true)
                  : dequantize_line<DTYPE, FORMAT>(own, word, false);
-#ifdef K_OWN
-        fence_proxy_async();
-#endif
         smem.dequantized[place.index()].arrive();
       }
     }

@@ -715,16 +715,20 @@ end)
 -- Each SM takes several tiles, and so reuses its buffers. The references are the GPU's own f32
 -- products, which other specs check.
 support.on_gpu("a large quantised weight", function()
-  setup(function()
-    reference_device = "cuda"
-  end)
-  teardown(function()
-    reference_device = "cpu"
-  end)
+  local function each_large(dtypes, formats, title, body)
+    each(dtypes, formats, title, function(...)
+      reference_device = "cuda"
+      local ok, failure = pcall(body, ...)
+      reference_device = "cpu"
+      if not ok then
+        error(failure, 0)
+      end
+    end)
+  end
 
   local function each_kind(title, body)
-    each({ "bf16" }, { "fp8", "mxfp4" }, title, body)
-    each({ "f16" }, { "fp8_rows", "mxfp4" }, title, body)
+    each_large({ "bf16" }, { "fp8", "mxfp4" }, title, body)
+    each_large({ "f16" }, { "fp8_rows", "mxfp4" }, title, body)
   end
 
   local sizes = support.array(16, function(g)
@@ -760,7 +764,7 @@ support.on_gpu("a large quantised weight", function()
     check_layer("experts", dtype, { format, format }, { 64, 1024, 384, 128, 8 })
   end)
 
-  each(HALVES, { "fp8" }, "is multiplied in FP8", function(dtype)
+  each_large(HALVES, { "fp8" }, "is multiplied in FP8", function(dtype)
     check_rounding(dtype, sizes, 1536, 1024, {})
     check_rounding(dtype, sizes, 1000, 840, { bias = dtype })
     check_rounding(dtype, gemm.repeated(150, 3), 1024, 640, {})
