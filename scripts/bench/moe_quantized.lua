@@ -13,6 +13,7 @@ local EXPERTS = {
 return function(bench)
   for _, experts in ipairs(EXPERTS) do
     local pattern = "moe_quantized/" .. experts.name .. "-%d/fwd"
+    gk.seed(1) -- so that the tokens choose the same experts
     gk.scope(moe_graph, bench, pattern, { 1, 16, 256, 8192 }, experts)
   end
 end
