@@ -41,6 +41,7 @@ typedef struct {
   epilogue_kind epilogue;
   gk_activation act;
   swiglu_form swiglu;
+  bool tf32;  // a GPU may round f32 operands to TF32
 } gemm_kind;
 
 typedef struct {

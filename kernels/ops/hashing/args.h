@@ -6,6 +6,7 @@
 #include "common/queue.h"
 
 #define MAX_CODE_BITS 64
+#define MAX_SET_WORDS 8  // of 32 bits, in a set of labels
 
 // Of i32 or i64.
 typedef struct {
@@ -24,6 +25,10 @@ typedef struct {
   bool use_count;
   float *loss;
   float *bit_grads;  // [rows, bits]: the loss's derivatives by x[..][1]; or NULL
+
+  // If not 0, each row and each code has a set of labels instead of one: a bit mask of this many
+  // 32-bit words, whatever the dtype of its list. A code is a positive where the two masks meet.
+  int set_words;
 } gather_lse_args;
 
 typedef struct {
