@@ -7,6 +7,7 @@ local gk = {}
 ---@class gk.GatherLseOptions
 ---@field scale? number multiplies the scores; 1 by default
 ---@field use_count? boolean average over the positives instead of summing; true by default
+---@field label_sets? boolean the labels are bit masks, [X] or [X, W], and a positive shares a bit
 
 ---A loss for each row that pulls it toward the codes with its label, and away from the others.
 ---x is [X, K, 2], codes [Y], the labels [X] and [Y], and the result f32 [X]. Backward gives dx.

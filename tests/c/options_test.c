@@ -18,6 +18,7 @@
   X(gk_encode_options, added, 8)                 \
   X(gk_experts_options, swiglu_shift, 40)        \
   X(gk_fused_linear_options, residual_scale, 48) \
+  X(gk_gather_lse_options, label_sets, 8)        \
   X(gk_gmm_options, act, 20)                     \
   X(gk_group_gemm_options, concat, 5)            \
   X(gk_group_norm_options, algo, 12)             \
@@ -60,22 +61,24 @@ enum { OPTIONS(FIRST_SIZE) };
     options, NULL, NULL, NULL)
 
 // The same for functions that came after 0.1, and so have no plain name that takes options.
-#define LATER_CALLS(X)                                                                         \
-  X(gk_experts, gk_experts_options, cx, NULL, NULL, NULL, NULL, NULL, options, NULL, NULL)     \
-  X(gk_fused_linear, gk_fused_linear_options, cx, NULL, NULL, options, NULL)                   \
-  X(gk_norm, gk_reduce_options, cx, NULL, 2, options, NULL, NULL)                              \
-  X(gk_paged_attention, gk_paged_attention_options, cx, NULL, NULL, NULL, NULL, NULL, options, \
-    NULL)                                                                                      \
-  X(gk_route_with, gk_route_options, cx, NULL, 1, options, NULL, NULL, NULL)                   \
-  X(gk_sample, gk_sample_options, cx, NULL, 1, options, NULL)                                  \
-  X(gk_save_npz, gk_npz_options, cx, NULL, NULL, 0, options)                                   \
-  X(gk_selected_attention, gk_selected_attention_options, cx, NULL, NULL, NULL, NULL, options, \
-    NULL, NULL)                                                                                \
-  X(gk_std, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)                               \
-  X(gk_swiglu_with, gk_swiglu_options, cx, NULL, options, NULL, NULL)                          \
-  X(gk_text_stream_create, gk_decode_options, cx, NULL, options, &(gk_text_stream *){0})       \
-  X(gk_tokenizer_encode, gk_encode_options, cx, NULL, NULL, 0, options, &(int32_t *){0},       \
-    &(size_t){0})                                                                              \
+#define LATER_CALLS(X)                                                                             \
+  X(gk_experts, gk_experts_options, cx, NULL, NULL, NULL, NULL, NULL, options, NULL, NULL)         \
+  X(gk_fused_linear, gk_fused_linear_options, cx, NULL, NULL, options, NULL)                       \
+  X(gk_gather_lse_with, gk_gather_lse_options, cx, NULL, NULL, NULL, NULL, 1, true, options, NULL, \
+    NULL)                                                                                          \
+  X(gk_norm, gk_reduce_options, cx, NULL, 2, options, NULL, NULL)                                  \
+  X(gk_paged_attention, gk_paged_attention_options, cx, NULL, NULL, NULL, NULL, NULL, options,     \
+    NULL)                                                                                          \
+  X(gk_route_with, gk_route_options, cx, NULL, 1, options, NULL, NULL, NULL)                       \
+  X(gk_sample, gk_sample_options, cx, NULL, 1, options, NULL)                                      \
+  X(gk_save_npz, gk_npz_options, cx, NULL, NULL, 0, options)                                       \
+  X(gk_selected_attention, gk_selected_attention_options, cx, NULL, NULL, NULL, NULL, options,     \
+    NULL, NULL)                                                                                    \
+  X(gk_std, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)                                   \
+  X(gk_swiglu_with, gk_swiglu_options, cx, NULL, options, NULL, NULL)                              \
+  X(gk_text_stream_create, gk_decode_options, cx, NULL, options, &(gk_text_stream *){0})           \
+  X(gk_tokenizer_encode, gk_encode_options, cx, NULL, NULL, 0, options, &(int32_t *){0},           \
+    &(size_t){0})                                                                                  \
   X(gk_var, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)
 
 // The library's own symbol of this name, as a program of 0.1 calls it.

@@ -18,11 +18,16 @@ local function unpack_codes(codes, bits)
   return gk.cat({ 1 - set, set }, 3):to("f32")
 end
 
-local function gather_lse(x, codes, x_labels, code_labels)
+local function share_a_bit(a, b)
+  return gk.band(a:reshape({ #a, 1, -1 }), b:reshape({ #b, -1 })):ne(0):sum(3):gt(0)
+end
+
+local function gather_lse(x, codes, x_labels, code_labels, options)
   local states = unpack_codes(codes, x:size(2)):reshape({ #codes, -1 })
   local centred = (x - x:mean(3, { keepdim = true })):reshape({ #x, -1 })
   local z = gk.matmul(centred, states, { trans_b = true })
-  local is_positive = x_labels:reshape({ -1, 1 }):eq(code_labels)
+  local is_positive = options and share_a_bit(x_labels, code_labels)
+    or x_labels:reshape({ -1, 1 }):eq(code_labels)
   local negatives = gk.where(is_positive, 0, z:exp()):sum(2)
   local positives = gk.where(is_positive, (-z):exp(), 0):sum(2)
   return (1 + negatives * positives / is_positive:sum(2):maximum(1)):log()
@@ -34,6 +39,14 @@ local function hamming_distances(queries, codes, k)
   return -(-counts):reshape({ #queries, -1 }):topk(k)
 end
 
+-- For each length of code, the widths of its label sets in 32-bit words.
+local SET_WORDS = { [12] = { 1, 8 }, [31] = { 2 }, [32] = { 3 }, [40] = { 4 }, [64] = { 1, 5, 8 } }
+
+-- Each word has one label.
+local function sparse_sets(count, words)
+  return call("shl", 1, below(32, { count, words }, "i32"))
+end
+
 return function(case)
   local function add(name, arguments, reference, dtypes, is_small)
     local options = { reference = reference, dtypes = dtypes, small = is_small }
@@ -42,6 +55,16 @@ return function(case)
   end
   local x, codes, i64 = randn({ 3, 8, 2 }), below(256, { 5 }), { "i64" }
   add("gather_lse", { x, codes, below(2, { 3 }), below(2, { 5 }) }, gather_lse, nil, true)
+  local sets = { label_sets = true }
+  add(
+    "gather_lse",
+    { x, codes, below(4, { 3, 2 }), below(4, { 5, 2 }), sets },
+    gather_lse,
+    nil,
+    true
+  )
+  local narrow = below(8, { 3 }, "i32")
+  add("gather_lse", { x, codes, narrow, below(8, { 5 }), sets }, gather_lse, { "f32" }, true)
   add("pack_codes", { x }, pack_codes, nil, true)
   add("unpack_codes", { codes, 8 }, unpack_codes, i64, true)
   add("hamming_topk", { below(256, { 3 }), codes, 2 }, hamming_distances, i64, true)
@@ -50,6 +73,10 @@ return function(case)
     local rows, f32 = randn({ 70, bits, 2 }, { scale = 0.5 }), { "f32" }
     local many = call("pack_codes", randn({ 3000, bits, 2 }))
     add("gather_lse", { rows, many, below(5, { 70 }), below(5, { 3000 }) }, gather_lse, f32)
+    for _, words in ipairs(SET_WORDS[bits]) do
+      local of_rows, of_codes = sparse_sets(70, words), sparse_sets(3000, words)
+      add("gather_lse", { rows, many, of_rows, of_codes, sets }, gather_lse, f32)
+    end
     add("pack_codes", { rows }, pack_codes, f32)
     add("unpack_codes", { many, bits }, unpack_codes, f32)
     add("hamming_topk", { call("pack_codes", rows), many, 9 }, nil, f32)

@@ -5,6 +5,7 @@
 #ifndef GK_HASHING_H
 #define GK_HASHING_H
 
+#include "gk/options.h"
 #include "gk/tensor.h"
 
 // x is [X, K, 2], `codes` is [Y] with Y under 2^31, and the labels are [X] and [Y].
@@ -18,6 +19,22 @@
 GK_API gk_status gk_gather_lse(gk_context *cx, const gk_tensor *x, const gk_tensor *codes,
                                const gk_tensor *x_labels, const gk_tensor *code_labels,
                                double scale, bool use_count, gk_tensor **loss, gk_saved **saved);
+
+typedef struct {
+  // Each row and each code has a set of labels, and a row's positives are the codes that share one
+  // with it. A set is a mask of at most 256 bits, so the labels are [X] or [X, W], and [Y] or
+  // [Y, W]. Label n is bit n % B of element n / B, where B is 32 for i32 and 64 for i64. The two
+  // masks have the same number of bits, except that an i32 one may be 32 short of an i64 one.
+  int64_t label_sets;
+} gk_gather_lse_options;
+
+// gk_gather_lse with options, which may be NULL.
+GK_WITH_OPTIONS(gk_gather_lse_with,
+                (cx, x, codes, x_labels, code_labels, scale, use_count, options, loss, saved),
+                gk_context *cx, const gk_tensor *x, const gk_tensor *codes,
+                const gk_tensor *x_labels, const gk_tensor *code_labels, double scale,
+                bool use_count, const gk_gather_lse_options *options, gk_tensor **loss,
+                gk_saved **saved);
 
 // i64 [...] from x [..., K, 2]. Bit k is set where x[k][1] is greater than x[k][0].
 GK_API gk_status gk_pack_codes(gk_context *cx, const gk_tensor *x, gk_tensor **codes);

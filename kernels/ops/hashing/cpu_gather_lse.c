@@ -36,7 +36,8 @@ typedef struct {
   int bytes;
   byte_entry *table;  // [bytes, BYTE_VALUES]
   int64_t first, end;
-  int64_t label[LANES], positives[LANES];
+  int64_t label[LANES], set[MAX_SET_WORDS][LANES];  // of the rows: one or the other
+  int64_t positives[LANES];
   double bound[LANES], shift[SIDES][LANES];
 } task;
 
@@ -76,19 +77,58 @@ VECTORISED static void fill_table(task *t, int64_t first_row) {
 }
 
 typedef struct {
+  _Alignas(64) double scores[RUN][LANES];
+  int64_t matches[RUN][LANES];  // not 0 for a positive
+  int64_t codes[RUN];
   int count;
-  int64_t codes[RUN], labels[RUN];
-  double scores[RUN][LANES];
 } code_run;
 
 static void load_run(int64_t *to, integer_list list, int64_t first, int count) {
   load_integer_span(to, element_at(list.data, list.dtype, first), list.dtype, 1, count);
 }
 
+static inline uint32_t set_word(const gather_lse_args *args, integer_list sets, int64_t index,
+                                int word) {
+  uint32_t bits;
+  memcpy(&bits, element_at(sets.data, GK_I32, index * args->set_words + word), sizeof bits);
+  return bits;
+}
+
+// Spare lanes repeat the last row.
+static void load_row_labels(task *t, int64_t first_row) {
+  const gather_lse_args *args = t->args;
+  const integer_list labels = args->row_labels;
+  for (int lane = 0; lane < LANES; lane++) {
+    int64_t row = min64(first_row + lane, args->rows - 1);
+    if (!args->set_words) t->label[lane] = load_integer(labels.data, labels.dtype, row);
+    for (int word = 0; word < args->set_words; word++) {
+      t->set[word][lane] = set_word(args, labels, row, word);
+    }
+  }
+}
+
+VECTORISED static void match_labels(const task *t, int64_t first, code_run *restrict run) {
+  int64_t labels[RUN];
+  load_run(labels, t->args->code_labels, first, run->count);
+  for (int j = 0; j < run->count; j++) {
+    EACH_LANE(lane) run->matches[j][lane] = labels[j] == t->label[lane];
+  }
+}
+
+VECTORISED static void match_sets(const task *t, int64_t first, code_run *restrict run) {
+  memset(run->matches, 0, sizeof run->matches);
+  for (int word = 0; word < t->args->set_words; word++) {
+    for (int j = 0; j < run->count; j++) {
+      const int64_t bits = set_word(t->args, t->args->code_labels, first + j, word);
+      EACH_LANE(lane) run->matches[j][lane] |= bits & t->set[word][lane];
+    }
+  }
+}
+
 VECTORISED static void score_run(const task *t, int64_t first, code_run *restrict run) {
   const int count = run->count = (int)min64(RUN, t->end - first);
   load_run(run->codes, t->args->codes, first, count);
-  load_run(run->labels, t->args->code_labels, first, count);
+  (t->args->set_words ? match_sets : match_labels)(t, first, run);
   memset(run->scores, 0, sizeof run->scores);
   for (int byte = 0; byte < t->bytes; byte++) {
     const byte_entry *entries = entries_of(t, byte);
@@ -107,14 +147,13 @@ VECTORISED static void find_shifts(task *t) {
     code_run run;
     score_run(t, first, &run);
     for (int j = 0; j < run.count; j++) {
-      const int64_t label = run.labels[j];
       EACH_LANE(lane) {
         double z = run.scores[j][lane];
-        double negative = label == t->label[lane] ? -FLT_MAX : z;
-        double positive = label == t->label[lane] ? z : FLT_MAX;
+        double negative = run.matches[j][lane] ? -FLT_MAX : z;
+        double positive = run.matches[j][lane] ? z : FLT_MAX;
         most[lane] = negative > most[lane] ? negative : most[lane];
         least[lane] = positive < least[lane] ? positive : least[lane];
-        positives[lane] += label == t->label[lane];
+        positives[lane] += run.matches[j][lane] != 0;
       }
     }
   }
@@ -135,7 +174,7 @@ VECTORISED static void accumulate_run(const task *t, int64_t first) {
     EACH_LANE(lane) {
       double negative = run.scores[j][lane] - t->shift[NEGATIVES][lane];
       double positive = -run.scores[j][lane] - t->shift[POSITIVES][lane];
-      double exponent = run.labels[j] == t->label[lane] ? positive : negative;
+      double exponent = run.matches[j][lane] ? positive : negative;
       weights[j * LANES + lane] = (float)(LN_2 * exponent);
     }
   }
@@ -145,7 +184,7 @@ VECTORISED static void accumulate_run(const task *t, int64_t first) {
   for (int64_t j = 0; j < run.count; j++) {
     EACH_LANE(lane) {
       double weight = weights[j * LANES + lane];
-      double positive = run.labels[j] == t->label[lane] ? weight : 0;
+      double positive = run.matches[j][lane] ? weight : 0;
       sided[j][NEGATIVES * LANES + lane] = weight - positive;
       sided[j][POSITIVES * LANES + lane] = positive;
     }
@@ -196,10 +235,7 @@ static void run_task(const row_worker *worker, int64_t index) {
   int64_t part = index % p->parts.count, row = index / p->parts.count * LANES;
   task t = {args, p->bytes, worker->workspace, args->columns * part / p->parts.count,
             args->columns * (part + 1) / p->parts.count};
-  for (int lane = 0; lane < LANES; lane++) {
-    t.label[lane] = load_integer(args->row_labels.data, args->row_labels.dtype,
-                                 min64(row + lane, args->rows - 1));
-  }
+  load_row_labels(&t, row);
   fill_table(&t, row);
   find_shifts(&t);
   for (int64_t j = t.first; j < t.end; j += RUN) accumulate_run(&t, j);

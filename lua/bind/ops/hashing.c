@@ -7,12 +7,14 @@ static int gather_lse(call *c) {
   const gk_tensor *codes = arg_integers(c, 2, "codes", device);
   const gk_tensor *x_labels = arg_integers(c, 3, "x_labels", device);
   const gk_tensor *code_labels = arg_integers(c, 4, "code_labels", device);
-  int options = arg_options(c, 5, NAMES("scale", "use_count"));
+  int options = arg_options(c, 5, NAMES("scale", "use_count", "label_sets"));
   double scale = OR_DEFAULT(arg_number, c, options, "scale", 1);
   bool use_count = OR_DEFAULT(arg_boolean, c, options + 1, "use_count", true);
+  gk_gather_lse_options more = {OR_DEFAULT(arg_boolean, c, options + 2, "label_sets", false)};
   gk_tensor **loss = push_tensor(c);
   gk_saved **saved = push_saved(c);
-  CORE(c, gk_gather_lse(c->cx, x, codes, x_labels, code_labels, scale, use_count, loss, saved));
+  CORE(c, gk_gather_lse_with(c->cx, x, codes, x_labels, code_labels, scale, use_count, &more, loss,
+                             saved));
   return c->results;
 }
 

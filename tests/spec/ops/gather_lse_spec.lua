@@ -14,6 +14,33 @@ local function logsumexp(values)
   return peak + math.log(sum)
 end
 
+-- Whether two sets have a label in common.
+local function meet(a, b)
+  for label in pairs(a) do
+    if b[label] then
+      return true
+    end
+  end
+  return false
+end
+
+-- A tensor of labels as a list. A mask becomes a table whose keys are its labels.
+local function label_list(labels, options)
+  if not options.label_sets then
+    return labels:totable()
+  end
+  local width, list = labels:dtype() == "i32" and 32 or 64, {}
+  for i, mask in ipairs(labels:reshape({ #labels, -1 }):totable()) do
+    list[i] = {}
+    for at, element in ipairs(mask) do
+      for bit = 0, element == 0 and -1 or width - 1 do
+        list[i][(at - 1) * width + bit] = element >> bit & 1 == 1 or nil
+      end
+    end
+  end
+  return list
+end
+
 -- One row's loss and its gradient, from the definition, in f64.
 local function reference_row(row, label, codes, labels, options)
   local scale, negatives, positives, count = options.scale or 1, {}, {}, 0
@@ -22,7 +49,7 @@ local function reference_row(row, label, codes, labels, options)
     for k = 1, #row do
       z = z + scale * row[k][(code >> (k - 1) & 1) + 1]
     end
-    if labels[j] == label then
+    if labels[j] == label or options.label_sets and meet(label, labels[j]) then
       positives[j], count = -z, count + 1
     else
       negatives[j] = z
@@ -67,6 +94,35 @@ local function problem(rows, count, bits, labels)
   return { gk.randn({ rows, bits, 2 }), codes, integers(rows, label), integers(count, label) }
 end
 
+-- Masks of `words` 32-bit words, where set i has the labels that draw(i) returns.
+local function masks(count, words, dtype, draw)
+  local width, rows = dtype == "i32" and 32 or 64, {}
+  for i = 1, count do
+    local row = {}
+    for at = 1, words * 32 // width do
+      row[at] = 0
+    end
+    for _, label in ipairs({ draw(i) }) do
+      row[label // width + 1] = row[label // width + 1] | 1 << label % width
+    end
+    rows[i] = row
+  end
+  return gk.tensor(rows, { dtype = "i64" }):to(dtype)
+end
+
+-- A problem whose sets have up to `most` labels each, or none.
+local function set_problem(rows, count, bits, words, dtype, most)
+  local function draw()
+    local labels = {}
+    for i = 1, math.random(0, most or 3 + words) do
+      labels[i] = math.random(0, 32 * words - 1)
+    end
+    return table.unpack(labels)
+  end
+  local p = problem(rows, count, bits, 1)
+  return { p[1], p[2], masks(rows, words, dtype, draw), masks(count, words, dtype, draw) }
+end
+
 local function run(p, options)
   local loss, ctx = gk.gather_lse.forward(p[1], p[2], p[3], p[4], options)
   return loss, (gk.gather_lse.backward(ctx, gk.ones(loss:shape(), { device = loss:device() })))
@@ -83,12 +139,13 @@ end
 
 local function check(p, options, tolerance, rows)
   local loss, dx = run(p, options)
-  local codes, labels = p[2]:totable(), p[4]:totable()
+  local codes, labels = p[2]:totable(), label_list(p[4], options)
+  local row_labels = label_list(p[3], options)
   local got, want = { {}, {} }, { {}, {} }
   for n, i in ipairs(rows or (gk.arange(#loss) + 1):totable()) do
     got[1][n], got[2][n] = loss[i]:item(), dx[i]:totable()
     want[1][n], want[2][n] =
-      reference_row(p[1][i]:totable(), p[3][i]:item(), codes, labels, options)
+      reference_row(p[1][i]:totable(), row_labels[i], codes, labels, options)
   end
   close(got[1], want[1], tolerance or 1e-5)
   close(got[2], want[2], gradient_bounds(dx, options.scale, tolerance))
@@ -180,6 +237,14 @@ support.on_each_device("gather_lse", function(device)
       local p = problem(3, 17001, bits, 4)
       check(p, { scale = 0.5 })
       check(p, { scale = -40 }, 3e-4)
+    end
+  end)
+
+  it("matches it with few labels and many, in any order and sorted", function()
+    for i, labels in ipairs({ 2, 10, 300 }) do
+      local p = problem(35, 1100, 16 * i, labels)
+      check(p, {}, nil, { 1, 17, 35 })
+      check({ p[1], p[2], p[3]:sort(), (p[4]:sort()) }, {}, nil, { 1, 17, 35 })
     end
   end)
 
@@ -286,11 +351,154 @@ support.on_each_device("gather_lse", function(device)
   end)
 end)
 
+support.on_each_device("gather_lse with label sets", function()
+  before_each(seed)
+
+  local SETS = { label_sets = true }
+  local WIDTHS = { i32 = { 1, 2, 3, 4, 5, 8 }, i64 = { 2, 4, 6, 8 } }
+
+  local function each_width(fn)
+    for _, dtype in ipairs({ "i32", "i64" }) do
+      for _, words in ipairs(WIDTHS[dtype]) do
+        fn(words, dtype)
+      end
+    end
+  end
+
+  it("gives the result of plain labels where each set has one", function()
+    each_width(function(words, dtype)
+      local p = problem(37, 700, 20, 32 * words)
+      local function one_each(labels)
+        local list = labels:totable()
+        return masks(#list, words, dtype, function(i)
+          return list[i] - 1
+        end)
+      end
+      local want, gradient = run(p)
+      local loss, dx = run({ p[1], p[2], one_each(p[3]), one_each(p[4]) }, SETS)
+      close(loss, want, 1e-5)
+      close(dx, gradient, gradient_bounds(dx))
+    end)
+  end)
+
+  -- Row i and code i alone have label i - 1, so each row has one positive.
+  it("tells every label from every other, the top bit of each word too", function()
+    each_width(function(words, dtype)
+      local count = 32 * words
+      local p = problem(count, count, 9, 1)
+      local own = masks(count, words, dtype, function(i)
+        return i - 1
+      end)
+      local want, gradient = run({ p[1], p[2], gk.arange(count), gk.arange(count) })
+      local loss, dx = run({ p[1], p[2], own, own }, SETS)
+      close(loss, want, 1e-5)
+      close(dx, gradient, gradient_bounds(dx))
+      check({ p[1], p[2], own, own }, SETS, nil, { 32, count })
+    end)
+  end)
+
+  it("matches the definition at every width, and with scores of any size", function()
+    each_width(function(words, dtype)
+      for _, bits in ipairs({ 8, 31, 32, 48, 64 }) do
+        local p = set_problem(math.random(3, 20), math.random(30, 70), bits, words, dtype)
+        local rows = { 1, 2, #p[1] }
+        check(p, { label_sets = true, scale = 0.7, use_count = bits ~= 32 }, 3e-5, rows)
+        check(p, { label_sets = true, scale = -40 }, 3e-4, rows)
+      end
+    end)
+  end)
+
+  it("matches it with few rows and many codes, and with many rows", function()
+    for words, bits in pairs({ [1] = 5, [3] = 24 }) do
+      local p = set_problem(3, 17001, bits, words, "i32")
+      p[3][1], p[3][3] = 1 << 30, 5
+      check(p, { label_sets = true, scale = 0.5 }, nil, { 1, 3 })
+      check(p, { label_sets = true, scale = -40 }, 3e-4, { 3 })
+    end
+    check(set_problem(1031, 45, 6, 8, "i64", 20), SETS, 3e-5)
+  end)
+
+  it("counts a code once, however many labels it shares", function()
+    local p = problem(2, 3, 8, 1)
+    local want, gradient = run({ p[1], p[2], { 1, 1 }, { 1, 1, 0 } })
+    local all = { -1, -1, -1, -1 }
+    local of_codes = { all, { 0, 0, 0, 4 }, { 0, 0, 0, 0 } }
+    local loss, dx = run({ p[1], p[2], { all, all }, of_codes }, SETS)
+    close(loss, want, 1e-5)
+    close(dx, gradient, gradient_bounds(dx))
+  end)
+
+  it("gives 0 to an empty set, and without a positive or without a negative", function()
+    for _, scale in ipairs({ 1, 100 }) do
+      for _, lists in ipairs({ { { 0, 8 }, { 0, 1, 7 } }, { { 3, 6 }, { 2, 7, 5 } } }) do
+        local p = problem(2, 3, 8, 1)
+        p[3], p[4] = lists[1], lists[2]
+        local loss, dx = run(p, { label_sets = true, scale = scale })
+        close(loss, { 0, 0 }, 0)
+        close(dx, gk.zeros(dx:shape()), 0)
+      end
+    end
+  end)
+
+  it("mixes i32 with i64, and does not extend its sign", function()
+    for words = 1, 8 do
+      local narrow = set_problem(9, 40, 10, words, "i32")
+      local wide = set_problem(9, 40, 10, words + words % 2, "i64", 12)
+      narrow[3][1], narrow[4][1] = -(1 << 31), -1
+      check({ narrow[1], narrow[2], narrow[3], wide[4] }, SETS, 3e-5)
+      check({ narrow[1], narrow[2], wide[3], narrow[4] }, SETS, 3e-5)
+    end
+    local x, top = gk.randn({ 1, 4, 2 }), gk.tensor({ -(1 << 31) }, { dtype = "i32" })
+    local loss = gk.gather_lse(x, { 3, 5, 9 }, top, { 1 << 31, 1 << 32, 1 << 63 }, SETS)
+    close(loss, gk.gather_lse(x, { 3, 5, 9 }, { 1 }, { 1, 0, 0 }), 1e-5)
+  end)
+
+  it("takes strided views, masks that start at any word, and empty lists", function()
+    local p = set_problem(11, 90, 7, 4, "i32")
+    local function by_columns(t)
+      return t:transpose(1, 2):clone():transpose(1, 2)
+    end
+    local function shifted(t)
+      local padded = gk.cat({ t[1]:narrow(1, 1, 1), t:reshape({ -1 }) }, 1)
+      return padded:narrow(1, 2, t:numel()):reshape(t:shape())
+    end
+    check({ p[1], p[2], by_columns(p[3]), by_columns(p[4]) }, SETS, 3e-5)
+    check({ p[1], p[2], shifted(p[3]), shifted(p[4]) }, SETS, 3e-5)
+    check({ p[1], p[2], p[3]:transpose(1, 2)[2], p[4]:narrow(2, 3, 1) }, SETS, 3e-5)
+    close(gk.gather_lse(p[1], {}, p[3], {}, SETS), gk.zeros({ 11 }), 0)
+    assert.same({ 0 }, gk.gather_lse(gk.zeros({ 0, 7, 2 }), p[2], {}, p[4], SETS):shape())
+  end)
+
+  it("says what is wrong with the sets", function()
+    local function refuses_sets(text, x_labels, code_labels, options)
+      local x = gk.zeros({ 1, 8, 2 })
+      refuses(text, gk.gather_lse, x, { 1 }, x_labels, code_labels, options or SETS)
+    end
+    local pair = gk.ones({ 1, 2 }, { dtype = "i32" })
+    refuses_sets("x_labels must have shape [1], got [1, 2]", pair, pair, {})
+    refuses_sets("x_labels must have shape [1] or [1, W], got [2]", { 1, 2 }, { 1 })
+    refuses_sets("code_labels must have shape [1] or [1, W], got [1, 1, 1]", { 1 }, { { { 1 } } })
+    refuses_sets("in 1 to 4 elements of i64, got shape [1, 0]", { {} }, { 1 })
+    refuses_sets("got 64 bits (i32 [1, 2]) and 128 bits (i64 [1, 2])", pair, { { 1, 1 } })
+    refuses_sets("got 32 bits (i32 [1, 1]) and 64 bits (i32 [1, 2])", pair:narrow(2, 1, 1), pair)
+    refuses_sets("code_labels must", { 1 }, gk.ones({ 1 }))
+    refuses_sets("label_sets must be true or false", { 1 }, { 1 }, { label_sets = 1 })
+  end)
+end)
+
 support.on_gpu("gather_lse against the CPU", function()
   before_each(seed)
 
-  local function on_cpu(p)
-    return { p[1]:to("cpu"), p[2]:to("cpu"), p[3]:to("cpu"), p[4]:to("cpu") }
+  -- With small scores, and with large ones that need the shifts.
+  local function agree(p, are_sets)
+    local on_cpu = { p[1]:to("cpu"), p[2]:to("cpu"), p[3]:to("cpu"), p[4]:to("cpu") }
+    for scale, tolerance in pairs({ [0.5] = 2e-5, [16] = 3e-4 }) do
+      local options = { scale = scale, label_sets = are_sets }
+      local loss, dx = run(p, options)
+      local want, gradient = run(on_cpu, options)
+      close(loss, want, 1e-5)
+      close(dx, gradient, gradient_bounds(dx, scale, tolerance))
+    end
   end
 
   -- From short blocks with one part of the codes to tall ones with several.
@@ -298,13 +506,32 @@ support.on_gpu("gather_lse against the CPU", function()
   for _, sizes in ipairs(SIZES) do
     it(("agrees at %d x %d"):format(table.unpack(sizes)), function()
       for i, bits in ipairs({ 16, 31, 32, 48, 64 }) do
-        local p = problem(sizes[1], sizes[2], bits, i % 2 == 0 and 2 or 300)
-        for scale, tolerance in pairs({ [0.5] = 2e-5, [16] = 3e-4 }) do
-          local loss, dx = run(p, { scale = scale })
-          local want, gradient = run(on_cpu(p), { scale = scale })
-          close(loss, want, 1e-5)
-          close(dx, gradient, gradient_bounds(dx, scale, tolerance))
-        end
+        agree(problem(sizes[1], sizes[2], bits, i % 2 == 0 and 2 or 300))
+      end
+    end)
+
+    it(("agrees at %d x %d with label sets"):format(table.unpack(sizes)), function()
+      for i, bits in ipairs({ 16, 31, 32, 48, 64 }) do
+        agree(set_problem(sizes[1], sizes[2], bits, ({ 8, 1, 4, 3, 2 })[i], "i32"), true)
+      end
+    end)
+  end
+
+  -- The labels decide how many positives a tile has: all, about half, a few, or mostly none.
+  for _, bits in ipairs({ 8, 16, 31, 32, 48, 64 }) do
+    it(("agrees at %d bits with few labels and many, also sorted"):format(bits), function()
+      for _, labels in ipairs({ 2, 10, 100, 5000 }) do
+        local p = problem(333, 20011, bits, labels)
+        agree(p)
+        agree({ p[1], p[2], p[3], (p[4]:sort()) })
+        agree({ p[1], p[2], p[3]:sort(), (p[4]:sort()) })
+      end
+    end)
+
+    it(("agrees at %d bits with sets of every width, sparse and dense"):format(bits), function()
+      for _, words in ipairs({ 1, 2, 3, 4, 7, 8 }) do
+        agree(set_problem(333, 5003, bits, words, "i32", 2), true)
+        agree(set_problem(333, 5003, bits, words, words % 2 == 0 and "i64" or "i32", 24), true)
       end
     end)
   end

@@ -266,6 +266,15 @@ LIMITS["codes in one call"] = function()
   refuses("fewer than 2^31", gk.gather_lse, gk.zeros({ 1, 8, 2 }), codes, { 0 }, codes)
 end
 
+LIMITS["labels in the sets of `gather_lse`"] = function()
+  for dtype, bits in pairs({ i32 = 32, i64 = 64 }) do
+    edge(256 // bits, "x_labels must be masks of at most 256 bits", function(elements)
+      local sets = gk.ones({ 1, elements }, { dtype = dtype })
+      return gk.gather_lse(gk.zeros({ 1, 8, 2 }), { 0 }, sets, sets, { label_sets = true })
+    end)
+  end
+end
+
 -- ---- Layouts ----
 
 LIMITS["block size"] = function()
