@@ -186,7 +186,7 @@ static bool multiply_quantized(op_frame *op, gk_tensor out, gk_tensor a, const g
   gemm_problem p = {op_matrix(op, "the input", &a), op_matrix(op, "the weight", b),
                     output_of(&out)};
   op_set_bias(op, &p.out, mode.bias);
-  gemm_kind kind = {out.dtype, trans_b ? FORM_NT : FORM_NN};
+  gemm_kind kind = {out.dtype, trans_b ? FORM_NT : FORM_NN, .tf32 = mode.tf32};
   return op_times_weight(op, kind, (partition){0}, p, &a, b, mode.fp8);
 }
 

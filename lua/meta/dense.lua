@@ -10,7 +10,7 @@ local Tensor = {}
 ---@class gk.MatmulOptions
 ---@field trans_a? boolean
 ---@field trans_b? boolean
----@field tf32? boolean
+---@field tf32? boolean lets a GPU round f32 operands to TF32, in backward too
 ---@field fp8? boolean allows rounding the activations to FP8 where the weight is fp8
 ---@field bias? gk.Tensor
 

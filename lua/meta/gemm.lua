@@ -12,10 +12,12 @@ local gk = {}
 ---@field bias? gk.Tensor [G, N]
 ---@field act? gk.Activation
 ---@field fp8? boolean allows rounding the activations to FP8 where the weight is fp8
+---@field tf32? boolean lets a GPU round f32 operands to TF32, in backward too
 
 ---@class gk.GroupGemmOptions
 ---@field act? gk.Activation
 ---@field concat? boolean one [M, sum of N] result in the place of a list
+---@field tf32? boolean lets a GPU round f32 operands to TF32, in backward too
 
 ---@class gk.ExpertsOptions
 ---@field up_bias? gk.Tensor [E, 2H]
@@ -24,6 +26,7 @@ local gk = {}
 ---@field swiglu_limit? number gk.swiglu's limit
 ---@field swiglu_shift? number gk.swiglu's shift
 ---@field fp8? boolean allows rounding the activations to FP8 where the weight is fp8
+---@field tf32? boolean lets a GPU round f32 operands to TF32, in backward too
 
 ---The steps around a layer. They have no backward pass.
 ---@class gk.BlockOptions

@@ -141,9 +141,38 @@ local function experts_cases(case)
   add(600, 136, 72, 4, {})
 end
 
+-- Each operand loses up to 2^-10 of itself, which is 98 times the tolerance of f32, and an expert
+-- layer rounds up to eight on the way to a gradient. The sizes are aligned to 16 bytes, and not.
+local function tf32_cases(case)
+  local function options(slack, more)
+    more.dtypes, more.slack = { "f32" }, { element = 2 * slack, l2 = slack, cancels = true }
+    return more
+  end
+  local function add(rows, k, n, is_small)
+    local x, scaled = randn({ rows, k }), { scale = k ^ -0.5 }
+    local sizes = { rows // 4, 0, rows - rows // 4 }
+    for _, trans_b in ipairs({ false, true }) do
+      local w = randn(trans_b and { 3, n, k } or { 3, k, n }, scaled)
+      local given = { trans_b = trans_b, bias = randn({ 3, n }), tf32 = true }
+      case("gmm", { x, w, sizes, given }, options(200, { reference = gmm_reference }))
+    end
+    local problems = { { x, randn({ n, k }), randn({ n }) }, { randn({ 9, n }), randn({ k, n }) } }
+    local listed = { reference = group_gemm_reference, small = is_small }
+    case("group_gemm", { problems, { tf32 = true } }, options(200, listed))
+    local up, down = randn({ 3, 2 * n, k }, scaled), randn({ 3, k, n })
+    local ids, weights = call("sub", inputs.below(4, { rows, 2 }), 1), inputs.positive({ rows, 2 })
+    case("experts", { x, ids, weights, up, down, { tf32 = true } }, options(500, {}))
+    local router, routed = exact({ 3, k }, { scale = 0.25 }), options(500, {})
+    case("moe", { exact({ rows, k }), router, up, down, { top_k = 2, tf32 = true } }, routed)
+  end
+  add(13, 5, 7, true)
+  add(300, 136, 72)
+end
+
 return function(case)
   gmm_cases(case)
   group_gemm_cases(case)
   moe_cases(case)
   experts_cases(case)
+  tf32_cases(case)
 end

@@ -21,7 +21,7 @@ typedef struct {
   bool trans_b;           // w is [G, N, K]
   const gk_tensor *bias;  // [G, N]
   gk_activation act;
-  int64_t fp8;  // as in gk_matmul_options
+  int64_t fp8, tf32;  // as in gk_matmul_options
 } gk_gmm_options;
 
 // x is [rows, K] and w is [G, K, N]. Group g owns the next sizes[g] rows of x and of y [rows, N],
@@ -39,7 +39,8 @@ typedef struct {
 
 typedef struct {
   gk_activation act;
-  bool concat;  // all M are equal, and there is one result: the others side by side
+  bool concat;   // all M are equal, and there is one result: the others side by side
+  int64_t tf32;  // as in gk_matmul_options
 } gk_group_gemm_options;
 
 #define GK_MAX_PROBLEMS 65536
@@ -54,7 +55,7 @@ typedef struct {
   const gk_tensor *up_bias;                         // [E, 2 H], with the gates' first
   const gk_tensor *down_bias;                       // [E, D]
   double swiglu_alpha, swiglu_limit, swiglu_shift;  // as in gk_swiglu_options
-  int64_t fp8;  // as in gk_matmul_options, for the inputs of both products
+  int64_t fp8, tf32;  // as in gk_matmul_options, for the inputs of both products
 } gk_experts_options;
 
 // Sends each token of x [..., D] to the experts that its `ids` name, and sums their results,
@@ -101,7 +102,7 @@ typedef struct {
   const gk_tensor *residual;
   double residual_scale;
 
-  int64_t fp8;  // as in gk_experts_options
+  int64_t fp8, tf32;  // as in gk_experts_options; neither applies to the router
 } gk_moe_options;
 
 // gk_experts, on the routing that gk_route_with makes of the logits x router^T. router is [E, D],

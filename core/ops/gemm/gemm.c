@@ -114,8 +114,8 @@ bool op_times_weight(op_frame *op, gemm_kind kind, partition groups, gemm_proble
 }
 
 bool op_weight_gradient(op_frame *op, gk_dtype dtype, partition groups, matrix a, matrix b,
-                        gk_tensor *dw, bool add) {
-  gemm_kind kind = {dtype, FORM_TN, add ? EPILOGUE_ADD : EPILOGUE_STORE};
+                        gk_tensor *dw, bool add, bool tf32) {
+  gemm_kind kind = {dtype, FORM_TN, add ? EPILOGUE_ADD : EPILOGUE_STORE, .tf32 = tf32};
   return op_grouped_gemm(op, kind, groups, (gemm_problem){a, b, output_of(dw)}, (gemm_formats){0});
 }
 

@@ -59,7 +59,7 @@ bool op_times_weight(op_frame *op, gemm_kind kind, partition groups, gemm_proble
 
 // Writes, or adds, each group's a^T b to `dw` [G, columns of a, columns of b].
 bool op_weight_gradient(op_frame *op, gk_dtype dtype, partition groups, matrix a, matrix b,
-                        gk_tensor *dw, bool add);
+                        gk_tensor *dw, bool add, bool tf32);
 
 // The gradient of the pre-activation `raw`, from that of the activation's result.
 const gk_tensor *op_before_activation(op_frame *op, gk_activation act, const gk_tensor *dy,

@@ -10,7 +10,7 @@ typedef struct {
   const gk_tensor *x, *w;  // x only if w has a gradient
   const gk_tensor *raw;    // the activation's input
   partition groups;
-  bool trans_b;
+  bool trans_b, tf32;
   gk_activation act;
 } gmm_slots;
 
@@ -24,13 +24,13 @@ static void gmm_backward(op_frame *op, void *state) {
 
   if (slots->dx.tensor) {
     gemm_problem p = {dz_rows, op_matrix(op, "w", slots->w), output_of(slots->dx.tensor)};
-    op_grouped_gemm(op, (gemm_kind){dtype, slots->trans_b ? FORM_NN : FORM_NT}, groups, p,
-                    formats_of(NULL, slots->w, NULL));
+    gemm_kind kind = {dtype, slots->trans_b ? FORM_NN : FORM_NT, .tf32 = slots->tf32};
+    op_grouped_gemm(op, kind, groups, p, formats_of(NULL, slots->w, NULL));
   }
   if (slots->dw.tensor) {
     matrix x = op_matrix(op, "x", slots->x);
     op_weight_gradient(op, dtype, groups, slots->trans_b ? dz_rows : x,
-                       slots->trans_b ? x : dz_rows, slots->dw.tensor, slots->dw.add);
+                       slots->trans_b ? x : dz_rows, slots->dw.tensor, slots->dw.add, slots->tf32);
     note_added(op, &slots->dw);
   }
   if (slots->dbias.tensor) {
@@ -97,7 +97,7 @@ gk_status gk_gmm_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *w, g
   p.out = output_of(out);
   p.out.raw = data_or_null(raw);
   op_set_bias(&op, &p.out, o.bias);
-  gemm_kind kind = {dtype, o.trans_b ? FORM_NT : FORM_NN, EPILOGUE_STORE, o.act};
+  gemm_kind kind = {dtype, o.trans_b ? FORM_NT : FORM_NN, EPILOGUE_STORE, o.act, .tf32 = o.tf32};
   op_times_weight(&op, kind, groups, p, x, w, o.fp8);
 
   gmm_slots *slots = op_save(&op, saved, gmm_backward, sizeof *slots);
@@ -112,6 +112,7 @@ gk_status gk_gmm_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *w, g
     save_tensor(&op, &slots->groups.offsets, "sizes", groups.offsets);
     save_tensor(&op, &slots->groups.by_size, "sizes", groups.by_size);
     slots->trans_b = o.trans_b;
+    slots->tf32 = o.tf32;
     slots->act = o.act;
   }
   return op_end(&op);

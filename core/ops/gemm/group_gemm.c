@@ -13,6 +13,7 @@ typedef struct {
 
 typedef struct {
   gk_activation act;
+  bool tf32;
   int count;
   problem_slots problem[];
 } group_gemm_slots;
@@ -54,10 +55,10 @@ static void group_gemm_backward(op_frame *op, void *state) {
   const group_gemm_slots *slots = state;
   int count = slots->count;
   gk_dtype dtype = slots->problem[0].a->dtype;
-  gemm_list_args inputs = new_list(op, (gemm_kind){dtype, FORM_NN}, count);
-  gemm_list_args weights[2] = {// written, and added
-                               new_list(op, (gemm_kind){dtype, FORM_TN, EPILOGUE_STORE}, 2 * count),
-                               new_list(op, (gemm_kind){dtype, FORM_TN, EPILOGUE_ADD}, 2 * count)};
+  gemm_list_args inputs = new_list(op, (gemm_kind){dtype, FORM_NN, .tf32 = slots->tf32}, count);
+  gemm_kind written = {dtype, FORM_TN, EPILOGUE_STORE, .tf32 = slots->tf32};
+  gemm_kind added = {dtype, FORM_TN, EPILOGUE_ADD, .tf32 = slots->tf32};
+  gemm_list_args weights[2] = {new_list(op, written, 2 * count), new_list(op, added, 2 * count)};
   matrix ones = ones_for_bias(op, slots, dtype);
 
   const gk_tensor *dz = NULL;
@@ -145,10 +146,11 @@ gk_status gk_group_gemm_sized(gk_context *cx, const gk_problem *problems, int co
     return op_end(&op);
   }
   gk_dtype dtype = problems->a->dtype;
-  gemm_list_args list = new_list(&op, (gemm_kind){dtype, FORM_NT, .act = o.act}, count);
+  gemm_list_args list =
+      new_list(&op, (gemm_kind){dtype, FORM_NT, .act = o.act, .tf32 = o.tf32}, count);
   group_gemm_slots *slots = op_save(&op, saved, group_gemm_backward,
                                     sizeof *slots + (size_t)count * sizeof *slots->problem);
-  if (slots) *slots = (group_gemm_slots){o.act, count};
+  if (slots) *slots = (group_gemm_slots){o.act, o.tf32, count};
 
   gk_tensor *out = NULL, *raw = NULL;
   int64_t first = 0;

@@ -10,7 +10,7 @@ bool op_expert_inputs(op_frame *op, const gk_tensor *x, const gk_tensor *up, con
                       const gk_experts_options *o, expert_weights *w) {
   gk_swiglu_options swiglu = {o->swiglu_alpha, o->swiglu_limit, o->swiglu_shift};
   *w = (expert_weights){
-      up, down, o->up_bias, o->down_bias, op_swiglu_form(op, "swiglu_", swiglu), o->fp8};
+      up, down, o->up_bias, o->down_bias, op_swiglu_form(op, "swiglu_", swiglu), o->fp8, o->tf32};
   return op_input(op, "x", x, FLOAT_TYPES) && op_weight(op, "up", up, "x", x) &&
          op_weight(op, "down", down, "x", x) &&
          op_optional(op, "up_bias", w->up_bias, FLOAT_TYPES) &&
@@ -75,8 +75,8 @@ static const gk_tensor *multiply_up(op_frame *op, expert_pass *pass) {
   } else if (rounds_s && pass->is_partial) {
     op_fill(op, s, gk_integer(0));  // the rounding also reads the rows of no expert
   }
-  op_grouped_gemm(op, (gemm_kind){dtype, FORM_NT, EPILOGUE_SWIGLU, .swiglu = w->swiglu},
-                  sorted->partition, first, formats_of(rounded_x, w->up, rounded_s));
+  gemm_kind kind = {dtype, FORM_NT, EPILOGUE_SWIGLU, .swiglu = w->swiglu, .tf32 = w->tf32};
+  op_grouped_gemm(op, kind, sorted->partition, first, formats_of(rounded_x, w->up, rounded_s));
   return rounded_s ? rounded_s : s;
 }
 
@@ -89,8 +89,8 @@ static const gk_tensor *multiply_rows(op_frame *op, expert_pass *pass) {
   gk_tensor *results = op_temporary(op, dtype, SHAPE(s->shape.size[0], w->down->shape.size[1]));
   gemm_problem second = {op_matrix(op, "h", s), op_matrix(op, "down", w->down), output_of(results)};
   op_set_bias(op, &second.out, w->down_bias);
-  op_times_weight(op, (gemm_kind){dtype, FORM_NT}, pass->rows_sorted.partition, second, s, w->down,
-                  w->fp8);
+  gemm_kind kind = {dtype, FORM_NT, .tf32 = w->tf32};
+  op_times_weight(op, kind, pass->rows_sorted.partition, second, s, w->down, w->fp8);
   return results;
 }
 
@@ -175,6 +175,7 @@ moe_slots *save_experts(op_frame *op, gk_saved **saved, backward_function *backw
   save_tensor(op, &slots->down_bias, "down_bias", w->down_bias);
   save_tensor(op, &slots->weights, "weights", pass->weights);
   slots->swiglu = w->swiglu;
+  slots->tf32 = w->tf32;
 
   const char *name = "the routing";
   save_tensor(op, &slots->order, name, pass->sorted.order);
@@ -232,7 +233,8 @@ static const gk_tensor *backward_to_hidden(op_frame *op, const moe_slots *slots,
   p.out.scale = data_or_null(g->weights);
   p.out.scaled = data_or_null(g->weighted);
   p.out.dots = data_or_null(dots);
-  gemm_kind kind = {h->dtype, FORM_NN, EPILOGUE_SWIGLU_BACKWARD, .swiglu = slots->swiglu};
+  gemm_kind kind = {h->dtype, FORM_NN, EPILOGUE_SWIGLU_BACKWARD, .swiglu = slots->swiglu,
+                    .tf32 = slots->tf32};
   op_grouped_gemm(op, kind, slots->groups, p, formats_of(NULL, slots->down, NULL));
   if (bias) {
     OP_RUN(op, bias_dots, g->dy->data, bias->data, g->dy->dtype, bias->dtype,
@@ -247,7 +249,7 @@ static const gk_tensor *backward_to_rows(op_frame *op, const moe_slots *slots, m
   const gk_tensor *x = slots->x;
   gk_tensor *rows = op_temporary(op, x->dtype, SHAPE(dh.rows, shape_last(x->shape)));
   gemm_problem p = {dh, op_matrix(op, "up", slots->up), output_of(rows)};
-  op_grouped_gemm(op, (gemm_kind){x->dtype, FORM_NN}, slots->groups, p,
+  op_grouped_gemm(op, (gemm_kind){x->dtype, FORM_NN, .tf32 = slots->tf32}, slots->groups, p,
                   formats_of(NULL, slots->up, NULL));
   return return_to_tokens(op, slots, rows);
 }
@@ -272,13 +274,14 @@ void op_backward_to_experts(op_frame *op, moe_slots *slots, const expert_gradien
   partition groups = slots->groups;
   if (slots->ddown.tensor) {
     op_weight_gradient(op, dtype, groups, op_gathered(op, "dy", g->dy, slots->rows_source),
-                       op_matrix(op, "h", g->weighted), slots->ddown.tensor, slots->ddown.add);
+                       op_matrix(op, "h", g->weighted), slots->ddown.tensor, slots->ddown.add,
+                       slots->tf32);
     note_added(op, &slots->ddown);
   }
   if (slots->dup.tensor) {
     op_weight_gradient(op, dtype, groups, op_matrix(op, "h", g->dh),
                        op_gathered(op, "x", slots->rows, slots->rows_source), slots->dup.tensor,
-                       slots->dup.add);
+                       slots->dup.add, slots->tf32);
     note_added(op, &slots->dup);
   }
   if (slots->ddown_bias.tensor) {

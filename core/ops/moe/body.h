@@ -24,7 +24,7 @@
 typedef struct {
   const gk_tensor *up, *down, *up_bias, *down_bias;
   swiglu_form swiglu;
-  bool fp8;  // the option
+  bool fp8, tf32;  // the options
 } expert_weights;
 
 // Declares x and the experts' tensors, and checks all but their shapes.
@@ -75,6 +75,7 @@ typedef struct {
   grad_slot dup, ddown, ddown_bias, drouter_bias, dup_bias;
   const gk_tensor *x, *up, *down, *down_bias;
   swiglu_form swiglu;
+  bool tf32;
 
   // The routing of this rank's tokens.
   const gk_tensor *weights, *order, *inverse, *source, *counts;

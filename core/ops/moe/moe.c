@@ -146,8 +146,8 @@ gk_status gk_moe_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *rout
                        size_t options_size) {
   op_frame op = op_begin(cx, "moe");
   gk_moe_options o = OP_OPTIONS(&op, gk_moe_options, options, options_size);
-  gk_experts_options body = {o.up_bias,      o.down_bias,    o.swiglu_alpha,
-                             o.swiglu_limit, o.swiglu_shift, o.fp8};
+  gk_experts_options body = {o.up_bias,      o.down_bias, o.swiglu_alpha, o.swiglu_limit,
+                             o.swiglu_shift, o.fp8,       o.tf32};
   routing r = {router,
                o.router_bias,
                top_k,

@@ -48,12 +48,13 @@ static gk_sizes arg_sizes(call *c, int index) {
 
 static int gmm(call *c) {
   const gk_tensor *x = arg_tensor(c, 1, "x"), *w = arg_tensor(c, 2, "w");
-  int at = arg_options(c, 4, NAMES("trans_b", "bias", "act", "fp8"));
+  int at = arg_options(c, 4, NAMES("trans_b", "bias", "act", "fp8", "tf32"));
   gk_sizes sizes = arg_sizes(c, 3);
   gk_gmm_options options = {OR_DEFAULT(arg_boolean, c, at, "trans_b", false),
                             arg_optional_tensor(c, at + 1, "bias"),
                             OR_DEFAULT(arg_activation, c, at + 2, "act", GK_ACT_NONE),
-                            OR_DEFAULT(arg_boolean, c, at + 3, "fp8", false)};
+                            OR_DEFAULT(arg_boolean, c, at + 3, "fp8", false),
+                            OR_DEFAULT(arg_boolean, c, at + 4, "tf32", false)};
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);
   CORE(c, gk_gmm(c->cx, x, w, sizes, &options, y, saved));
@@ -112,9 +113,10 @@ static int group_gemm(call *c) {
   lua_State *L = c->L;
   int count = arg_list_length(c, 1, "problems", "a list of {a, b, bias}");
   array_length(c, 1, "problems");
-  int at = arg_options(c, 2, NAMES("act", "concat"));
+  int at = arg_options(c, 2, NAMES("act", "concat", "tf32"));
   gk_group_gemm_options options = {OR_DEFAULT(arg_activation, c, at, "act", GK_ACT_NONE),
-                                   OR_DEFAULT(arg_boolean, c, at + 1, "concat", false)};
+                                   OR_DEFAULT(arg_boolean, c, at + 1, "concat", false),
+                                   OR_DEFAULT(arg_boolean, c, at + 2, "tf32", false)};
   gk_problem *problems = push_array(c, (size_t)count, sizeof *problems);
   for (int i = 0; i < count; i++) problems[i] = arg_problem(c, 1, i + 1);
 

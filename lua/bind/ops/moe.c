@@ -4,9 +4,9 @@
 #include "bind/ops/routing.h"
 
 #define SWIGLU_KEYS "swiglu_alpha", "swiglu_limit", "swiglu_shift"
-#define EXPERTS_KEYS "up_bias", "down_bias", SWIGLU_KEYS, "fp8"
+#define EXPERTS_KEYS "up_bias", "down_bias", SWIGLU_KEYS, "fp8", "tf32"
 #define BLOCK_KEYS "norm", "eps", "residual", "residual_scale"
-enum { EXPERTS_KEY_COUNT = 6 };
+enum { EXPERTS_KEY_COUNT = 7 };
 #define DEFAULT_EPS 1e-5
 
 static gk_fused_linear_options arg_block_options(call *c, int first) {
@@ -39,7 +39,8 @@ static gk_experts_options arg_experts_options(call *c, int first) {
                               swiglu.alpha,
                               swiglu.limit,
                               swiglu.shift,
-                              OR_DEFAULT(arg_boolean, c, first + 5, "fp8", false)};
+                              OR_DEFAULT(arg_boolean, c, first + 5, "fp8", false),
+                              OR_DEFAULT(arg_boolean, c, first + 6, "tf32", false)};
 }
 
 static int experts(call *c) {
@@ -91,6 +92,7 @@ static int moe(call *c) {
       .residual = block.residual,
       .residual_scale = block.residual_scale,
       .fp8 = body.fp8,
+      .tf32 = body.tf32,
   };
   gk_tensor **y = push_tensor(c);
   gk_saved **saved = push_saved(c);

@@ -83,6 +83,13 @@ function common.fp8(layer, weight)
   return weight:is_quantized() and layer.fp8 or nil
 end
 
+---The layer's permission to multiply in TF32. Any value but true is a subclass's own.
+---@param layer gk.Linear|gk.GroupedLinear|gk.MoE
+---@return true?
+function common.tf32(layer)
+  return layer.tf32 == true or nil
+end
+
 ---Checks that x is a plain tensor whose last axis has `width` elements.
 ---@param layer gk.Module
 ---@param x any

@@ -8,13 +8,14 @@ local common = internal.load("nn/common")
 ---@field bias gk.Tensor? [n_groups, out_features]
 ---@field act string?
 ---@field fp8 boolean? as for gk.gmm
+---@field tf32 boolean? likewise
 local GroupedLinear =
   common.layer("GroupedLinear", { inputs = 2, optional = { bias = true }, matrices = { "weight" } })
 
 ---@param in_features integer
 ---@param out_features integer
 ---@param n_groups integer
----@param options? {bias: boolean?, act: string?, dtype: string?, device: string?}
+---@param options? {bias: boolean?, act: string?, tf32: boolean?, dtype: string?, device: string?}
 function GroupedLinear:init(in_features, out_features, n_groups, options, ...)
   check.arity("GroupedLinear", options, ...)
   local inputs = check.size(self.name, "in_features", in_features)
@@ -23,8 +24,9 @@ function GroupedLinear:init(in_features, out_features, n_groups, options, ...)
   local chosen, placement = common.options(self, options, {
     bias = { check.boolean, true },
     act = { check.choice(table.unpack(internal.activations)) },
+    tf32 = { check.boolean },
   })
-  self.act = chosen.act
+  self.act, self.tf32 = chosen.act, chosen.tf32
   self:add_parameter("weight", common.uniform({ groups, outputs, inputs }, inputs, placement))
   if chosen.bias then
     self:add_parameter("bias", common.uniform({ groups, outputs }, inputs, placement))
@@ -38,7 +40,7 @@ end
 function GroupedLinear:forward(x, sizes)
   common.check_input(self, x, self.weight:size(3))
   local options = { trans_b = true, bias = self.bias, act = self.act }
-  options.fp8 = common.fp8(self, self.weight)
+  options.fp8, options.tf32 = common.fp8(self, self.weight), common.tf32(self)
   return gk.gmm.forward(x, self:cast("weight", x), sizes, options)
 end
 
@@ -53,6 +55,7 @@ function GroupedLinear:settings(...)
   check.arity("settings", self, ...)
   local groups, outputs, inputs = table.unpack(self.weight:shape())
   local options = { bias = self.bias ~= nil, act = self.act, fp8 = common.fp8(self, self.weight) }
+  options.tf32 = common.tf32(self)
   return common.settings({ inputs, outputs, groups }, options, self.weight)
 end
 

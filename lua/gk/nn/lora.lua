@@ -150,6 +150,7 @@ end
 local function project(layer, name, x, sizes, bias)
   local weight = layer:cast(name, x)
   local options = { trans_b = true, bias = bias, fp8 = common.fp8(layer, weight) }
+  options.tf32 = common.tf32(layer)
   if #weight:shape() == 3 then
     return gk.gmm.forward(x, weight, sizes, options)
   end

@@ -22,6 +22,7 @@ local unset = internal.load("nn/unset")
 ---@field down_bias gk.Tensor? [n_experts, width]
 ---@field shared gk.Module? the shared experts
 ---@field fp8 boolean? as for gk.moe
+---@field tf32 boolean? likewise
 ---@field _uses table<string, true> the optional fields that it was made with. A subclass may have
 ---its own use for the other names
 local MoE = common.layer("MoE", { inputs = 1, matrices = { "up", "down" } })
@@ -45,6 +46,7 @@ local MoE = common.layer("MoE", { inputs = 1, matrices = { "up", "down" } })
 ---@field swiglu_limit number?
 ---@field swiglu_shift number?
 ---@field shared integer? the hidden size of a dense SwiGLU that every token passes too
+---@field tf32 boolean? as for gk.moe, in the shared experts too
 
 local parallel_kind = check.choice(table.unpack(internal.parallel_kinds))
 
@@ -130,6 +132,7 @@ function MoE:init(width, hidden, n_experts, options, ...)
     choice_bias = { check.boolean },
     bias = { check.boolean },
     shared = { check.count },
+    tf32 = { check.boolean },
   }
   for name, reader in pairs(RULES) do
     known[name] = { reader }
@@ -141,7 +144,7 @@ function MoE:init(width, hidden, n_experts, options, ...)
     check_groups(self, experts, chosen)
   end
   self.top_k, self.gate, self.balance = chosen.top_k, chosen.gate, chosen.balance
-  self.parallel, self._uses = chosen.parallel, {}
+  self.parallel, self.tf32, self._uses = chosen.parallel, chosen.tf32, {}
   for name in pairs(RULES) do
     if chosen[name] then
       self[name], self._uses[name] = chosen[name], true
@@ -153,7 +156,8 @@ function MoE:init(width, hidden, n_experts, options, ...)
   self:add_parameter("down", draw({ experts, width, hidden }, hidden, placement))
   add_biases(self, chosen, placement)
   if chosen.shared then
-    self.shared, self._uses.shared = gk.nn.SwiGLU(width, chosen.shared, placement), true
+    local dense = { dtype = placement.dtype, device = placement.device, tf32 = chosen.tf32 }
+    self.shared, self._uses.shared = gk.nn.SwiGLU(width, chosen.shared, dense), true
   end
 end
 
@@ -179,7 +183,7 @@ end
 local function options_of(self)
   local options =
     { top_k = self.top_k, gate = self.gate, balance = self.balance, parallel = self.parallel }
-  options.fp8 = common.fp8(self, self.down)
+  options.fp8, options.tf32 = common.fp8(self, self.down), common.tf32(self)
   for name in pairs(self._uses or {}) do
     options[name] = self[name]
   end

@@ -10,11 +10,12 @@ local SwiGLU = common.layer("SwiGLU", { inputs = 1 })
 
 ---@param width integer
 ---@param hidden integer
----@param options? {bias: boolean?, dtype: string?, device: string?}
+---@param options? {bias: boolean?, tf32: boolean?, dtype: string?, device: string?}
 function SwiGLU:init(width, hidden, options, ...)
   check.arity("SwiGLU", options, ...)
   width, hidden = check.size(self.name, "width", width), check.size(self.name, "hidden", hidden)
-  local chosen = common.options(self, options, { bias = { check.boolean, false } })
+  local chosen =
+    common.options(self, options, { bias = { check.boolean, false }, tf32 = { check.boolean } })
   self.up = gk.nn.Linear(width, 2 * hidden, chosen)
   self.down = gk.nn.Linear(hidden, width, chosen)
 end
