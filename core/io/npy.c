@@ -15,11 +15,12 @@
 typedef struct {
   op_frame *op;
   const char *path;
-  char *at;  // in the header, whose strings get their closing zeros in place
+  char *at;          // in the header, whose strings get their closing zeros in place
+  char *dtype_name;  // room for the type_name of an array that is no tensor
 
   // In an npz file, an array that gk cannot read is no error until someone asks for it. Parsing
-  // then stops with no failure, and this gets the array's dtype. NULL for an npy file.
-  char *unread_dtype;
+  // then stops with no failure.
+  bool is_member;
 } parser;
 
 static char peek(parser *p) {
@@ -60,8 +61,6 @@ static const char *parse_string(parser *p) {
 static const char *kind_noun(char kind) {
   switch (kind) {
     case 'c': return "complex numbers";
-    case 'S':
-    case 'U': return "strings";
     case 'O': return "pickled Python objects";
     case 'M':
     case 'm': return "dates or durations";
@@ -70,15 +69,29 @@ static const char *kind_noun(char kind) {
   }
 }
 
+static void name_type(parser *p, stored_tensor *t, const char *dtype) {
+  snprintf(p->dtype_name, sizeof((tensor_file){0}.npy_dtype), "%s", dtype);
+  t->type_name = p->dtype_name;
+}
+
 static bool leave_unread(parser *p, stored_tensor *t, const char *dtype) {
-  snprintf(p->unread_dtype, sizeof((tensor_file){0}.npy_dtype), "%s", dtype);
-  t->type_name = p->unread_dtype;
+  name_type(p, t, dtype);
   return false;
+}
+
+// "U8" is 8 code points of UTF-32, and "S8" is 8 bytes.
+static bool parse_string_type(const char *name, stored_tensor *t) {
+  if (*name != 'U' && *name != 'S') return false;
+  char *end;
+  t->characters = strtoll(name + 1, &end, 10);
+  if (*end || t->characters < 1 || t->characters > INT32_MAX) return false;
+  t->character = stored_type_of(*name == 'U' ? GK_I32 : GK_U8);
+  return true;
 }
 
 static bool parse_type(parser *p, stored_tensor *t) {
   if (peek(p) == '[') {
-    if (p->unread_dtype) return leave_unread(p, t, "structured");
+    if (p->is_member) return leave_unread(p, t, "structured");
     return file_fail(p->op, p->path, "gk cannot read a structured dtype; save each field alone");
   }
   const char *text = parse_string(p);
@@ -86,7 +99,11 @@ static bool parse_type(parser *p, stored_tensor *t) {
   const char *name = *text && strchr("<>|=", *text) ? text + 1 : text;
   t->big_endian = *text == '>';
   t->type = npy_type(name);
-  if (!t->type && p->unread_dtype) return leave_unread(p, t, text);
+  if (parse_string_type(name, t)) {
+    name_type(p, t, text);
+    return true;
+  }
+  if (!t->type && p->is_member) return leave_unread(p, t, text);
   return FILE_REQUIRE(p->op, p->path, t->type, "gk cannot read %s of dtype '%.20s'",
                       kind_noun(*name), text);
 }
@@ -100,7 +117,7 @@ static bool parse_shape(parser *p, stored_tensor *t) {
   if (!expect(p, "(")) return false;
   while (!accept(p, ")")) {
     if (!isdigit((unsigned char)peek(p))) return expected(p, "a size");
-    if (t->axes == GK_MAX_AXES && !p->unread_dtype) {
+    if (t->axes == GK_MAX_AXES && !p->is_member) {
       return file_fail(p->op, p->path, "the array has more than %d axes", GK_MAX_AXES);
     }
     int64_t size = strtoll(p->at, &p->at, 10);  // saturates, and is refused later
@@ -183,7 +200,7 @@ static bool check_size(op_frame *op, const char *path, const stored_tensor *t) {
 bool read_npy_header(op_frame *op, tensor_file *file, const char *name) {
   input_file *in = &file->in;
   stored_tensor t = {.name = name ? name : "", .end = in->size};
-  parser p = {op, in->path, read_header_text(op, in, &t.begin), name ? file->npy_dtype : NULL};
+  parser p = {op, in->path, read_header_text(op, in, &t.begin), file->npy_dtype, name != NULL};
   if (p.at && parse_header(&p, &t) && t.type && t.axes <= GK_MAX_AXES) check_size(op, in->path, &t);
   file->tensors = op_ok(op) ? malloc(sizeof t) : NULL;
   if (!have_memory(op, file->tensors)) return false;

@@ -364,6 +364,9 @@ static const stored_tensor *locate(op_frame *op, gk_reader *r, const char *name)
   if (!t) return NULL;
   const char *path = r->archive ? r->path : r->current->in.path;
   bool readable =
+      FILE_REQUIRE(op, r->current->in.path, !t->character,
+                   "a tensor cannot hold strings of dtype %.40s; give strings = true",
+                   t->type_name) &&
       FILE_REQUIRE(op, path, t->type, "tensor \"%.200s\" has dtype %.40s, which gk cannot read",
                    name, t->type_name) &&
       FILE_REQUIRE(op, path, t->axes <= GK_MAX_AXES,
@@ -468,6 +471,29 @@ gk_status gk_reader_read_part(gk_context *cx, gk_reader *r, const char *name, in
                  "tensor \"%.200s\" has no run of %" PRId64 " elements after %" PRId64, name, count,
                  first)) {
     read_run(&op, r, name, first, target);
+  }
+  return op_end(&op);
+}
+
+gk_status gk_reader_read_strings(gk_context *cx, gk_reader *r, const char *name, gk_tensor **out) {
+  op_frame op = op_begin(cx, "load");
+  op_check(&op, refuse_capture(cx, "reading a file"));
+  const stored_tensor *t = find_pair(r, name) ? NULL : find_stored(&op, r, name);
+  if (!t || !t->character) return op_end(&op);
+  input_file *in = &r->current->in;
+  bool is_vector = t->axes == 1 || (t->axes == 2 && t->shape.size[1] == 1);
+  int64_t each = t->characters * t->character->size, bytes = t->end - t->begin;
+  if (FILE_REQUIRE(&op, in->path, is_vector,
+                   "strings must be a vector or a column, not of shape %s", SHAPE_TEXT(t->shape)) &&
+      FILE_REQUIRE(&op, in->path, bytes % each == 0 && bytes / each == t->shape.size[0],
+                   "its %" PRId64 " bytes are not %" PRId64 " strings of dtype %.40s", bytes,
+                   t->shape.size[0], t->type_name) &&
+      op_device(&op, (gk_device){GK_CPU, 0})) {
+    stored_tensor matrix = *t;
+    matrix.type = t->character;
+    matrix.shape = SHAPE(t->shape.size[0], t->characters);
+    matrix.column_major = false;
+    read_elements(&op, in, &matrix, op_result(&op, "out", out, matrix.type->dtype, matrix.shape));
   }
   return op_end(&op);
 }

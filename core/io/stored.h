@@ -30,6 +30,8 @@ typedef struct {
   gk_shape shape;
   int64_t begin, end;  // its bytes in the file
   bool big_endian, column_major;
+  const stored_type *character;  // for NumPy's strings, which have no `type`; else NULL
+  int64_t characters;            // in each string
 } stored_tensor;
 
 // One file and its checked header. A zeroed one is closed.

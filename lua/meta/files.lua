@@ -9,6 +9,7 @@ local gk = {}
 ---@field dtype? gk.Dtype for the float tensors
 ---@field only? string|string[] a prefix, or a list of names
 ---@field quantized? boolean read each pair of codes and scales as one quantised tensor
+---@field strings? boolean read a vector of NumPy's strings as a Lua array of them
 
 ---@class gk.SaveOptions
 ---@field metadata? table<string, string>

@@ -22,6 +22,7 @@ local csv = {}
 ---@field header? boolean
 ---@field skip? integer the lines above the table and its header
 ---@field rows? integer the most rows of values to read
+---@field lines? boolean also give the line of the file at which each row starts
 
 ---@class gk.CsvColumn
 ---@field name? string if the file has a header
@@ -34,6 +35,7 @@ local csv = {}
 ---@param options? gk.CsvLoadOptions
 ---@return gk.Tensor values [rows, columns]
 ---@return gk.CsvColumn[] columns
+---@return integer[] lines if the option asks for them
 function csv.load(path, options) end
 
 ---@class gk.CsvSaveOptions

@@ -101,6 +101,11 @@ GK_API gk_status gk_check_save_safetensors(gk_context *cx, const char *path,
 // not opened; else NULL. `chosen` gets the path of the one that was.
 GK_API const char *gk_reader_passed_over(const gk_reader *reader, const char **chosen);
 
+// A vector of NumPy's strings, as a row of characters for each, padded with zeros: i32 code points
+// or, for byte strings, u8. `out` is on the CPU, and is left alone if the array holds no strings.
+GK_API gk_status gk_reader_read_strings(gk_context *cx, gk_reader *reader, const char *name,
+                                        gk_tensor **out);
+
 // ---- The folder of a model ----
 
 // Fills `target`, a float tensor of any shape and strides, with the elements of a stored one from
@@ -195,7 +200,8 @@ typedef struct {
 typedef struct {
   size_t count;
   gk_csv_column *columns;
-  char *store;  // of the names and labels
+  char *store;      // of the names and labels
+  uint32_t *lines;  // where each row starts in the file, from 1
 } gk_csv;
 
 // `values` gets [rows, columns], and is never a destination.

@@ -11,6 +11,7 @@ void gk_csv_release(gk_csv *csv) {
   for (size_t i = 0; i < csv->count; i++) free(csv->columns[i].labels);
   free(csv->columns);
   free(csv->store);
+  free(csv->lines);
   free(csv);
 }
 
@@ -138,6 +139,9 @@ static gk_tensor *read_matrix(const csv_request *r, gk_csv *csv) {
   size_t count = 0;
   const csv_column *chosen = csv_choose_columns(r, &t, &count);
   if (!chosen || !describe_columns(r, &t, chosen, count, csv)) return NULL;
+  csv->lines = calloc(t.end - t.first + 1, sizeof *csv->lines);
+  if (!have_memory(r->op, csv->lines)) return NULL;
+  for (size_t row = t.first; row < t.end; row++) csv->lines[row - t.first] = t.sheet.rows[row].line;
   gk_shape shape = SHAPE((int64_t)(t.end - t.first), (int64_t)count);
   gk_tensor *x = op_temporary(r->op, r->options->dtype, shape);
   return x && fill(r, &t, chosen, csv, x) ? x : NULL;

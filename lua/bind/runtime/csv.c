@@ -103,12 +103,14 @@ static int load(call *c) {
     ENCODING,
     HEADER,
     SKIP,
-    ROWS
+    ROWS,
+    LINES
   };
   const char *path = arg_string(c, 1, "path");
   int at = arg_options(c, 2,
                        NAMES("columns", "labels", "missing", "dtype", "device", "delimiter",
-                             "decimal", "encoding", "header", "skip", "rows"));
+                             "decimal", "encoding", "header", "skip", "rows", "lines"));
+  bool wants_lines = OR_DEFAULT(arg_boolean, c, at + LINES, "lines", false);
   gk_csv_options o = {.dtype = OR_DEFAULT(arg_dtype, c, at + DTYPE, "dtype", GK_F32)};
   gk_device device = OR_DEFAULT(arg_device, c, at + DEVICE, "device", default_device(c));
   o.delimiter = OR_DEFAULT(arg_delimiter, c, at + DELIMITER, "delimiter", 0);
@@ -134,7 +136,14 @@ static int load(call *c) {
     push_column(c->L, &csv->columns[i]);
     lua_rawseti(c->L, -2, (lua_Integer)i + 1);
   }
-  return 2;
+  if (!wants_lines) return 2;
+  int64_t rows = gk_tensor_shape(*values)->size[0];
+  lua_createtable(c->L, (int)rows, 0);
+  for (int64_t row = 0; row < rows; row++) {
+    lua_pushinteger(c->L, csv->lines[row]);
+    lua_rawseti(c->L, -2, row + 1);
+  }
+  return 3;
 }
 
 // ---- gk.csv.save ----

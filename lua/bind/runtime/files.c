@@ -13,12 +13,14 @@ static void release_reader(void *object) {
 
 static const handle_kind READER_HANDLE = {"gk.Reader", "reader", release_reader};
 
+#define LAST_CODE_POINT 0x10FFFF
+
 enum { LOAD, INSPECT };
 
 typedef struct {
   const char *path;
   gk_reader *reader;
-  bool quantized;
+  bool quantized, strings;
   gk_device device;
   gk_read_options options;
 } load_request;
@@ -26,7 +28,8 @@ typedef struct {
 // Checks the header of the name's shard, so that damage is found before any tensor is made.
 static void check_loadable(call *c, const load_request *r, const char *name) {
   gk_stored_kind kind = gk_reader_kind(r->reader, name);
-  if (kind != GK_STORED_SPARSE && kind != GK_STORED_LAYOUT) {
+  bool may_be_strings = r->strings && gk_reader_has(r->reader, name);
+  if (kind != GK_STORED_SPARSE && kind != GK_STORED_LAYOUT && !may_be_strings) {
     CORE(c, gk_reader_describe(c->cx, r->reader, name, NULL, NULL));
   }
   if (!gk_reader_has(r->reader, name)) {
@@ -100,6 +103,46 @@ static void push_description(call *c, const load_request *r, const char *name,
   lua_setfield(c->L, -2, "shape");
 }
 
+// One row of gk_reader_read_strings, as UTF-8 and without its padding.
+static void push_string(call *c, const load_request *r, const gk_tensor *characters, int64_t row) {
+  int64_t width = gk_tensor_shape(characters)->size[1], length = width;
+  if (gk_tensor_dtype(characters) == GK_U8) {
+    const char *bytes = (const char *)gk_tensor_data(characters) + row * width;
+    while (length > 0 && !bytes[length - 1]) length--;
+    lua_pushlstring(c->L, bytes, (size_t)length);
+    return;
+  }
+  const uint32_t *points = (const uint32_t *)gk_tensor_data(characters) + row * width;
+  while (length > 0 && !points[length - 1]) length--;
+  luaL_Buffer text;
+  luaL_buffinit(c->L, &text);
+  for (int64_t i = 0; i < length; i++) {
+    if (points[i] > LAST_CODE_POINT) {
+      raise_error(c, "%s: string %I is not Unicode", r->path, (lua_Integer)row + 1);
+    }
+    lua_pushfstring(c->L, "%U", (long)points[i]);
+    luaL_addvalue(&text);
+  }
+  luaL_pushresult(&text);
+}
+
+// Pushes an array of strings, or nothing if the name is that of a tensor.
+static bool push_strings(call *c, const load_request *r, const char *name) {
+  gk_tensor **characters = push_tensor(c);
+  CORE(c, gk_reader_read_strings(c->cx, r->reader, name, characters));
+  if (!*characters) {
+    lua_pop(c->L, 1);
+    return false;
+  }
+  lua_newtable(c->L);
+  for (int64_t row = 0; row < gk_tensor_shape(*characters)->size[0]; row++) {
+    push_string(c, r, *characters, row);
+    lua_rawseti(c->L, -2, row + 1);
+  }
+  lua_remove(c->L, -2);
+  return true;
+}
+
 static void push_stored(call *c, const load_request *r, const char *name) {
   gk_stored_kind kind = gk_reader_kind(r->reader, name);
   if (c->variant == INSPECT) {
@@ -110,7 +153,7 @@ static void push_stored(call *c, const load_request *r, const char *name) {
   } else if (kind == GK_STORED_SPARSE) {
     gk_sparse **s = push_sparse(c);
     CORE(c, gk_reader_read_sparse(c->cx, r->reader, name, r->device, &r->options, s));
-  } else {
+  } else if (!r->strings || !push_strings(c, r, name)) {
     gk_tensor **t = push_tensor(c);
     CORE(c, gk_reader_read(c->cx, r->reader, name, r->device, &r->options, t));
   }
@@ -171,9 +214,10 @@ static int read_path(call *c, load_request *r, int only) {
 }
 
 static int load(call *c) {
-  enum { DEVICE, DTYPE, ONLY };
+  enum { DEVICE, DTYPE, ONLY, QUANTIZED, STRINGS };
   load_request r = {.path = arg_string(c, 1, "path")};
-  int options = arg_options(c, 2, NAMES("device", "dtype", "only", "quantized"));
+  int options = arg_options(c, 2, NAMES("device", "dtype", "only", "quantized", "strings"));
+  r.strings = OR_DEFAULT(arg_boolean, c, options + STRINGS, "strings", false);
   r.device = OR_DEFAULT(arg_device, c, options + DEVICE, "device", default_device(c));
   r.options.cast_floats = !lua_isnil(c->L, options + DTYPE);
   if (r.options.cast_floats) r.options.float_dtype = arg_dtype(c, options + DTYPE, "dtype");

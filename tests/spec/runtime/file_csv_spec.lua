@@ -5,9 +5,11 @@ local support = require("support")
 local refuses = support.refuses
 
 local function utf16(order, text)
-  return (("\u{FEFF}" .. text):gsub(utf8.charpattern, function(character)
-    return string.pack(order .. "I2", utf8.codepoint(character))
-  end))
+  return (
+    ("\u{FEFF}" .. text):gsub(utf8.charpattern, function(character)
+      return string.pack(order .. "I2", utf8.codepoint(character))
+    end)
+  )
 end
 
 support.on_each_device("gk.csv", function(device)
@@ -45,6 +47,13 @@ support.on_each_device("gk.csv", function(device)
     local kind = { name = "kind", position = 2, labels = { "apple", "pear" } }
     assert.same({ { name = "size", position = 1 }, kind }, columns)
     assert.same({ 0, 2 }, load("a,b\n", { header = true }):shape())
+  end)
+
+  it("gives each row's line on request", function()
+    local text = 'Fruit\r\n\r\nsize,kind\r\n1,pear\r\n\r\n2,"red\napple"\r\n3,pear\r\n'
+    assert.same({ 4, 6, 8 }, select(3, load(text, { lines = true })))
+    assert.same({}, select(3, load(text, { lines = true, rows = 0 })))
+    assert.equal(2, select("#", load(text)))
   end)
 
   it("reads one table alike, however it was saved", function()

@@ -125,6 +125,34 @@ support.on_each_device("npz files", function(device)
     refuses('"deep" has 9 axes', load, members, { only = "d" })
   end)
 
+  it("give their strings on request, as an npy file does", function()
+    local wide =
+      npy("'<U3'", "3,", string.pack("<" .. ("I4"):rep(9), 97, 0, 0, 0, 0, 0, 246, 0, 0x1F600))
+    local got = load({
+      { "wide.npy", wide, method = 8 },
+      { "big.npy", npy("'>U1'", "2, 1", string.pack(">I4I4", 0x732B, 98), "True") },
+      { "bytes.npy", npy("'|S2'", "2,", "a\0\xFFb") },
+      { "none.npy", npy("'<U1'", "0,", "") },
+      { "pair.npy", PAIR },
+    }, { strings = true })
+    got.pair = got.pair:totable()
+    local texts = { "a", "", "ö\0\u{1F600}" }
+    assert.same(
+      { wide = texts, big = { "猫", "b" }, bytes = { "a", "\xFFb" }, none = {}, pair = { 7, 8 } },
+      got
+    )
+    assert.same(texts, gk.load(write(path("t.npy"), wide), { strings = true }))
+    refuses("cannot hold strings of dtype <U3; give strings = true", gk.load, path("t.npy"))
+    for text, bytes in pairs({
+      ["its 4 bytes are not 999999999999 strings"] = npy("'<U1'", "999999999999,", "a\0\0\0"),
+      ["a vector or a column, not of shape [1, 2]"] = npy("'|S1'", "1, 2", "ab"),
+      ["string 1 is not Unicode"] = npy("'<U1'", "1,", "\xFF\xFF\xFF\xFF"),
+      ["has dtype <U0"] = npy("'<U0'", "9,", ""),
+    }) do
+      refuses(text, load, { { "a.npy", bytes } }, { strings = true })
+    end
+  end)
+
   it("are refused with the cause if they are damaged or something else", function()
     for text, members in pairs({
       ['two arrays are named "a"'] = { { "a.npy", PAIR }, { "a.npy", PAIR } },
