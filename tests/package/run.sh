@@ -80,7 +80,7 @@ trains() {
   "${train[@]}" text | grep -i 'held-out'
   test -s train_lm.safetensors
   refuses "name a text file" "${train[@]}"
-  for script in generate evaluate finetune; do
+  for script in generate evaluate finetune learn_hash search_hash; do
     "$1/bin/gk" "$1/share/gk/scripts/$script.lua" --help | grep '^usage'
   done
 }

@@ -92,7 +92,10 @@ describe("scripts/learn_hash.lua on files", function()
     local coloured = save_table("c.csv", { x, column }, { columns = { "a", "b", "\27[31mc" } })
     local printed = learn("cpu", path, "--steps=0", coloured).out
     assert.matches('the labels are column 3 "\\27[31mc"', printed, 1, true)
-    refuses(learn("cpu", path, path("x.csv")), "row 1 has no integer or text in column 2")
+    refuses(
+      learn("cpu", path, path("x.csv")),
+      "but a label is a whole number or a text; name the labels"
+    )
   end)
 
   it("learns whatever the columns' units, offsets and outliers", function()
@@ -129,8 +132,8 @@ describe("scripts/learn_hash.lua on files", function()
   it("says what is wrong with them", function()
     local x, y = gk.rand({ 10, 3 }), gk.arange(10) % 2
     refuses(on(x, gk.arange(9)), path("x.npy has 10 rows, but ") .. path("y.npy has 9"))
-    refuses(on(x, x), "must hold one integer a row, but is f32 [10, 3]")
-    refuses(on(x / 0, y), "holds NaN, infinite or huge values")
+    refuses(on(x, x), "but labels in several columns must be 0 or 1")
+    refuses(on(x / 0, y), "x.npy: row 1, column 1 (counting from 1) is inf")
     refuses(on(gk.rand({ 2, 3 }), gk.arange(2)), "needs 5 rows and a column, but is [2, 3]")
     refuses(on(gk.tensor(1), y), "at least one axis")
     refuses(on(x, gk.arange(10)), "nothing to retrieve")
