@@ -1,4 +1,5 @@
 local gk = require("gk")
+local scratch = require("support.scratch")
 local support = require("support")
 
 local refuses = support.refuses
@@ -79,6 +80,39 @@ support.on_each_device("binary codes", function()
     end
   end)
 
+  it("are found in any order, among many ties, and at the edges of groups and blocks", function()
+    local ORDERS = {
+      function(j, count) -- every code is nearer than those before it, or ties with them
+        return -1 >> (j * 65 // count)
+      end,
+      function(j, count)
+        return ~(-1 >> (j * 65 // count))
+      end,
+      function()
+        return 5
+      end,
+      function(j, count) -- only the last is near
+        return j == count and 0 or -1
+      end,
+      function()
+        return math.random(0) & math.random(0) & 0x8000000100000107
+      end,
+    }
+    for _, count in ipairs({ 7, 63, 64, 65, 200, 2048, 2057 }) do
+      for _, order in ipairs(ORDERS) do
+        local codes = {}
+        for j = 1, count do
+          codes[j] = order(j, count)
+        end
+        local want = gk.tensor(nearest(0, codes, count, 64), { dtype = "i64" })
+        for _, k in ipairs({ 1, 2, count // 5, count // 2, count - 1, count }) do
+          local distances, indices = gk.hamming_topk({ 0 }, codes, k)
+          support.close(gk.cat({ distances:to("i64"), indices }, 1), want:narrow(2, 1, k), 0)
+        end
+      end
+    end
+  end)
+
   it("may be none", function()
     assert.same({ 0 }, gk.pack_codes(gk.zeros({ 0, 5, 2 })):shape())
     assert.same({ 0, 5, 2 }, gk.unpack_codes({}, 5):shape())
@@ -100,4 +134,47 @@ support.on_each_device("binary codes", function()
     refuses("queries must", gk.hamming_topk, gk.zeros({ 1 }), { 1 }, 1)
     refuses("fewer than 2^31", gk.hamming_topk, { 1 }, gk.arange(1):expand({ 1 << 31 }), 1)
   end)
+end)
+
+describe("a search on the CPU", function()
+  -- The shapes split the codes into parts, the queries into tiles, or both. The first of the sorted
+  -- queries meets ever nearer codes. The reference is the top k of the keys (distance, index).
+  local SCRIPT = [[
+    gk.seed(3)
+    local ones = gk.band(gk.shr(gk.arange(1024):unsqueeze(2), gk.arange(10)), 1):sum(2)
+    local checked = 0
+    for _, shape in ipairs({ { 1, 460001 }, { 3, 140000 }, { 33, 131073 }, { 70, 3001 } }) do
+      local count = shape[2]
+      local queries, random = gk.randint(1024, { shape[1] }), gk.randint(1024, { count })
+      local function distances_to(query, codes)
+        return ones:index_select(1, query ~ codes)
+      end
+      local _, order = distances_to(queries[1], random):topk(count)
+      for _, codes in ipairs({ random, random:index_select(1, order) }) do
+        local rows, keys = { 0, shape[1] - 1 }, {}
+        for i = 1, math.min(2, shape[1]) do
+          local each = distances_to(queries[rows[i] + 1], codes) * count + gk.arange(count)
+          keys[i] = -(-each):topk(count)
+        end
+        for _, k in ipairs({ 1, 10, 1000, count // 3, shape[1] < 10 and count or nil }) do
+          gk.scope(function()
+            local distances, indices = gk.hamming_topk(queries, codes | -1024, k, { bits = 10 })
+            for i, want in ipairs(keys) do
+              local got = distances[rows[i] + 1]:to("i64") * count + indices[rows[i] + 1]
+              assert(got:eq(want:narrow(1, 1, k)):min():item(), shape[1] .. " queries, k = " .. k)
+              checked = checked + 1
+            end
+          end)
+        end
+      end
+    end
+    print(checked)]]
+
+  for _, threads in ipairs({ 1, 2, 7 }) do
+    it(("is exact on %d threads"):format(threads), function()
+      local words = { "--device", "cpu", "-e", SCRIPT }
+      local result = scratch.run_gk(words, "OMP_NUM_THREADS=" .. threads)
+      assert.same({ "62\n", "" }, { result.out, result.err })
+    end)
+  end
 end)
