@@ -10,6 +10,7 @@ local FAMILIES = {
   "attention_dynamic",
   "attention_shapes",
   "cpu",
+  "cpu_hamming",
   "dense",
   "gather_lse",
   "gmm",
@@ -38,11 +39,10 @@ usage: gk scripts/bench.lua [FAMILY ...] [--json FILE] [--match TEXT] [--samples
   --samples N   timed calls of each case (default: 21); the slowest take at most 3
 
 Before each sample the caches are emptied, and the GPU idles while the host queues the work. The
-median is reported. The cases are sized for a GPU; on a CPU they take minutes each. The family cpu
-is for the CPU alone, and leaves the caches warm. In attention_dynamic and the families of whole
-models the GPU does not idle first, so the host's time counts.]]):format(
-  table.concat(FAMILIES, ", ")
-)
+median is reported. The cases are sized for a GPU; on a CPU they take minutes each. The families cpu
+and cpu_hamming are for the CPU alone, and leave the caches warm; the second reports the least CPU
+time of at most 3 samples. In attention_dynamic and the families of whole models the GPU does not
+idle first, so the host's time counts.]]):format(table.concat(FAMILIES, ", "))
 
 ---@param message string
 local function refuse(message)
@@ -93,6 +93,7 @@ local LEAD_SECONDS, SLOW_SAMPLES = 1.7e-3, 3
 ---@field warm? boolean leave the caches as they are
 ---@field no_lead? boolean count the time in which the host queues the work
 ---@field slow? boolean a call takes so long that one warm-up and a few samples do
+---@field least_of? integer report the least CPU time, summed over the threads, of so many samples
 
 ---What a family's file is called with.
 ---@class bench.Bench
@@ -112,16 +113,32 @@ function bench.wants(...)
   return false
 end
 
-function bench.time(case, work, amount)
-  if not bench.wants(case) then
-    return
+---@param work function
+---@param amount bench.Amount
+---@return number seconds
+local function measure(work, amount)
+  if amount.least_of then
+    local least = math.huge
+    for _ = 1, math.min(settings.samples, amount.least_of) do
+      local start = os.clock()
+      work()
+      least = math.min(least, os.clock() - start)
+    end
+    return least
   end
-  local seconds = gk.time(work, {
+  return gk.time(work, {
     samples = amount.slow and math.min(settings.samples, SLOW_SAMPLES) or settings.samples,
     warmup = amount.slow and 1 or nil,
     cold = not amount.warm,
     lead = amount.no_lead and 0 or LEAD_SECONDS,
-  }) / (amount.steps or 1)
+  })
+end
+
+function bench.time(case, work, amount)
+  if not bench.wants(case) then
+    return
+  end
+  local seconds = measure(work, amount) / (amount.steps or 1)
   local rate = amount.flops and ("%7.1f TFLOP/s"):format(amount.flops / seconds / 1e12)
     or amount.tokens and ("%7.0f tokens/s"):format(amount.tokens / seconds)
     or amount.bytes and ("%7.2f TB/s"):format(amount.bytes / seconds / 1e12)
