@@ -14,6 +14,7 @@ local FAMILIES = {
   "dense",
   "gather_lse",
   "gmm",
+  "gmm_f32",
   "gmm_fp8",
   "group_gemm",
   "group_norm",

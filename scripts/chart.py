@@ -15,6 +15,7 @@ NAMES = {
     "dense": "dense ops",
     "gather_lse": "gather and log-sum-exp",
     "gmm": "grouped GEMM",
+    "gmm_f32": "grouped GEMM in f32",
     "gmm_fp8": "grouped GEMM in FP8",
     "group_gemm": "lists of GEMMs",
     "group_norm": "GroupNorm",

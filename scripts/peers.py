@@ -31,7 +31,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention, silu, soft
 
 Work = Callable[[], object]
 
-WARM_UPS = 3
+WARM_UPS, SLOW_SAMPLES = 3, 3
 LEAD_CYCLES = 3_000_000  # about 1.7 ms, as in bench.lua
 LONG_LEAD_CYCLES = 10_000_000  # for peers that launch many kernels
 
@@ -55,12 +55,15 @@ class Bench:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3
 
-    def time(self, case: str, peer: str, work: Work, lead: int = LEAD_CYCLES) -> bool:
+    def time(
+        self, case: str, peer: str, work: Work, lead: int = LEAD_CYCLES, slow: bool = False
+    ) -> bool:
         """Returns False if the peer cannot run the case, which does not stop the others."""
+        samples = min(self.samples, SLOW_SAMPLES) if slow else self.samples
         try:
-            for _ in range(WARM_UPS):
+            for _ in range(1 if slow else WARM_UPS):
                 work()
-            micros = statistics.median(self.sample(work, lead) for _ in range(self.samples))
+            micros = statistics.median(self.sample(work, lead) for _ in range(samples))
         except Exception as error:
             print(f"{case:44}{peer:22}failed: {error!r:.120}", flush=True)
             return False
@@ -148,6 +151,30 @@ def gmm(bench: Bench) -> None:
     gmm_case(bench, "gmm/decode", groups=128, rows=512, k=2048, n=1536, forward_only=True)
 
 
+def gmm_f32_case(bench: Bench, name: str, groups: int, rows: int, k: int, n: int) -> None:
+    sizes, f32 = uneven_sizes(rows, groups), partial(randn, dtype=torch.float32)
+    x, w, dy = f32(rows, k), f32(groups, n, k), f32(rows, n)
+    xs, dys = x.split(sizes), dy.split(sizes)
+    passes = {
+        "fwd": (xs, w.mT.unbind(), torch.empty_like(dy).split(sizes)),
+        "dgrad": (dys, w.unbind(), torch.empty_like(x).split(sizes)),
+        "wgrad": ([part.T for part in dys], xs, torch.empty_like(w).unbind()),
+    }
+    before = torch.backends.cuda.matmul.allow_tf32
+    for suffix, tf32 in (("", False), ("-tf32", True)):
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+        for step, operands in passes.items():
+            work = partial(mm_loop, *operands)
+            bench.time(f"{name}{suffix}/{step}", "cuBLAS loop", work, LONG_LEAD_CYCLES, slow=True)
+    torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def gmm_f32(bench: Bench) -> None:
+    gmm_f32_case(bench, "gmm_f32/qwen3", groups=128, rows=65536, k=2048, n=1536)
+    gmm_f32_case(bench, "gmm_f32/granite", groups=32, rows=32768, k=1024, n=1024)
+    gmm_f32_case(bench, "gmm_f32/square", groups=8, rows=16384, k=4096, n=4096)
+
+
 # ---- group_gemm ----
 
 
@@ -181,9 +208,13 @@ class CublasGrouped:
             raise RuntimeError(f"cuBLAS status {status}")
 
 
-def group_gemm_case(bench: Bench, case: str, problems: int, m: int, unit: int) -> None:
+def group_gemm_case(
+    bench: Bench, case: str, problems: int, m: int, unit: int, odd: bool = False
+) -> None:
+    """With `odd`, every fourth K is one more."""
     f16 = partial(randn, dtype=torch.float16)
-    b = [f16(unit * (1 + 3 * g % 8), unit * (1 + 5 * g % 7)) for g in range(problems)]
+    ks = [unit * (1 + 5 * g % 7) + (odd and g % 4 == 3) for g in range(problems)]
+    b = [f16(unit * (1 + 3 * g % 8), k) for g, k in enumerate(ks)]
     a, bias = [f16(m, b_g.shape[1]) for b_g in b], [f16(len(b_g)) for b_g in b]
     bench.time(case, "cuBLAS loop", lambda: list(map(linear, a, b, bias)), LONG_LEAD_CYCLES)
     grouped = CublasGrouped(a, b)
@@ -194,13 +225,15 @@ def group_gemm_case(bench: Bench, case: str, problems: int, m: int, unit: int) -
 def group_gemm(bench: Bench) -> None:
     group_gemm_case(bench, "group_gemm/small/fwd", problems=32, m=256, unit=64)
     group_gemm_case(bench, "group_gemm/large/fwd", problems=8, m=4096, unit=512)
+    group_gemm_case(bench, "group_gemm/small-odd/fwd", problems=32, m=256, unit=64, odd=True)
+    group_gemm_case(bench, "group_gemm/large-odd/fwd", problems=8, m=4096, unit=512, odd=True)
 
 
 # ---- moe ----
 
 
-def moe_layer(x: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    (tokens, width), experts, top_k = x.shape, len(router), 8
+def moe_layer(x: Tensor, router: Tensor, up: Tensor, down: Tensor, top_k: int = 8) -> Tensor:
+    (tokens, width), experts = x.shape, len(router)
     logits, ids = (x @ router.T).float().topk(top_k)
     weights = logits.softmax(-1).to(x.dtype)
     sorted_ids, order = ids.flatten().sort(stable=True)
@@ -218,11 +251,13 @@ def moe_weights(width: int, hidden: int, experts: int) -> list[Tensor]:
     return [randn(*shape) * shape[-1] ** -0.5 for shape in shapes]
 
 
-def moe_case(bench: Bench, name: str, tokens: int, width: int, hidden: int, experts: int) -> None:
+def moe_case(
+    bench: Bench, name: str, tokens: int, width: int, hidden: int, experts: int, top_k: int = 8
+) -> None:
     inputs = [randn(tokens, width), *moe_weights(width, hidden, experts)]
-    bench.time_both(name, "torch eager", moe_layer, inputs, LONG_LEAD_CYCLES)
+    bench.time_both(name, "torch eager", partial(moe_layer, top_k=top_k), inputs, LONG_LEAD_CYCLES)
     torch.compiler.reset()
-    compiled = torch.compile(moe_layer, dynamic=False)
+    compiled = partial(torch.compile(moe_layer, dynamic=False), top_k=top_k)
     bench.time_both(name, "torch.compile", compiled, inputs, LONG_LEAD_CYCLES)
 
 
@@ -232,6 +267,8 @@ def moe(bench: Bench) -> None:
     moe_case(bench, "moe/qwen3", tokens=8192, width=2048, hidden=768, experts=128)
     moe_case(bench, "moe/olmoe", tokens=8192, width=2048, hidden=1024, experts=64)
     moe_case(bench, "moe/granite", tokens=4096, width=1024, hidden=512, experts=32)
+    moe_case(bench, "moe/mixtral", tokens=8192, width=4096, hidden=14336, experts=8, top_k=2)
+    moe_case(bench, "moe/gpt-oss", tokens=8192, width=2880, hidden=2880, experts=32, top_k=4)
 
 
 def moe_decode(bench: Bench) -> None:
@@ -348,24 +385,42 @@ def sparse_linear(bench: Bench) -> None:
 # ---- gather_lse ----
 
 
-def gather_lse_case(bench: Bench, rows: int, count: int, bits: int) -> None:
+def random_sets(labels: int, count: int) -> Tensor:
+    """Masks of i64 [count, 2]. Each set has three draws, which may repeat."""
+    draws = torch.randint(labels, (3, count, 1), device="cuda")
+    masks = (draws // 64 == torch.arange(2, device="cuda")).long() << (draws % 64)
+    return masks[0] | masks[1] | masks[2]
+
+
+def gather_lse_case(
+    bench: Bench,
+    rows: int,
+    count: int,
+    bits: int,
+    suffix: str = "",
+    labels: int = 1024,
+    sets: bool = False,
+) -> None:
     x = torch.rand(rows, bits, 2, device="cuda", requires_grad=True)
     dy = torch.rand(rows, device="cuda")
     codes = torch.randint(1 << bits, (count,), device="cuda")
-    code_labels = torch.randint(1024, (count,), device="cuda")
+    code_labels = (
+        random_sets(labels, count) if sets else torch.randint(labels, (count,), device="cuda")
+    )
     x_labels = code_labels[:rows].clone()
 
     def loss(x: Tensor) -> Tensor:
         states = ((codes[:, None] >> torch.arange(bits, device="cuda")) & 1).float()
         scores = x[..., 0].sum(1, keepdim=True) + (x[..., 1] - x[..., 0]) @ states.T
-        same = x_labels[:, None] == code_labels
+        own = x_labels[:, None]
+        same = (own & code_labels).any(2) if sets else own == code_labels
         negatives = scores.masked_fill(same, -torch.inf).logsumexp(1)
         positives = (-scores).masked_fill(~same, -torch.inf).logsumexp(1)
         return softplus(negatives + positives - same.sum(1).log())
 
     torch.compiler.reset()
     compiled = torch.compile(loss, dynamic=False)
-    case = f"gather_lse/{rows}x{count}x{bits}/fwd+bwd"
+    case = f"gather_lse/{rows}x{count}x{bits}{suffix}/fwd+bwd"
     bench.time(case, "torch.compile", lambda: torch.autograd.grad(compiled(x), x, dy))
 
 
@@ -373,6 +428,8 @@ def gather_lse(bench: Bench) -> None:
     for sizes in ((1000, 20000, 31), (2048, 2048, 12), (8192, 65536, 16), (8192, 262144, 31)):
         gather_lse_case(bench, *sizes)
         torch.cuda.empty_cache()
+    gather_lse_case(bench, 8192, 65536, 16, "-labels10", labels=10)
+    gather_lse_case(bench, 8192, 65536, 16, "-sets80", labels=80, sets=True)
 
 
 # ---- attention ----
@@ -606,15 +663,20 @@ def time_apex(bench: Bench, name: str, passes: int, inputs: Sequence[Tensor]) ->
         bench.time(f"{name}/bwd", peer, backward)
 
 
-def group_norm_case(bench: Bench, samples: int, side: int, channels: int) -> None:
-    name = f"group_norm/{samples}x{side}x{side}x{channels}"
-    x = randn(samples, side, side, channels).permute(0, 3, 1, 2)
-    inputs = [x, randn(channels), randn(channels)]
+def time_torch_norm(bench: Bench, name: str, inputs: Sequence[Tensor]) -> None:
+    x = inputs[0]
     bench.time_copy(f"{name}/fwd", 2 * x.nbytes)
     bench.time_copy(f"{name}/bwd", 3 * x.nbytes)
     bench.time_both(name, "torch eager", norm_and_silu, inputs)
     torch.compiler.reset()
     bench.time_both(name, "torch.compile", torch.compile(norm_and_silu, dynamic=False), inputs)
+
+
+def group_norm_case(bench: Bench, samples: int, side: int, channels: int) -> None:
+    name = f"group_norm/{samples}x{side}x{side}x{channels}"
+    x = randn(samples, side, side, channels).permute(0, 3, 1, 2)
+    inputs = [x, randn(channels), randn(channels)]
+    time_torch_norm(bench, name, inputs)
     if importlib.util.find_spec("group_norm_cuda"):
         time_apex(bench, name, 2, inputs)
         if side <= 128:  # on a larger image its one pass ends the process
@@ -633,6 +695,8 @@ def group_norm(bench: Bench) -> None:
         (1, 1024, 128),
     ):
         group_norm_case(bench, samples, side, channels)
+    f32 = partial(randn, dtype=torch.float32)
+    time_torch_norm(bench, "group_norm/65536x512-f32", [f32(65536, 512), f32(512), f32(512)])
 
 
 # ---- dense ----
@@ -674,6 +738,7 @@ FAMILIES = {
         dense,
         gather_lse,
         gmm,
+        gmm_f32,
         group_gemm,
         group_norm,
         model,

@@ -1,4 +1,4 @@
--- What the families gmm and gmm_fp8 share: the sizes of published expert models.
+-- What the families of grouped GEMM share: the sizes of published expert models, and the groups.
 local gk = require("gk")
 
 local CASES = {

@@ -1,4 +1,5 @@
--- GroupNorm with SiLU in 32 groups, on bf16 NHWC images of a diffusion model's UNet and VAE.
+-- GroupNorm with SiLU in 32 groups, on bf16 NHWC images of a diffusion model's UNet and VAE, and
+-- on a large f32 batch of vectors, whose groups are tiny.
 local gk = require("gk")
 
 local SHAPES = {
@@ -9,16 +10,17 @@ local SHAPES = {
   { 32, 16, 16, 2560 },
   { 4, 128, 128, 512 },
   { 1, 1024, 1024, 128 },
+  { 65536, 512, dtype = "f32" },
 }
 
 ---@param bench bench.Bench
 ---@param name string
----@param shape integer[]
+---@param shape table the sizes, and a dtype unless it is bf16
 local function run(bench, name, shape)
-  local bf16 = { dtype = "bf16" }
-  local x, dy = gk.randn(shape, bf16), gk.randn(shape, bf16)
-  local weight, bias = gk.randn({ shape[4] }, bf16), gk.randn({ shape[4] }, bf16)
-  local bytes = x:numel() * 2
+  local sizes, like = { table.unpack(shape) }, { dtype = shape.dtype or "bf16" }
+  local x, dy = gk.randn(sizes, like), gk.randn(sizes, like)
+  local weight, bias = gk.randn({ x:size(-1) }, like), gk.randn({ x:size(-1) }, like)
+  local bytes = x:numel() * (shape.dtype == "f32" and 4 or 2)
   local function forward()
     return gk.group_norm.forward(x, 32, weight, bias, { act = "silu" })
   end
@@ -33,7 +35,9 @@ end
 ---@param bench bench.Bench
 return function(bench)
   for _, shape in ipairs(SHAPES) do
-    local name = "group_norm/" .. table.concat(shape, "x")
+    local name = "group_norm/"
+      .. table.concat(shape, "x")
+      .. (shape.dtype and "-" .. shape.dtype or "")
     if bench.wants(name .. "/fwd", name .. "/bwd") then
       gk.scope(run, bench, name, shape)
     end

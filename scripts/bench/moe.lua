@@ -6,6 +6,8 @@ local CASES = {
   { name = "qwen3", tokens = 8192, width = 2048, hidden = 768, experts = 128, top_k = 8 },
   { name = "olmoe", tokens = 8192, width = 2048, hidden = 1024, experts = 64, top_k = 8 },
   { name = "granite", tokens = 4096, width = 1024, hidden = 512, experts = 32, top_k = 8 },
+  { name = "mixtral", tokens = 8192, width = 4096, hidden = 14336, experts = 8, top_k = 2 },
+  { name = "gpt-oss", tokens = 8192, width = 2880, hidden = 2880, experts = 32, top_k = 4 },
 }
 
 ---@param shape integer[]
