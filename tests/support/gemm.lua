@@ -47,6 +47,11 @@ function gemm.sliced(t, before, after)
   return gk.full(shape, 0 / 0, { dtype = t:dtype() }):narrow(-1, before + 1, t:size(-1)):copy_(t)
 end
 
+-- A contiguous view that starts `offset` elements into a vector, with NaN on both sides.
+function gemm.shifted(t, offset)
+  return gemm.sliced(t:reshape({ -1 }), offset, 8):reshape(t:shape())
+end
+
 function gemm.column_major(t)
   return t:transpose(-1, -2):clone():transpose(-1, -2)
 end
@@ -131,7 +136,8 @@ function gemm.repeats_exactly(times, run)
   end
 end
 
--- The kernels that a GEMM should take. `aligned`: all its rows start at multiples of 16 bytes.
+-- The kernels that a GEMM should take. `aligned`: all its rows start at multiples of 16 bytes. On
+-- Hopper a grouped GEMM copies its operands so that they do, unless it gathers them.
 function gemm.path(dtype, aligned)
   local best = gk.info().path
   return best == "hopper" and not (aligned and dtype ~= "f32") and "portable" or best

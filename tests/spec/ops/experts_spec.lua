@@ -114,7 +114,7 @@ support.on_each_device("gk.experts", function()
       local sizes, kinds = each[1], each[2]
       local name = "follows its definition: %s, %s, %s"
       case(name:format(kinds, dtype, table.concat(sizes, " ")), function()
-        assert.equal(gemm.path(dtype, sizes[3] % 8 == 0), verify(problem(dtype, sizes, kinds)))
+        assert.equal(gemm.path(dtype, true), verify(problem(dtype, sizes, kinds)))
       end)
     end
   end
@@ -207,6 +207,64 @@ support.on_each_device("gk.experts", function()
     refuses("swiglu_limit must be a positive number", { options = { swiglu_limit = 0 } })
     refuses("swiglu_alpha must be a positive number", { options = { swiglu_alpha = -1 } })
     refuses("swiglu_shift must be finite", { options = { swiglu_shift = 1 / 0 } })
+  end)
+end)
+
+-- On a GPU of 132 SMs, pairs of blocks share their gathered rows if the groups average over 192
+-- rows, the tiles are enough for every SM, and the columns leave few of the blocks idle.
+support.on_gpu("gk.experts at scale", function()
+  local COUNTS =
+    { 7, 0, 1, 9, 17, 255, 257, 700, 513, 300, 129, 64, 16, 8, 256, 385, 900, 0, 193, 450 }
+  local TOP_K = 8
+
+  -- The experts get COUNTS rows in turn, from shuffled tokens. The other choices have no expert.
+  local function ragged(dtype, width, hidden, experts, kinds)
+    local ids = {}
+    for e = 0, experts - 1 do
+      for _ = 1, COUNTS[e % #COUNTS + 1] do
+        ids[#ids + 1] = e
+      end
+    end
+    local tokens = math.ceil(#ids / TOP_K) + 10
+    for i = 1, tokens * TOP_K do
+      local other = math.random(i)
+      ids[i], ids[other] = ids[other] or -1, ids[i] or -1
+    end
+    local p = problem(dtype, { tokens, width, hidden, experts, TOP_K }, kinds)
+    p.ids = gk.tensor(ids, { dtype = "i32" }):reshape({ tokens, TOP_K })
+    return p
+  end
+
+  for _, each in ipairs({
+    { "whole tiles", "bf16", 256, 512, 40, "none" },
+    { "tails", "f16", 456, 456, 40, "up down clamp" },
+    { "a pair with an idle block", "bf16", 200, 1096, 20, "up f32" },
+    { "a short tile in ddown", "f16", 264, 512, 40, "none" },
+    { "a reduction of one step", "bf16", 64, 1024, 40, "down" },
+  }) do
+    case(("shares ragged groups, %s: %s, D=%d H=%d E=%d, %s"):format(table.unpack(each)), function()
+      assert.equal(gemm.path(each[2], true), verify(ragged(table.unpack(each, 2))))
+    end)
+  end
+
+  case("shares ragged groups with the same bits on each run", function()
+    local p = ragged("bf16", 456, 512, 40, "up down")
+    gemm.repeats_exactly(20, function()
+      local y, ctx = forward(p)
+      return { y, gk.experts.backward(ctx, p.dy) }
+    end)
+  end)
+
+  case("lets nothing of the rows after the last group reach a result", function()
+    local p = ragged("bf16", 256, 512, 40, "none")
+    p.ids:narrow(1, 1, 9):fill_(-1)
+    gemm.repeats_exactly(2, function()
+      local y, ctx = forward(p)
+      local results = { y, gk.experts.backward(ctx, p.dy) }
+      p.x:narrow(1, 1, 9):fill_(0 / 0)
+      p.dy:narrow(1, 1, 9):fill_(0 / 0)
+      return results
+    end)
   end)
 end)
 

@@ -88,10 +88,22 @@ end
 
 local function check_shape(title, c)
   each_order(title, c, function(p)
-    local forward_path, backward_path = verify(p)
-    local k_aligned, n_aligned = p.k % 8 == 0, p.n % 8 == 0
-    assert.equal(gemm.path(p.dtype, k_aligned and (c.trans_b or n_aligned)), forward_path)
-    assert.equal(gemm.path(p.dtype, k_aligned and n_aligned), backward_path)
+    local path = gemm.path(p.dtype, true)
+    assert.same({ path, path }, { verify(p) })
+  end)
+end
+
+-- The sums are exact. The buffer lies between two other matrices, which must not change.
+local function check_added(c)
+  each_order("adds dw to f32, and nothing beside it", c, function(p)
+    local shape = p.w:shape()
+    local whole = random({ shape[1] + 2, shape[2], shape[3] }, "f32")
+    local want = whole:clone()
+    want:narrow(1, 2, #p.w):add_(reference(p).dw)
+    local _, ctx = gk.gmm.forward(p.x, p.w, p.sizes, p.options)
+    gk.gmm.backward_into(ctx, p.dy, false, whole:narrow(1, 2, #p.w))
+    assert.equal(gemm.path(p.dtype, shape[3] % 8 == 0), gk.info().last_path)
+    agree({ { "the buffer and its neighbours", whole, want } }, 0)
   end)
 end
 
@@ -149,6 +161,26 @@ support.on_each_device("gmm", function(device)
   check_shape("over 1024 groups", { sizes = many, k = 16, n = 24, dtype = "bf16", bias = "f32" })
   check_shape("over 16 rows of tiles", { sizes = { 5, 4500 }, k = 8, n = 264, dtype = "f16" })
 
+  -- Hopper stores boxes of 64 rows, and cuts a group's last one short by starting it earlier. That
+  -- cannot be done for a group that ends before row 64. In dw, K or N is the height of a group.
+  for _, dtype in ipairs({ "f16", "bf16" }) do
+    for _, sizes in ipairs({
+      { 1, 5, 0, 57, 1, 1, 64, 130, 3 },
+      { 63, 66 },
+      { 20 },
+      { 0, 64, 1, 0 },
+    }) do
+      local title = "groups of " .. table.concat(sizes, ", ")
+      check_shape(title, { sizes = sizes, k = 24, n = 200, dtype = dtype })
+    end
+  end
+
+  for _, dtype in ipairs(support.FLOAT_TYPES) do
+    for _, kn in ipairs({ { 8, 24 }, { 40, 104 }, { 33, 72 }, { 264, 168 }, { 97, 35 } }) do
+      check_added({ sizes = RAGGED, k = kn[1], n = kn[2], dtype = dtype })
+    end
+  end
+
   describe("takes sizes as", function()
     local forms = {
       { "an i64 tensor on the CPU", { dtype = "i64", device = "cpu" } },
@@ -185,7 +217,7 @@ support.on_each_device("gmm", function(device)
           p[name] = gemm.sliced(p[name], before, after)
         end
         p.options.bias = p.bias
-        local path = gemm.path(dtype, before == 8)
+        local path = gemm.path(dtype, true)
         assert.same({ path, path }, { verify(p) })
       end)
     end
@@ -363,6 +395,13 @@ support.on_gpu("gmm at scale", function()
   check("one long group among empty ones", { 0, 0, 40000, 0, 0, 0, 0, 0 }, 256, 256, "f32")
   check("over 1024 groups, pairs", cycling(1500, { 70, 0, 200, 66 }), 64, 256, "f32")
 
+  local short_first = cycling(83, { 7, 40, 17, 0, 321, 63, 257, 1, 600, 191 })
+  check("short first groups, lone blocks", short_first, 72, 328)
+  check("short first groups, pairs", short_first, 200, 456)
+  check_added({ sizes = short_first, k = 296, n = 328, dtype = "bf16" })
+  check_added({ sizes = short_first, k = 456, n = 488, dtype = "f16" })
+  check_added({ sizes = short_first, k = 203, n = 488, dtype = "bf16" })
+
   case("reports wrong sizes at the next sync, not before", function()
     local p = problem({ sizes = cycling(64, uneven), k = 256, n = 256, dtype = "bf16" })
     local sizes = gk.tensor(p.sizes, { dtype = "i32" }) * 1000
@@ -399,7 +438,7 @@ local function known_faults(device, dtype, width)
   end
   local function run(sizes, x, w, dy)
     local y, ctx = gk.gmm.forward(x, w, sizes, { trans_b = true })
-    assert.equal(gemm.path(dtype, width % 8 == 0), gk.info().last_path)
+    assert.equal(gemm.path(dtype, true), gk.info().last_path)
     return y, gk.gmm.backward(ctx, dy)
   end
   local ZERO = { { 0, 0 }, { 0, 0 } }

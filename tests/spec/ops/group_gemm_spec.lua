@@ -75,14 +75,33 @@ local function verify(problems, options, dy)
   return path
 end
 
--- The tuned launch comes last, so one aligned problem is enough to show in the path.
+-- The tuned launch comes last, so one problem that is not empty is enough to show in the path.
 local function check_shapes(title, shapes, dtype, bias, options)
-  local aligned = false
+  local has_work = false
   for _, shape in ipairs(shapes) do
-    aligned = aligned or shape[1] * shape[2] * shape[3] > 0 and shape[3] % 8 == 0
+    has_work = has_work or shape[1] * shape[2] * shape[3] > 0
   end
   case(("%s: %s%s"):format(title, dtype, bias and ", bias " .. bias or ""), function()
-    assert.equal(gemm.path(dtype, aligned), verify(problems_of(shapes, dtype, bias), options))
+    assert.equal(gemm.path(dtype, has_work), verify(problems_of(shapes, dtype, bias), options))
+  end)
+end
+
+-- The sums are exact. Each buffer lies between two rows, which must not change.
+local function check_added(title, shapes, dtype)
+  case(("adds db to f32, and nothing beside it, %s: %s"):format(title, dtype), function()
+    local problems, requests, checks = problems_of(shapes, dtype), {}, {}
+    local dy = random_dy(problems)
+    for i, p in ipairs(problems) do
+      local n, k = #p[2], p[2]:size(2)
+      local whole = random({ n + 2, k }, "f32")
+      local want = whole:clone()
+      want:narrow(1, 2, n):add_((select(3, gemm.linear(p[1], p[2], nil, nil, dy[i]))))
+      requests[i] = { false, whole:narrow(1, 2, n) }
+      checks[i] = { ("problem %d (N=%d K=%d)"):format(i, n, k), whole, want }
+    end
+    gk.group_gemm.backward_into(select(2, gk.group_gemm.forward(problems)), dy, requests)
+    assert.equal(gemm.path(dtype, true), gk.info().last_path)
+    agree(checks, 0)
   end)
 end
 
@@ -157,8 +176,33 @@ support.on_each_device("group_gemm", function(device)
   local joined = varied(300, { 19 }, { 8, 16, 24 }, { 8, 72, 16, 40 })
   check_shapes("300 problems, concat", joined, "f16", "f16", { concat = true })
 
+  for _, dtype in ipairs(support.FLOAT_TYPES) do
+    local shapes = varied(20, { 70, 1, 130 }, { 33, 8, 100, 264 }, { 40, 8, 104, 35, 168 })
+    check_added("20 problems", shapes, dtype)
+  end
+
+  -- Hopper copies unaligned operands, 32 in a launch. In turn a, b, both or neither are such views.
+  for _, dtype in ipairs({ "f16", "bf16" }) do
+    for _, count in ipairs({ 32, 33, 70 }) do
+      case(("views at odd offsets in %d problems: %s"):format(count, dtype), function()
+        local shapes = varied(count, { 9, 70, 1 }, { 24, 13, 72, 8, 60 }, { 8, 72, 16, 40, 136 })
+        local problems = problems_of(shapes, dtype, dtype)
+        local dy = random_dy(problems)
+        for i, p in ipairs(problems) do
+          local offset = 1 + i % 7
+          p[1] = i % 2 == 1 and gemm.shifted(p[1], offset) or p[1]
+          p[2] = i % 4 >= 2 and gemm.sliced(p[2], offset, i % 3) or p[2]
+          dy[i] = i % 3 == 0 and gemm.shifted(dy[i], offset) or dy[i]
+        end
+        assert.equal(gemm.path(dtype, true), verify(problems, {}, dy))
+      end)
+    end
+    local odd = varied(50, { 40, 3, 130 }, { 16, 21 }, { 1, 64, 7, 65, 131 })
+    check_shapes("50 problems, most with an odd K", odd, dtype, dtype)
+  end
+
   for _, dtype in ipairs({ "f32", "bf16" }) do
-    local function check_views(title, view, aligned)
+    local function check_views(title, view)
       case(title .. ": " .. dtype, function()
         local problems = problems_of(ALIGNED, dtype, dtype)
         local dy = random_dy(problems)
@@ -166,15 +210,15 @@ support.on_each_device("group_gemm", function(device)
           p[1], p[2], dy[i] = view(p[1]), view(p[2]), view(dy[i])
           p[3] = p[3] and gemm.sliced(p[3]:reshape({ -1, 1 }), 1, 0):transpose(1, 2)[1]
         end
-        assert.equal(gemm.path(dtype, aligned), verify(problems, {}, dy))
+        assert.equal(gemm.path(dtype, true), verify(problems, {}, dy))
       end)
     end
     for _, before in ipairs({ 8, 3 }) do
       check_views(("slices after %d NaN columns"):format(before), function(t)
         return gemm.sliced(t, before, 16 - before)
-      end, before == 8)
+      end)
     end
-    check_views("column-major operands", gemm.column_major, true)
+    check_views("column-major operands", gemm.column_major)
 
     case("neighbouring slices of one tensor, concat: " .. dtype, function()
       local x, first = random({ 90, 200 }, dtype), 1
@@ -349,6 +393,8 @@ support.on_gpu("group_gemm at scale", function()
     check_shapes(title .. ", lone blocks", varied(count, { 256, 200 }, { 384, 72 }, ks), "f16")
     check_shapes(title .. ", pairs", varied(count, { 700 }, { 256, 512 }, ks), "bf16", "bf16")
   end
+  check_added("lone blocks", varied(40, { 300, 70 }, { 297, 520, 40 }, { 328, 72, 104 }), "f16")
+  check_added("pairs", varied(40, { 300, 70 }, { 297, 520, 456 }, { 488, 200, 456 }), "bf16")
   check_shapes("3000 problems", varied(3000, { 5, 70 }, { 8, 24, 16 }, { 8, 16, 72 }), "bf16")
 
   case("many lists in flight keep their own problems", function()

@@ -113,8 +113,8 @@ local function check_layer(title, ...)
   case(name_of(title, c), function()
     local forward_path, backward_path = verify(layer(c), c.slack)
     local is_gemv = c.t <= 8 and c.d % 8 == 0 -- which has one kernel for every GPU
-    assert.equal(gemm.path(c.dtype, c.h % 8 == 0 and not is_gemv), forward_path)
-    assert.equal(gemm.path(c.dtype, c.h % 4 == 0 and c.d % 8 == 0), backward_path)
+    assert.equal(gemm.path(c.dtype, not is_gemv), forward_path)
+    assert.equal(gemm.path(c.dtype, c.d % 8 == 0), backward_path) -- it gathers x
   end)
 end
 

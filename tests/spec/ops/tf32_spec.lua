@@ -38,19 +38,20 @@ local function transposed(t)
   return t:transpose(-1, -2)
 end
 
--- x [M, K], w [N, K] and dy, with all 24 bits in use, and what they give.
-local function linear(m, k, n)
-  local x, w, dy = gk.randn({ m, k }), gk.randn({ n, k }), gk.randn({ m, n })
+-- x [M, K], w [N, K] and dy, with all 24 bits in use unless `draw` makes them, and what they give.
+local function linear(m, k, n, draw)
+  draw = draw or gk.randn
+  local x, w, dy = draw({ m, k }), draw({ n, k }), draw({ m, n })
   local p = { x = x, w = w, dy = dy, y = product(x, w), dx = product(dy, transposed(w)) }
   p.dw = product(transposed(dy), transposed(x))
   return p
 end
 
 -- The same for each group, and stacked.
-local function grouped(sizes, k, n)
+local function grouped(sizes, k, n, draw)
   local p = {}
   for _, size in ipairs(sizes) do
-    for name, t in pairs(linear(size, k, n)) do
+    for name, t in pairs(linear(size, k, n, draw)) do
       p[name] = p[name] or {}
       table.insert(p[name], name:find("w") and t:unsqueeze(1) or t)
     end
@@ -180,6 +181,30 @@ support.on_each_device("TF32", function(device)
       for _, trans_b in ipairs({ false, true }) do
         local want = run_gmm(p, sizes, trans_b, false)
         agree_by_name(GMM_RESULTS, run_gmm(p, sizes, trans_b, true), want, 0)
+      end
+    end)
+  end
+
+  -- K, N and the groups' sizes are each the length of a reduction. NaN lies around every row.
+  for i, k in ipairs({ 1, 5, 15, 17, 20, 31, 47, 100 }) do
+    case(("is exact on unaligned rows, as f32 is: K=%d"):format(k), function()
+      local function short(shape)
+        return gemm.random(shape, "f32")
+      end
+      local function unaligned(p)
+        p.x, p.w = gemm.sliced(p.x, i % 4, 1), gemm.sliced(p.w, (i + 1) % 4, 2)
+        p.dy, p.plain, p.added = gemm.sliced(p.dy, (i + 2) % 4, 3), p.y, p.dw + 1
+        return p
+      end
+      local sizes = { 13, 0, 131, 1, k }
+      local p = unaligned(grouped(sizes, k, k + 34, short))
+      local list = { unaligned(linear(131, k, 19, short)), unaligned(linear(k, k + 1, 132, short)) }
+      for _, tf32 in ipairs({ false, true }) do
+        agree_by_name(GMM_RESULTS, run_gmm(p, sizes, true, tf32), p, 0)
+        agree_by_name(GMM_RESULTS, run_gmm(p, sizes, false, tf32), p, 0)
+        for at, got in ipairs(run_list(list, tf32)) do
+          agree_by_name({ "y", "dx", "dw", "added" }, got, list[at], 0)
+        end
       end
     end)
   end
