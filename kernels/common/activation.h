@@ -27,7 +27,9 @@ HOST_DEVICE float exp_float(float x) {
 
 HOST_DEVICE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0F, 1.0F + __expf(-x));
+  float power;  // a subnormal one would be lost in the sum anyway
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504F));
+  return __fdividef(1.0F, 1.0F + power);
 #else
   return 1.0F / (1.0F + exp_float(-x));
 #endif

@@ -10,7 +10,7 @@
 ALL_KERNELS(DECLARE_KERNEL)
 #undef DECLARE_KERNEL
 
-constexpr int ARRIVAL_COUNTERS = 1024;
+constexpr int ARRIVAL_COUNTERS = 1024, MAILBOX_WORDS = 1 << 17;
 
 // For early_reads.cuh.
 struct byte_range {
@@ -47,7 +47,10 @@ struct cuda_queue {
   struct {
     graph_place place;
     byte_range written[3];
-  } running;  // the last op that has allowed early reads
+  } running;           // the last op that has allowed early reads
+  bool stores_by_tma;  // unless compute-sanitizer's initcheck is to see every store
+  unsigned long long
+      *mailbox;  // MAILBOX_WORDS words that blocks hand to others; 0 between launches
 };
 
 static inline cuda_queue *cuda_of(queue *q) {
@@ -79,6 +82,7 @@ struct launch_shape {
   // A kernel whose shared_bytes vary gives their bound, since all contexts share its one limit.
   size_t most_shared_bytes = 0;
   bool prefers_shared = false;  // the SM gives L1 as little as it can
+  bool cooperative = false;     // all blocks run at once; not with `cluster` or `pdl`
 };
 
 // Queues a kernel on the context's stream.
@@ -94,6 +98,11 @@ gk_status launch(queue *q, void (*kernel)(Params...), launch_shape shape, const 
       dim3(unsigned(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
       cuda_of(q)->stream,           attributes,          shape.cluster > 0 ? 2U : 0U};
   if (shape.pdl && shape.cluster == 0) config.attrs = &attributes[1], config.numAttrs = 1;
+  if (shape.cooperative) {
+    attributes[0] = {cudaLaunchAttributeCooperative};
+    attributes[0].val.cooperative = 1;
+    config.numAttrs = 1;
+  }
   if (shape.shared_bytes > 48 << 10 || shape.prefers_shared) {
     size_t limit = shape.most_shared_bytes ? shape.most_shared_bytes : shape.shared_bytes;
     TRY(allow_shared_memory(q, reinterpret_cast<const void *>(kernel), limit,

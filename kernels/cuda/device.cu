@@ -124,8 +124,10 @@ gk_status describe(cuda_queue *cuda) {
   }
   const char *path = getenv("GK_CUDA_PATH");
   bool portable = path && strcmp(path, "portable") == 0;
-  if (path && *path && !portable && strcmp(path, "auto") != 0) {
-    return queue_fail(q, GK_ERROR_DEVICE, "GK_CUDA_PATH is \"%.64s\", not auto or portable", path);
+  cuda->stores_by_tma = !path || strcmp(path, "no_tma_stores") != 0;
+  if (path && *path && !portable && cuda->stores_by_tma && strcmp(path, "auto") != 0) {
+    return queue_fail(q, GK_ERROR_DEVICE,
+                      "GK_CUDA_PATH is \"%.64s\", not auto, portable or no_tma_stores", path);
   }
   cuda->hopper = q->capability == 90 && !portable;
   q->best_path = cuda->hopper ? "hopper" : "portable";
@@ -136,6 +138,7 @@ struct resident_state {
   rng_state rng;
   unsigned tile_counter;
   unsigned arrivals[ARRIVAL_COUNTERS];
+  alignas(128) unsigned long long mailbox[MAILBOX_WORDS];
 };
 
 gk_status acquire(cuda_queue *cuda) {
@@ -153,6 +156,7 @@ gk_status acquire(cuda_queue *cuda) {
   q->rng = &state->rng;
   cuda->tile_counter = &state->tile_counter;
   cuda->arrivals = state->arrivals;
+  cuda->mailbox = state->mailbox;
   TRY(cuda_check(q, cudaMemsetAsync(state, 0, sizeof *state, cuda->stream)));
   if (!cuda->hopper) return GK_OK;
   return cuda_check(q, cudaGetDriverEntryPointByVersion(

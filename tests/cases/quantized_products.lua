@@ -10,7 +10,6 @@ local ROUNDED = { element = 4, l2 = 1.5, cancels = true }
 -- Where two dtypes or devices round one number to different FP8 codes, those are 1/8 apart.
 local IN_FP8 = { element = 20, l2 = 4, cancels = true }
 
-local TMA_ROWS = 16 -- the FP8 GEMM stores so many at a time
 
 -- The codes are made from f32, so every dtype gets the same ones.
 local function weight(shape, format)
@@ -30,7 +29,6 @@ local function gmm(case, format, sizes, n, k, options, settings)
   end
   options.trans_b, options.bias = true, options.bias ~= false and randn({ #sizes, n }) or nil
   settings.slack, settings.gradcheck = ROUNDED, false
-  settings.tma_stores = options.fp8 and not options.act and rows >= TMA_ROWS
   case("gmm", { randn({ rows, k }), weight({ #sizes, n, k }, format), sizes, options }, settings)
 end
 
@@ -38,7 +36,6 @@ local function experts(case, formats, sizes, options, settings)
   local tokens, width, hidden, count, top_k = table.unpack(sizes)
   options.up_bias, options.down_bias = randn({ count, 2 * hidden }), randn({ count, width })
   settings.slack, settings.gradcheck = settings.slack or ROUNDED, false
-  settings.tma_stores = options.fp8 and tokens >= TMA_ROWS
   case("experts", {
     randn({ tokens, width }),
     call("sub", inputs.below(count + 1, { tokens, top_k }, "i32"), 1),

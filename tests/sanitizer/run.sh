@@ -19,12 +19,13 @@ export GK_MEMORY_CHECK=exact
 failures=()
 for path in auto portable; do
   for tool in memcheck initcheck racecheck; do
-    run="$tool with GK_CUDA_PATH=$path"
+    # Initcheck does not see what TMA stores.
+    setting=$path
+    [[ $path/$tool != auto/initcheck ]] || setting=no_tma_stores
+    run="$tool with GK_CUDA_PATH=$setting"
     say "== $run"
-    flags=()
-    [[ $path/$tool != auto/initcheck ]] || flags=(--no-tma-stores)
-    GK_CUDA_PATH=$path compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      "$program" --device cuda "$root/tests/sanitizer/tour.lua" "${flags[@]}" "$@" ||
+    GK_CUDA_PATH=$setting compute-sanitizer --tool "$tool" --error-exitcode 1 \
+      "$program" --device cuda "$root/tests/sanitizer/tour.lua" "$@" ||
       failures+=("$run")
   done
 done

@@ -2,7 +2,7 @@
 -- It waits for the device once for each family. The specs wait thousands of times, which is too
 -- slow under a sanitizer.
 --
---   gk tests/sanitizer/tour.lua [--no-tma-stores] [FAMILY ...]
+--   gk tests/sanitizer/tour.lua [FAMILY ...]
 package.path = (arg[0]:match("^(.*)/") or ".") .. "/../?.lua;" .. package.path
 local cases = require("support.cases")
 local gk = require("gk")
@@ -33,11 +33,9 @@ local function visit(name, family)
   print(("%-24s%4d results"):format(name, #sums))
 end
 
-local skips_tma_stores = arg[1] == "--no-tma-stores" and table.remove(arg, 1)
-
 local families, names = {}, {}
 for _, case in ipairs(cases.all) do
-  if case.tour ~= false and not (skips_tma_stores and case.tma_stores) then
+  if case.tour ~= false then
     names[#names + 1] = not families[case.family] and case.family or nil
     families[case.family] = families[case.family] or {}
     table.insert(families[case.family], case)

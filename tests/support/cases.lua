@@ -25,13 +25,12 @@
 --              then only a title
 --   family     the name that selects the case in the tour; by default the file's name
 --   tour       false keeps the case out of the tour
---   tma_stores true if TMA may store a result, which initcheck then takes for unwritten
 local gk = require("gk")
 local inputs = require("support.inputs")
 
 local cases = {}
 
-local OPTIONS = "dtypes reference small gradcheck large into slack run family tour tma_stores"
+local OPTIONS = "dtypes reference small gradcheck large into slack run family tour"
 local FOLDER = select(2, ...):gsub("support/cases%.lua$", "cases")
 
 local function file_names()

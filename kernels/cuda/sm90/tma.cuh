@@ -1,5 +1,5 @@
-// The Tensor Memory Accelerator (TMA): tensor maps of 16-bit elements, the asynchronous loads that
-// bring boxes of them into swizzled shared memory, and stores and reductions into global memory.
+// The Tensor Memory Accelerator (TMA): tensor maps, the asynchronous loads that
+// bring boxes of them into shared memory, and stores and reductions into global memory.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -8,9 +8,40 @@
 
 // ---- The host ----
 
+// How TMA sees a tensor's elements, and how it lays out and fetches a box.
+struct map_style {
+  CUtensorMapDataType type;
+  int element_bytes;
+  CUtensorMapSwizzle swizzle;
+  CUtensorMapL2promotion promotion;
+};
+
 // Axes run from the contiguous one outwards, and `strides` has the others' in elements. A box is
-// `lines` by `length` (16, 32 or 64) elements, swizzled by its length. `origin` must be the
-// tensor's own: TMA touches memory there on behalf of elements that are out of bounds.
+// `lines` by `length` elements. `origin` must be the tensor's own: TMA touches memory there on
+// behalf of elements that are out of bounds.
+template <int RANK>
+gk_status encode_styled_map(queue *q, CUtensorMap *map, const void *origin,
+                            const int64_t (&sizes)[RANK], const int64_t (&strides)[RANK - 1],
+                            int lines, int length, map_style style) {
+  cuuint64_t extents[RANK], pitches[RANK - 1];
+  cuuint32_t box[RANK], steps[RANK];
+  for (int axis = 0; axis < RANK; axis++) {
+    extents[axis] = sizes[axis];
+    if (axis > 0) pitches[axis - 1] = style.element_bytes * strides[axis - 1];
+    box[axis] = axis == 0 ? length : axis == 1 ? lines : 1;
+    steps[axis] = 1;
+  }
+  auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
+  CUresult result = encode(map, style.type, RANK, const_cast<void *>(origin), extents, pitches, box,
+                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, style.swizzle, style.promotion,
+                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) return GK_OK;
+  return queue_fail(q, GK_ERROR_DEVICE,
+                    "the driver refuses to map a %lld by %lld matrix (error %d)",
+                    (long long)sizes[1], (long long)sizes[0], int(result));
+}
+
+// The same for 16-bit elements, whose lines are 16, 32 or 64 long, and swizzled by that length.
 //
 // L2 fetches 256 bytes at a time, unless lines are short and not `dense`: the neighbours of those
 // are mostly absent blocks.
@@ -18,27 +49,13 @@ template <int RANK>
 gk_status encode_tensor_map(queue *q, CUtensorMap *map, const void *origin,
                             const int64_t (&sizes)[RANK], const int64_t (&strides)[RANK - 1],
                             int lines, int length, bool dense = false) {
-  cuuint64_t extents[RANK], pitches[RANK - 1];
-  cuuint32_t box[RANK], steps[RANK];
-  for (int axis = 0; axis < RANK; axis++) {
-    extents[axis] = sizes[axis];
-    if (axis > 0) pitches[axis - 1] = 2 * strides[axis - 1];
-    box[axis] = axis == 0 ? length : axis == 1 ? lines : 1;
-    steps[axis] = 1;
-  }
   const CUtensorMapSwizzle swizzle = length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
   const CUtensorMapL2promotion promotion =
       length == 64 || dense ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
-  auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(cuda_of(q)->encode_tensor_map);
-  CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, RANK, const_cast<void *>(origin),
-                           extents, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                           promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return GK_OK;
-  return queue_fail(q, GK_ERROR_DEVICE,
-                    "the driver refuses to map a %lld by %lld matrix (error %d)",
-                    (long long)sizes[1], (long long)sizes[0], int(result));
+  return encode_styled_map(q, map, origin, sizes, strides, lines, length,
+                           {CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, swizzle, promotion});
 }
 
 // ---- The device ----
@@ -83,6 +100,11 @@ __device__ inline void tma_load_4d(uint32_t to, mbarrier &full, const CUtensorMa
 }
 
 // Brings a box into L2.
+__device__ inline void tma_prefetch(const CUtensorMap *map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+               "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
 __device__ inline void tma_prefetch_4d(const CUtensorMap *map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
@@ -97,6 +119,15 @@ __device__ inline void tma_load_bulk(uint32_t to, mbarrier &full, const void *fr
       : "memory");
 }
 
+// Copies a multiple of 16 bytes to the same place in block `rank`, whose barrier counts them.
+__device__ inline void tma_copy_to_block(int rank, const void *from, mbarrier &full, int bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(cluster_address(from, rank)),
+      "r"(shared_address(from)), "r"(bytes), "r"(cluster_address(&full, rank))
+      : "memory");
+}
+
 __device__ inline void tma_prefetch_bulk(const void *from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
@@ -105,6 +136,15 @@ __device__ inline void tma_prefetch_bulk(const void *from, int bytes) {
 __device__ inline void tma_store(const CUtensorMap *map, int3 at, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(map),
+      "r"(from), "r"(at.x), "r"(at.y), "r"(at.z)
+      : "memory");
+}
+
+// The same, but it adds the box's floats to those that are there.
+__device__ inline void tma_reduce_add(const CUtensorMap *map, int3 at, uint32_t from) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4}], "
+      "[%1];" ::"l"(map),
       "r"(from), "r"(at.x), "r"(at.y), "r"(at.z)
       : "memory");
 }

@@ -124,6 +124,18 @@ struct smem_tile {
 #define UP_TO_240(f, g) UP_TO_224(f, g) AFTER_224(g)
 #define UP_TO_256(f, g) UP_TO_240(f, g) AFTER_240(g)
 
+// A few odd multiples of 8, which take four more numbers.
+#define AFTER_24(f) f(12, 13, 14, 15, 16, 17, 18, 19)
+#define AFTER_40(f) f(20, 21, 22, 23, 24, 25, 26, 27)
+#define AFTER_56(f) f(28, 29, 30, 31, 32, 33, 34, 35)
+#define AFTER_72(f) f(36, 37, 38, 39, 40, 41, 42, 43)
+#define UP_TO_24(f, g) UP_TO_16(f, g) AFTER_16(g##_4)
+#define UP_TO_40(f, g) UP_TO_32(f, g) AFTER_32(g##_4)
+#define UP_TO_56(f, g) UP_TO_48(f, g) AFTER_48(g##_4)
+#define UP_TO_72(f, g) UP_TO_64(f, g) AFTER_64(g##_4)
+#define MORE_NAMES_4(a, b, c, d, ...) ", %" #a ", %" #b ", %" #c ", %" #d
+#define MORE_UPDATED_4(i, ...) , "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+
 #define NAMES(a, b, c, d, e, f, g, h) \
   "%" #a ", %" #b ", %" #c ", %" #d ", %" #e ", %" #f ", %" #g ", %" #h
 #define MORE_NAMES(...) ", " NAMES(__VA_ARGS__)
@@ -179,13 +191,24 @@ __device__ __forceinline__ void wgmma_ss(accumulator<COLS> &acc, uint64_t a, uin
 #undef INPUTS
 }
 
-// The same with A in four registers, for all of acc.
-template <gk_dtype DTYPE, bool B_TRANSPOSED, int N>
+// The same with A in four registers, for all of acc. N may also be 24, 40, 56 or 72.
+template <gk_dtype DTYPE, bool B_TRANSPOSED, bool FRESH = false, int N>
 __device__ __forceinline__ void wgmma_rs(accumulator<N> &acc, const uint32_t *a, uint64_t b,
                                          bool adds) {
   float *d = acc.at;
-  WGMMA(RS, UPDATED, "r"(int(adds)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
-        "n"(int(B_TRANSPOSED)));
+#define INPUTS \
+  "r"(int(adds)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B_TRANSPOSED))
+  if constexpr (FRESH) {
+    WGMMA(RS, WRITTEN, INPUTS);
+  } else if constexpr (N % 16 == 0 || N > 72) {
+    WGMMA(RS, UPDATED, INPUTS);
+  } else {
+    WGMMA_IF(24, RS, UPDATED, INPUTS);
+    WGMMA_IF(40, RS, UPDATED, INPUTS);
+    WGMMA_IF(56, RS, UPDATED, INPUTS);
+    WGMMA_IF(72, RS, UPDATED, INPUTS);
+  }
+#undef INPUTS
 }
 
 // wgmma_ss for operands of e4m3, which are K-major. It takes the same 32 bytes of a line, so 32
