@@ -72,6 +72,7 @@ local function gmm_cases(case)
   end
   add({ 70, 0, 3, 300 }, 328, 136, { reference = gmm_reference })
   add({ 2500, 9 }, 3, 5, { reference = gmm_reference })
+  add({ 1500, 100 }, 40, 72, { dtypes = BF16, reference = gmm_reference }) -- TMA adds to dw
   -- These have more tiles than an H100 has SMs, so a persistent block reuses its buffers.
   add(repeated(100, 9), 8, 1024, { dtypes = BF16, large = true, family = "large_gmm" })
   add(repeated(50, 70), 8, 2048, { dtypes = BF16, large = true, family = "large_gmm" })
@@ -115,6 +116,7 @@ local function moe_cases(case)
   add(90, 328, 72, 4, nil, {})
   add(3000, 64, 64, 700, nil, { dtypes = BF16, large = true, family = "large_moe" })
   add(1500, 256, 64, 350, nil, { dtypes = BF16, large = true, family = "large_moe" })
+  add(2200, 320, 512, 10, nil, { dtypes = BF16, large = true, family = "large_moe" }) -- in pairs
 end
 
 -- Every option at once. The limit is one that no input comes near, as the clamp is not smooth.

@@ -168,8 +168,8 @@ gk_status gk_moe_sized(gk_context *cx, const gk_tensor *x, const gk_tensor *rout
   if (!is_routed || !op_ok(&op)) return op_end(&op);
 
   pass.is_sharded = is_sharded && is_collective;
-  const gk_tensor *out = op_run_experts(&op, &pass, y);
   balance b = saved ? measure_balance(&op, &r, pass.sorted.sizes, is_collective) : (balance){0};
+  const gk_tensor *out = op_run_experts(&op, &pass, y);
 
   // A call with no bias has four gradients, which is as many as a program of 0.1 makes room for.
   bool with_biases = o.router_bias || o.up_bias || o.down_bias;

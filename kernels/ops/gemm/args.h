@@ -106,7 +106,7 @@ typedef struct {
   gemm_formats formats;
 } grouped_gemm_args;
 
-// Nothing is gathered. The array is on the host, and the kernel may reorder it.
+// Nothing is gathered. The array is on the host, and the kernel may change it.
 typedef struct {
   gemm_kind kind;
   gemm_problem *problems;

@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr tiling SHAPE = {TILE, TILE, 16};
+constexpr tiling SHAPE = {TILE, TILE, WARP_ROWS};
 
 // Finds the elements of a window. `paired_n` is the output's width in EPILOGUE_SWIGLU, else 0.
 template <typename Element, bool TRANSPOSED>
@@ -22,6 +22,12 @@ __device__ auto in_window(const matrix &x, const window &w, int paired_n) {
     count = row < 0 ? 0 : x.cols - col;
     return static_cast<const Element *>(x.data) + row * x.pitch + col;
   };
+}
+
+template <typename Element, bool TRANSPOSED>
+__device__ auto in_dense_window(const matrix &x, const window &w, int paired_n) {
+  const auto locate = in_window<Element, TRANSPOSED>(x, w, paired_n);
+  return strided_source<decltype(locate)>{locate, !TRANSPOSED ? 1 : x.gather ? 0 : x.pitch};
 }
 
 // The same for an operand that is `matrix` of `q`, if there is a q.
@@ -64,17 +70,10 @@ __device__ void run_epilogue(const float *sums, const gemm_kind &kind, const gem
     if (i >= t.rows || j / PAIR_RUN % 2 == 1 || gate >= out.n / 2) return;
     const float8 value = load_vector(sums, GK_F32, i * ACC_PITCH + j + PAIR_RUN);
     const int half = out.n / 2;
-    epilogue_swiglu<false>(out, dtype, kind.swiglu, row, gate,
-                           with_bias(z, out, t, gate, half - gate),
-                           with_bias(value, out, t, half + gate, half - gate));
+    epilogue_swiglu(out, dtype, kind.swiglu, row, gate, with_bias(z, out, t, gate, half - gate),
+                    with_bias(value, out, t, half + gate, half - gate));
   } else if (FORM == FORM_NN && kind.epilogue == EPILOGUE_SWIGLU_BACKWARD) {
-    float dot = 0;
-    if (inside) {
-      int64_t at = row * out.pitch + col;
-      dot = epilogue_swiglu_backward<false>(
-          out, dtype, kind.swiglu, row, col, z, load_some(out.raw, dtype, at, count),
-          load_some(out.raw, dtype, at + out.n, count), out.scale[row]);
-    }
+    const float dot = inside ? epilogue_swiglu_backward(out, dtype, kind.swiglu, row, col, z) : 0;
     epilogue_dot(out, row, col, inside, dot);
   } else if (FORM == FORM_TN && kind.epilogue == EPILOGUE_ADD) {
     if (inside) epilogue_add(out, row, col, z);
@@ -96,8 +95,8 @@ __global__ void __launch_bounds__(THREADS, 2) gemm_kernel(const __grid_constant_
   extern __shared__ __align__(16) float memory[];
   __shared__ tile t;
   __shared__ gemm_problem current;
-  const gemm_problem *problems = p.listed ? p.listed : &p.single;
   auto find = [&](int32_t slot) {
+    const gemm_problem *problems = p.listed ? p.listed : &p.single;
     if (!schedule_tile(&p.order, problems, slot, &t)) return false;
     current = problems[t.problem];
     return true;
@@ -117,8 +116,8 @@ __global__ void __launch_bounds__(THREADS, 2) gemm_kernel(const __grid_constant_
                                                      kind.dtype));
     } else {
       compute_tile<staged>(memory, kind.dtype, t,
-                           in_window<Element, A_TRANSPOSED>(current.a, t.a, 0),
-                           in_window<Element, B_TRANSPOSED>(current.b, t.b, paired_n));
+                           in_dense_window<Element, A_TRANSPOSED>(current.a, t.a, 0),
+                           in_dense_window<Element, B_TRANSPOSED>(current.b, t.b, paired_n));
     }
 #pragma unroll 1
     for (int top = 0; top < t.rows; top += THREADS / ROW_THREADS) {
@@ -135,6 +134,9 @@ gk_status run_form(queue *q, const params &p) {
   }
   auto kernel = p.order.kind.dtype == GK_F32 ? gemm_kernel<float, FORM, QUANTIZED>
                                              : gemm_kernel<uint16_t, FORM, QUANTIZED>;
+  if constexpr (!QUANTIZED) {
+    if (p.order.kind.dtype == GK_F32 && p.order.kind.tf32) kernel = gemm_kernel<tf32, FORM, false>;
+  }
   return launch_tiles(q, kernel, p.order, p);
 }
 
@@ -168,14 +170,18 @@ gk_status portable_gemm_list(queue *q, const gemm_list_args &args) {
 
 }  // namespace
 
-gk_status cuda_grouped_gemm(queue *q, const grouped_gemm_args *args) {
-  if (!sm90_supports(q, args->kind, as_loaded(*args))) return portable_grouped_gemm(q, *args);
-  return args->formats.a.codes ? sm90_fp8_gemm(q, *args) : sm90_grouped_gemm(q, *args);
+gk_status cuda_grouped_gemm(queue *q, const grouped_gemm_args *given) {
+  grouped_gemm_args args = *given;
+  if (!args.formats.b.codes) TRY(align_operands(q, args.kind, &args.problem, 1));
+  if (!sm90_supports(q, args.kind, as_loaded(args))) return portable_grouped_gemm(q, args);
+  return args.formats.a.codes ? sm90_fp8_gemm(q, args) : sm90_grouped_gemm(q, args);
 }
 
-// GEMMs that TMA cannot load go to a second launch, so that they do not slow down the others.
+// GEMMs that the sm90 kernel cannot take go to a second launch, so that they do not slow down the
+// others.
 gk_status cuda_gemm_list(queue *q, const gemm_list_args *args) {
   gemm_problem *list = args->problems;
+  TRY(align_operands(q, args->kind, list, args->count));
   int32_t fast = 0;
   for (int32_t i = 0; i < args->count; i++) {
     if (!sm90_supports(q, args->kind, list[i])) continue;

@@ -38,38 +38,20 @@ __device__ inline void epilogue_add(const gemm_output &out, int64_t row, int col
   store_some(known_global(out.data), GK_F32, row * out.pitch + col, out.n - col, sum);
 }
 
-// With WHOLE, the caller knows that all eight columns exist and lie on 16 bytes.
-template <bool WHOLE>
-__device__ void store_columns(void *data, gk_dtype dtype, int64_t at, int count, const float8 &v) {
-  if (WHOLE) {
-    store_vector(known_global(data), dtype, at, v);
-  } else {
-    store_some(data, dtype, at, count, v);
-  }
-}
-
-// `col` counts gates. They and the values have their bias already.
-template <bool WHOLE>
-__device__ void epilogue_swiglu(const gemm_output &out, gk_dtype dtype, const swiglu_form &form,
-                                int64_t row, int col, const float8 &gate, const float8 &value) {
-  int half = out.n / 2, count = half - col;
-  if (out.raw) {
-    store_columns<WHOLE>(out.raw, dtype, row * out.n + col, count, gate);
-    store_columns<WHOLE>(out.raw, dtype, row * out.n + half + col, count, value);
-  }
+__device__ inline float8 swiglu_vector(const swiglu_form &form, const float8 &gate,
+                                       const float8 &value) {
   float8 result;
   WITH_SWIGLU_FORM(form, {
     for (int i = 0; i < VECTOR; i++)
       result.at[i] = swiglu_of(is_plain, form, gate.at[i], value.at[i]);
   });
-  store_columns<WHOLE>(out.data, dtype, row * out.pitch + col, count, result);
+  return result;
 }
 
-// Returns these columns' share of the dot product. Columns past the width must hold zeros.
-template <bool WHOLE>
-__device__ float epilogue_swiglu_backward(const gemm_output &out, gk_dtype dtype,
-                                          const swiglu_form &form, int64_t row, int col, float8 z,
-                                          float8 gate, float8 value, float scale) {
+// Turns gates and values into their gradients, and z into `scale` times their SwiGLU. Returns these
+// columns' share of the dot product.
+__device__ inline float swiglu_vector_backward(const swiglu_form &form, float8 &gate, float8 &value,
+                                               float8 &z, float scale) {
   float dot = 0;
   WITH_SWIGLU_FORM(form, {
     for (int i = 0; i < VECTOR; i++) {
@@ -79,10 +61,33 @@ __device__ float epilogue_swiglu_backward(const gemm_output &out, gk_dtype dtype
       z.at[i] = scale * result;
     }
   });
-  int count = out.n - col;
-  store_columns<WHOLE>(out.data, dtype, row * out.pitch + col, count, gate);
-  store_columns<WHOLE>(out.data, dtype, row * out.pitch + out.n + col, count, value);
-  store_columns<WHOLE>(out.scaled, dtype, row * out.n + col, count, z);
+  return dot;
+}
+
+// `col` counts gates. They and the values have their bias already.
+__device__ inline void epilogue_swiglu(const gemm_output &out, gk_dtype dtype,
+                                       const swiglu_form &form, int64_t row, int col,
+                                       const float8 &gate, const float8 &value) {
+  int half = out.n / 2, count = half - col;
+  if (out.raw) {
+    store_some(out.raw, dtype, row * out.n + col, count, gate);
+    store_some(out.raw, dtype, row * out.n + half + col, count, value);
+  }
+  store_some(out.data, dtype, row * out.pitch + col, count, swiglu_vector(form, gate, value));
+}
+
+// Returns these columns' share of the dot product. Columns past the width must hold zeros.
+__device__ inline float epilogue_swiglu_backward(const gemm_output &out, gk_dtype dtype,
+                                                 const swiglu_form &form, int64_t row, int col,
+                                                 float8 z) {
+  const int64_t at = row * out.pitch + col;
+  const int count = out.n - col;
+  float8 gate = load_some(out.raw, dtype, at, count);
+  float8 value = load_some(out.raw, dtype, at + out.n, count);
+  const float dot = swiglu_vector_backward(form, gate, value, z, out.scale[row]);
+  store_some(out.data, dtype, at, count, gate);
+  store_some(out.data, dtype, at + out.n, count, value);
+  store_some(out.scaled, dtype, row * out.n + col, count, z);
   return dot;
 }
 
@@ -90,7 +95,8 @@ __device__ float epilogue_swiglu_backward(const gemm_output &out, gk_dtype dtype
 __device__ inline void epilogue_dot(const gemm_output &out, int64_t row, int col, bool inside,
                                     float dot) {
   dot = warp_reduce(dot, sum_op(), DOT_COLUMNS / VECTOR);
-  if (inside && col % DOT_COLUMNS == 0) {
-    known_global(out.dots)[row * ceil_div32(out.n, DOT_COLUMNS) + col / DOT_COLUMNS] = dot;
+  if (inside && unsigned(col) % DOT_COLUMNS == 0) {
+    known_global(out.dots)[row * ceil_div32(out.n, DOT_COLUMNS) + unsigned(col) / DOT_COLUMNS] =
+        dot;
   }
 }

@@ -32,6 +32,28 @@ gk_status encode_operands(queue *q, gemm_kind kind, const gemm_problem &p, opera
   return encode_stack(q, stack_for(kind.form, p, true), b_lines, b_length, &maps->b, true);
 }
 
+gk_status encode_sums(queue *q, const grouped_gemm_args &args, dense_params *p) {
+  const gemm_output &out = args.problem.out;
+  const matrix &a = args.problem.a;
+  p->stores_by_tma = a.rows / args.groups > SHORT_REDUCTION;
+  if (!p->stores_by_tma) return GK_OK;
+  return encode_styled_map(q, &p->out_map, out.data, {out.n, a.cols, args.groups},
+                           {out.pitch, out.pitch * a.cols}, SUMS_BOX, SUMS_BOX,
+                           {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, sizeof(float),
+                            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B});
+}
+
+// A matrix starts at every row of the output, so that a box can be cut short; see store_by_tma.
+gk_status encode_stores(queue *q, const grouped_gemm_args &args, dense_params *p) {
+  const gemm_output &out = args.problem.out;
+  const matrix &a = args.problem.a;
+  const int32_t rows = args.kind.form == FORM_TN ? args.groups * a.cols : a.rows;
+  const matrix_stack stack = stacked({out.data, out.pitch, rows, out.n}, rows, PANEL, 1);
+  p->stores_by_tma = args.kind.epilogue == EPILOGUE_STORE && args.kind.act == GK_ACT_NONE &&
+                     cuda_of(q)->stores_by_tma && ::is_loadable(stack) && out.n % 8 == 0;
+  return p->stores_by_tma ? encode_stack(q, stack, PANEL, PANEL, &p->out_map) : GK_OK;
+}
+
 // The rule for tiles. Pairs of blocks save a third of the loads, and are used where they suit, if a
 // is tall enough to be worth sharing. Otherwise tiles get shorter while they would leave 30% of the
 // card idle.
@@ -95,13 +117,21 @@ gk_status sm90_grouped_gemm(queue *q, const grouped_gemm_args &args) {
   // Only the device knows the sizes, so the groups are taken to be equal.
   const int32_t height = form == FORM_TN ? whole.a.cols : ceil_div32(whole.a.rows, args.groups);
   const int64_t groups = form == FORM_TN ? args.groups : min32(args.groups, whole.a.rows);
-  tiling shape =
-      choose_tiling(q, form, b.codes ? QUANTIZED_TILE_M : TILE_M, !whole.a.gather && height > PANEL,
-                    [&](tiling t) { return groups * tile_count(t, height, whole.out.n); });
+  // Sharing gathered rows gains nothing where they are few or short, or are the reduction, or b is
+  // dequantised.
+  const int tallest = b.codes ? QUANTIZED_TILE_M : TILE_M;
+  const bool worth_sharing = whole.a.gather
+                                 ? form != FORM_TN && !b.codes && whole.a.cols > 4 * PANEL &&
+                                       4 * int64_t(height) > 3 * tallest
+                                 : height > PANEL;
+  tiling shape = choose_tiling(q, form, tallest, worth_sharing, [&](tiling t) {
+    return groups * tile_count(t, height, whole.out.n);
+  });
   dense_params p = {};
   p.single = whole;
   p.has_short_groups =
       whole.a.gather ? 4 * int64_t(height) <= 3 * shape.height : height <= PANEL / 2;
+  TRY(args.kind.epilogue == EPILOGUE_ADD ? encode_sums(q, args, &p) : encode_stores(q, args, &p));
   set_schedule(q, grouped_schedule(&args, shape), shape.width / TILE_N, &p);
   p.b_codes = b;
   TRY(encode_operands(q, args.kind, as_loaded(args), &p.maps,

@@ -6,20 +6,27 @@
 // blocks side by side may form a cluster, and load a once for both by TMA multicast.
 #pragma once
 
-#include "ops/gemm/sm90_epilogues.cuh"
+#include "ops/gemm/sm90_adding_epilogues.cuh"
 #include "ops/gemm/sm90_loader.cuh"
 
-template <gemm_form FORM_, gathered_operand GATHER_, typename Epilogue, bool MEMORY_BOUND_ = false>
+template <gemm_form FORM_, gathered_operand GATHER_, typename Epilogue, bool MEMORY_BOUND_ = false,
+          bool RELAYS_ = GATHER_ != GATHER_NONE && !MEMORY_BOUND_>
 struct dense_op : gemm_op {
   static constexpr gemm_form FORM = FORM_;
   static constexpr gathered_operand GATHER = GATHER_;
   static constexpr bool A_TRANSPOSED = FORM == FORM_TN, B_TRANSPOSED = FORM != FORM_NT;
   static constexpr bool PAIRED = GATHER == GATHER_A && FORM == FORM_NT;  // EPILOGUE_SWIGLU
   static constexpr int COPYING_THREADS = GATHER == GATHER_NONE ? 0 : GATHER_THREADS;
-  static constexpr bool ONE_GROUP_A_STEP = true, MEMORY_BOUND = MEMORY_BOUND_;
+  static constexpr bool ONE_GROUP_A_STEP = true, MEMORY_BOUND = MEMORY_BOUND_, RELAYS = RELAYS_;
 
   using params = dense_params;
   using epilogue = Epilogue;
+
+  static __device__ void init_own_barriers(gemm_smem &smem) {
+    if constexpr (RELAYS) {
+      for (mbarrier &barrier : smem.gathered) barrier.init(GATHER_THREADS);
+    }
+  }
 
   // The search in `find` would otherwise wait for memory at each of its first steps.
   static __device__ void prefetch_schedule(const params &p) {
@@ -49,31 +56,42 @@ struct dense_op : gemm_op {
       if (lane() == 0)
         run_loader<dense_op>(smem, p, B_IS_CODES ? code_line_length(p.b_codes.format) : PANEL);
     } else if constexpr (GATHER != GATHER_NONE) {
-      run_gather<dense_op, MEMORY_BOUND || B_IS_CODES>(smem, p);
+      run_gather<dense_op>(smem, p);
     }
   }
 
   class tile_mma {
     static constexpr int UNIT = height_unit(FORM);
     const int consumer, units;
+    const int zero_slices;  // at the start of the first step; see first_line
     const gemm_output &out;
     const bool has_bias;
     pending_float bias[2];
+
+    // Issues the slices from FIRST on, or from a later one if `skipped` says so.
+    template <gk_dtype DTYPE, int N, int FIRST = 0, int ROWS>
+    static __device__ __forceinline__ void start_slices(accumulator<ROWS> &acc, uint32_t a,
+                                                        uint32_t b, bool adds, int skipped) {
+      if constexpr (FORM == FORM_TN && N == TILE_M && FIRST + 1 < operand_layout::SLICES) {
+        if (skipped > FIRST) return start_slices<DTYPE, N, FIRST + 1>(acc, a, b, adds, skipped);
+      }
+      constexpr slice_descriptors OF_A({A_TRANSPOSED, PANEL, PANEL, TILE_M});
+      constexpr slice_descriptors OF_B({B_TRANSPOSED, PANEL, PANEL, PANEL});
+      wgmma_fence();
+#pragma unroll
+      for (int i = FIRST; i < operand_layout::SLICES; i++) {
+        wgmma_ss<DTYPE, N, B_TRANSPOSED, A_TRANSPOSED>(acc, OF_B.at(b, i), OF_A.at(a, i),
+                                                       adds || i > FIRST);
+      }
+      wgmma_commit();
+    }
 
     // Picks the narrowest instruction that covers the tile, among LOW .. HIGH units.
     template <gk_dtype DTYPE, int LOW, int HIGH, int ROWS>
     __device__ __forceinline__ void start_within(accumulator<ROWS> &acc, uint32_t a, uint32_t b,
                                                  bool adds) const {
       if constexpr (LOW == HIGH) {
-        constexpr slice_descriptors OF_A({A_TRANSPOSED, PANEL, PANEL, TILE_M});
-        constexpr slice_descriptors OF_B({B_TRANSPOSED, PANEL, PANEL, PANEL});
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < operand_layout::SLICES; i++) {
-          wgmma_ss<DTYPE, LOW * UNIT, B_TRANSPOSED, A_TRANSPOSED>(acc, OF_B.at(b, i), OF_A.at(a, i),
-                                                                  adds || i > 0);
-        }
-        wgmma_commit();
+        start_slices<DTYPE, LOW * UNIT>(acc, a, b, adds, !adds * zero_slices);
       } else if (units <= (LOW + HIGH) / 2) {
         start_within<DTYPE, LOW, (LOW + HIGH) / 2>(acc, a, b, adds);
       } else {
@@ -85,6 +103,7 @@ struct dense_op : gemm_op {
     __device__ tile_mma(const params &, const work_tile &work, consumer_warpgroup wg)
         : consumer(wg.consumer),
           units(ceil_div32(work.at.rows, UNIT)),
+          zero_slices(FORM == FORM_TN ? uniform(-work.at.k & (PANEL - 1)) / 16 : 0),
           out(work.out),
           has_bias(FORM != FORM_TN && (GATHER == GATHER_NONE || PAIRED) && work.out.bias) {
       if (!has_bias) return;
@@ -118,7 +137,8 @@ struct dense_op : gemm_op {
 
 template <gathered_operand GATHER>
 gk_status launch_weight_gradient(queue *q, const dense_params &p) {
-  return p.order.kind.epilogue == EPILOGUE_ADD
-             ? launch_gemm<dense_op<FORM_TN, GATHER, adding_epilogue>>(q, p)
-             : launch_gemm<dense_op<FORM_TN, GATHER, overlapped<store_epilogue<false>>>>(q, p);
+  if (p.order.kind.epilogue != EPILOGUE_ADD)
+    return launch_gemm<dense_op<FORM_TN, GATHER, overlapped<store_epilogue<false>>>>(q, p);
+  return p.stores_by_tma ? launch_gemm<dense_op<FORM_TN, GATHER, adding_by_tma>>(q, p)
+                         : launch_gemm<dense_op<FORM_TN, GATHER, adding_by_threads>>(q, p);
 }

@@ -1,6 +1,5 @@
-// The epilogues of grouped GEMM on Hopper: store with activation, SwiGLU, SwiGLU's gradient, and
-// adding to f32. The first three run as an overlapped epilogue, on 16-bit subtiles in shared
-// memory.
+// The epilogues of grouped GEMM on Hopper: store with activation, SwiGLU, and SwiGLU's gradient.
+// They run as an overlapped epilogue, on 16-bit subtiles in shared memory.
 #pragma once
 
 #include "ops/gemm/sm90_overlapped_epilogue.cuh"
@@ -16,7 +15,25 @@ struct store_epilogue : epilogue_defaults {
 
   static __device__ int subtile_rows() { return PANEL; }
 
-  __device__ void finish(const subtile &at, inputs) const {
+  __device__ bool uses_tma() const { return p.stores_by_tma; }
+
+  // In the output's map z is the row, and y is out of bounds after PANEL. So a box that starts at a
+  // later y, and as much earlier a z, loses its last rows. Only the output's first rows have no
+  // such z, and are left to the threads.
+  __device__ bool store_by_tma(const subtile &at) const {
+    const int lost = max(int(at.first + PANEL - at.end), 0);
+    const int3 box = {first_col(at.work, at.wg), lost, int(at.work.at.row + at.first) - lost};
+    if (lost > 0 && box.z < 0) return false;
+    if (at.wg.thread() == 0) {
+      const uint32_t staging = shared_address(at.smem.staging[at.wg.consumer]);
+      tma_store(&p.out_map, box, staging + at.first % STAGED_ROWS * LINE_BYTES);
+      tma_commit();
+    }
+    return true;
+  }
+
+  __device__ void finish(const subtile &at) const {
+    if (uses_tma() && store_by_tma(at)) return;
     const gk_activation act = ACTIVATES ? p.order.kind.act : GK_ACT_NONE;
     const gemm_output &out = at.work.out;
     const int64_t row = at.work.at.row + at.first + at.own_row(), pitch = out.pitch;
@@ -37,196 +54,117 @@ struct store_epilogue : epilogue_defaults {
   }
 };
 
+// A thread's vector in each subtile of an expert layer's GEMM, whose output is in the parameters.
+template <int ROW_THREADS>
+struct own_vector {
+  static constexpr int SUBTILE_ROWS = WARPGROUP / ROW_THREADS;
+  int first_row, col;
+  int rows;  // of the tile from `first_row` on; none if the column is past the output
+
+  // Where eight lanes read two rows, those are four apart, and so lie in different banks.
+  static __device__ unsigned row_in_subtile() {
+    const unsigned row = consumer_warpgroup::thread() / ROW_THREADS;
+    return ROW_THREADS == 4 ? row / 8 * 8 + row % 2 * 4 + row % 8 / 2 : row;
+  }
+  static __device__ unsigned chunk() { return consumer_warpgroup::thread() % ROW_THREADS; }
+
+  __device__ void start(const subtile &at, int tile_col, int cols) {
+    first_row = at.work.at.row + row_in_subtile();
+    col = tile_col + chunk() * VECTOR;
+    rows = col < cols ? at.end - row_in_subtile() : 0;
+  }
+
+  // Its place `later` rows on, in a matrix whose pitch fits 32 bits.
+  __device__ uint4 *in(void *matrix, uint32_t pitch, int later) const {
+    const uint64_t at = uint64_t(uint32_t(first_row + later)) * pitch + uint32_t(col);
+    return reinterpret_cast<uint4 *>(static_cast<uint16_t *>(matrix) + at);
+  }
+};
+
+__device__ inline uint4 *further_right(uint4 *vector, int cols) {
+  return reinterpret_cast<uint4 *>(reinterpret_cast<uint16_t *>(vector) + cols);
+}
+
 // A staged row is PAIR_RUN gates and then their values. A thread takes a vector of each.
 struct swiglu_epilogue : epilogue_defaults {
-  static constexpr int ROW_THREADS = PAIR_RUN / VECTOR;
   const dense_params &p;
+  own_vector<PAIR_RUN / VECTOR> own;
 
-  static __device__ int subtile_rows() { return WARPGROUP / ROW_THREADS; }
+  __device__ int subtile_rows() const { return own.SUBTILE_ROWS; }
 
-  template <gk_dtype DTYPE>
-  __device__ void finish_as(const subtile &at) const {
-    const unsigned row = at.wg.thread() / ROW_THREADS, chunk = at.wg.thread() % ROW_THREADS;
-    const int col = first_col(at.work, at.wg) / 2 + chunk * VECTOR;
-    const float8 gate = unpack_vector(DTYPE, at.staged(row, chunk));
-    const float8 value = unpack_vector(DTYPE, at.staged(row, chunk + ROW_THREADS));
-    if (at.first + row >= at.end || col >= at.work.out.n / 2) return;
-    epilogue_swiglu<true>(at.work.out, DTYPE, p.order.kind.swiglu, at.work.at.row + at.first + row,
-                          col, gate, value);
+  __device__ void start(const subtile &at) {
+    own.start(at, first_col(at.work, at.wg) / 2, p.single.out.n / 2);
   }
 
-  __device__ void finish(const subtile &at, inputs) const {
-    with_half(p.order.kind.dtype, [&](auto type) { finish_as<type.value>(at); });
+  __device__ void finish(const subtile &at) const {
+    const gemm_output &out = p.single.out;
+    const uint4 gate = at.staged(own.row_in_subtile(), own.chunk());
+    const uint4 value = at.staged(own.row_in_subtile(), own.chunk() + PAIR_RUN / VECTOR);
+    const bool inside = int(at.first) < own.rows;
+    uint4 *raw = own.in(out.raw, out.n, at.first);
+    store_if(inside && out.raw, raw, gate);
+    store_if(inside && out.raw, further_right(raw, out.n / 2), value);
+    with_half(p.order.kind.dtype, [&](auto type) {
+      const float8 result = swiglu_vector(p.order.kind.swiglu, unpack_vector(type.value, gate),
+                                          unpack_vector(type.value, value));
+      store_if(inside, own.in(out.data, out.pitch, at.first), pack_vector(type.value, result));
+    });
   }
 };
 
-// The saved gates and values come from memory, so they are brought into L2 some subtiles ahead.
+// The saved gates and values come from memory. They are loaded a subtile ahead, and brought into L2
+// some more ahead.
 struct swiglu_backward_epilogue : epilogue_defaults {
-  static constexpr int PREFETCH_SUBTILES = 3;
+  static constexpr int PREFETCH_SUBTILES = 4;
   const dense_params &p;
+  own_vector<PANEL / VECTOR> own;
+  uint4 gate, value;
+  float scale;
 
-  struct inputs {
-    uint4 gate, value;
-    float scale;
-  };
+  __device__ int subtile_rows() const { return own.SUBTILE_ROWS; }
 
-  // A thread's vector in a subtile.
-  struct place {
-    int64_t row;
-    int col;
-    bool inside;
-
-    __device__ explicit place(const subtile &at, int subtiles_later = 0) {
-      const unsigned in_tile = at.first + at.own_row() + subtiles_later * subtile::PASS;
-      row = at.work.at.row + in_tile;
-      col = first_col(at.work, at.wg) + at.own_chunk() * VECTOR;
-      inside = in_tile < at.end && col < at.work.out.n;
-    }
-
-    __device__ const uint4 *saved(const gemm_output &out, int right) const {
-      return reinterpret_cast<const uint4 *>(static_cast<const uint16_t *>(out.raw) +
-                                             (row * out.pitch + col + right));
-    }
-  };
-
-  static __device__ int subtile_rows() { return subtile::PASS; }
-
-  static __device__ void prefetch(const subtile &at, int subtiles_later) {
-    const place own(at, subtiles_later);
-    if (!own.inside) return;
-    prefetch_l2(own.saved(at.work.out, 0));
-    prefetch_l2(own.saved(at.work.out, at.work.out.n));
-    prefetch_l2(at.work.out.scale + own.row);
+  __device__ void load(int later) {
+    const gemm_output &out = p.single.out;
+    uint4 *saved = own.in(out.raw, out.pitch, later);
+    if (later >= own.rows) return;
+    gate = __ldg(saved), value = __ldg(further_right(saved, out.n));
+    scale = __ldg(out.scale + (own.first_row + later));
   }
 
-  __device__ void start(const subtile &at) const {
-#pragma unroll 1
-    for (int later = 0; later < PREFETCH_SUBTILES; later++) prefetch(at, later);
+  // A row's gates and values are a line each, which its first two threads ask for.
+  __device__ void prefetch(int later) const {
+    const gemm_output &out = p.single.out;
+    if (later >= own.rows || own.chunk() > 1) return;
+    prefetch_l2(further_right(own.in(out.raw, out.pitch, later), own.chunk() * out.n));
+  }
+
+  __device__ void start(const subtile &at) {
+    own.start(at, first_col(at.work, at.wg), p.single.out.n);
+    load(0);
+    if (2 * at.wg.thread() < at.end)
+      prefetch_l2(p.single.out.scale + at.work.at.row + 2 * at.wg.thread());
+#pragma unroll
+    for (int i = 1; i < PREFETCH_SUBTILES; i++) prefetch(i * subtile_rows());
     __syncwarp();
   }
 
-  __device__ inputs fetch(const subtile &at) const {
-    const gemm_output &out = at.work.out;
-    const place own(at);
-    inputs in = {};
-    if (own.inside)
-      in = {__ldg(own.saved(out, 0)), __ldg(own.saved(out, out.n)), __ldg(out.scale + own.row)};
-    __syncwarp();
-    return in;
+  __device__ void finish(const subtile &at) {
+    const gemm_output &out = p.single.out;
+    const uint4 staged = at.staged(own.row_in_subtile(), own.chunk());
+    const bool inside = int(at.first) < own.rows;
+    float dot;
+    with_half(p.order.kind.dtype, [&](auto type) {
+      float8 gates = unpack_vector(type.value, gate), values = unpack_vector(type.value, value);
+      const float own_scale = scale;
+      load(at.first + subtile_rows());
+      prefetch(at.first + PREFETCH_SUBTILES * subtile_rows());
+      float8 z = unpack_vector(type.value, staged);
+      dot = swiglu_vector_backward(p.order.kind.swiglu, gates, values, z, own_scale);
+      uint4 *to = own.in(out.data, out.pitch, at.first);
+      store_if(inside, to, pack_vector(type.value, gates));
+      store_if(inside, further_right(to, out.n), pack_vector(type.value, values));
+      store_if(inside, own.in(out.scaled, out.n, at.first), pack_vector(type.value, z));
+    });
+    epilogue_dot(out, own.first_row + at.first, own.col, inside, inside ? dot : 0);
   }
-
-  template <gk_dtype DTYPE>
-  __device__ void finish_as(const subtile &at, const inputs &in) const {
-    const place own(at);
-    const float8 z = unpack_vector(DTYPE, at.staged(at.own_row(), at.own_chunk()));
-    float dot = 0;
-    if (own.inside) {
-      dot = epilogue_swiglu_backward<true>(at.work.out, DTYPE, p.order.kind.swiglu, own.row,
-                                           own.col, z, unpack_vector(DTYPE, in.gate),
-                                           unpack_vector(DTYPE, in.value), in.scale);
-    }
-    epilogue_dot(at.work.out, own.row, own.col, own.inside, dot);
-  }
-
-  __device__ void finish(const subtile &at, const inputs &in) const {
-    with_half(p.order.kind.dtype, [&](auto type) { finish_as<type.value>(at, in); });
-    prefetch(at, PREFETCH_SUBTILES);
-  }
-};
-
-// EPILOGUE_ADD keeps f32, which is too large to stash, so it runs at once. The sums go through
-// the staging buffer PANEL rows at a time, and the output's old values are loaded a round ahead.
-class tile_adder {
-  static constexpr int ROW_THREADS = PANEL / 4, PASS = WARPGROUP / ROW_THREADS,
-                       PASSES = PANEL / PASS;
-
-  const consumer_warpgroup wg;
-  float *const staging;
-  float *first;  // this thread's first four elements
-  int64_t pitch;
-  int rows;  // from its first on; none if its columns are past the output
-
-  static __device__ int my_row() { return consumer_warpgroup::thread() / ROW_THREADS; }
-  static __device__ int my_col() { return consumer_warpgroup::thread() % ROW_THREADS * 4; }
-
-  // Rows 2 apart are 8 banks apart.
-  __device__ float *staged(unsigned row, unsigned col) const {
-    return staging + row * PANEL + (col ^ (row / 2 % 4 * 8));
-  }
-
-  __device__ float4 *target(int row) const {
-    return reinterpret_cast<float4 *>(first + row * pitch);
-  }
-
-  __device__ void load(float4 (&old)[PASSES], int top) const {
-#pragma unroll
-    for (int i = 0; i < PASSES; i++)
-      old[i] = top + i * PASS < rows ? __ldcg(target(top + i * PASS)) : float4{};
-  }
-
- public:
-  __device__ tile_adder(gemm_smem &smem, const work_tile &work, consumer_warpgroup wg)
-      : wg(wg),
-        staging(reinterpret_cast<float *>(smem.staging[wg.consumer])),
-        pitch(work.out.pitch) {
-    const int col = first_col(work, wg) + my_col();
-    first =
-        known_global(static_cast<float *>(work.out.data)) + (work.at.row + my_row()) * pitch + col;
-    rows = col < work.out.n ? work.at.rows - my_row() : 0;
-  }
-
-  // The rows from `part` times PANEL on.
-  __device__ void prefetch(int part) const {
-    int row = part * PANEL + lane() % PASSES * PASS;  // PASSES lanes share a line
-    if (row < rows) prefetch_l2(target(row));
-  }
-
-  __device__ __forceinline__ void add(const tile_accumulator &acc) const {
-    float4 old[2][PASSES];
-    load(old[0], 0);
-#pragma unroll
-    for (int round = 0; round < TILE_M / PANEL; round++) {
-      const int top = round * PANEL;
-      wg.sync();
-#pragma unroll
-      for (int i = 0; i < PANEL / 2; i++) {
-        float *corner = staged(lane() % 4 * 2, accumulator_row() + i / 2 % 2 * 8);
-        corner[(i / 4 * 8 + i % 2) * PANEL] = acc.at[top / 2 + i];
-      }
-      if (top + PANEL < TILE_M) load(old[(round + 1) % 2], top + PANEL);
-      wg.sync();
-#pragma unroll
-      for (int i = 0; i < PASSES; i++) {
-        float4 a = old[round % 2][i];
-        float4 b = *reinterpret_cast<float4 *>(staged(my_row(), my_col()) + i * PASS * PANEL);
-        if (top + i * PASS < rows)
-          *target(top + i * PASS) = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-      }
-    }
-  }
-};
-
-// Takes the place of an overlapped epilogue. It brings the output into L2 during a tile's last
-// steps.
-struct adding_epilogue {
-  static constexpr int PREFETCH_STEPS = 6;
-  gemm_smem &smem;
-  const dense_params &p;
-  consumer_warpgroup wg;
-
-  __device__ void begin_tile(const work_tile &) const {}
-  __device__ int before_step() const { return 0; }
-
-  __device__ void after_step(const work_tile &work, int step, int) const {
-    int part = step - max(work.steps - PREFETCH_STEPS, 0);
-    if (part >= 0) tile_adder(smem, work, wg).prefetch(part);
-    __syncwarp();
-  }
-
-  __device__ __forceinline__ void end_tile(int index, const tile_accumulator &acc) const {
-    tile_adder(smem, smem.work_tiles[index], wg).add(acc);
-    release_work_tile(smem, index);
-  }
-
-  __device__ void end_kernel() const {}
 };

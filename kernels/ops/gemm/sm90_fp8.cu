@@ -140,8 +140,8 @@ gk_status sm90_fp8_gemm(queue *q, const grouped_gemm_args &args) {
   TRY(encode_stack(q, {b.data, b.pitch, b.pitch * out.n, args.groups, out.n, b.cols}, FP8_BLOCK,
                    PANEL, &p.maps.b));
   const matrix_stack stored = {p.stored.data, p.stored.pitch, 0, 1, a.rows, out.n};
-  p.stores_vectors =
-      stored.data && is_loadable(stored) && out.n % VECTOR == 0 && args.kind.act == GK_ACT_NONE;
+  p.stores_vectors = cuda_of(q)->stores_by_tma && stored.data && is_loadable(stored) &&
+                     out.n % VECTOR == 0 && args.kind.act == GK_ACT_NONE;
   if (p.stores_vectors) TRY(encode_stack(q, stored, WARP_ROWS, PANEL, &p.stored_map));
   return is_gated ? launch_gemm<fp8_op<true>>(q, p) : launch_gemm<fp8_op<false>>(q, p);
 }

@@ -14,6 +14,8 @@
 //   find                the tile in a slot
 //   load                run by warps 1 to 3; one thread of warp 1 announces all that TMA loads
 //   COPYING_THREADS     how many threads load by cp.async
+//   RELAYS              whether those threads report to the loader thread, which spares the
+//                       consumers a proxy fence
 //   tile_mma            issues the wgmmas of one K step
 //   ONE_GROUP_A_STEP    whether it commits them as one; only then can two steps be in flight
 //   MEMORY_BOUND        if so, a step frees its stage without waiting for the next one's loads,
@@ -53,6 +55,7 @@ struct gemm_smem {
   work_tile work_tiles[WORK_TILES];
   ring<STAGES> stage_ring;
   mbarrier dequantized[STAGES];  // takes the place of `full` for the consumers, if in use
+  mbarrier gathered[STAGES];     // this block's copies have landed, if the Op RELAYS
   ring<WORK_TILES> work_ring;    // the whole cluster arrives at the `empty` barriers of block 0
   mbarrier work_wanted;
 };
@@ -80,9 +83,10 @@ __device__ inline stage &empty_stage(gemm_smem &smem, ring_position<STAGES> plac
   return smem.stages[place.index()];
 }
 
-// A tile is claimed this many steps before the loader needs it: soon enough to hide the search for
-// it, and late enough that a cluster about to finish takes the next one.
-constexpr int CLAIM_AHEAD = 8;
+// A tile is handed out this many steps before the loader needs it. In the last waves it is only
+// claimed then, so that a cluster about to finish takes it. Before them it is claimed a tile ahead,
+// which hides the search for it; except in EPILOGUE_ADD, where that is slower.
+constexpr int CLAIM_AHEAD = 8, LATE_WAVES = 3;
 
 // One loader thread of the cluster calls it before each step.
 template <typename Smem>
@@ -143,14 +147,18 @@ template <typename Op>
 __device__ void run_scheduler(typename Op::shared &smem, const typename Op::params &p) {
   ring_position<WORK_TILES> place;
   int slot = blockIdx.x / cluster_size();
-  for (int parity = 0;; parity ^= 1) {
+  bool is_early = false;
+  for (int parity = 1;; parity ^= 1) {
     work_tile &work = smem.work_tiles[place.index()];
     smem.work_ring.wait_empty(place);
     find_work_tile<Op>(p, slot, work);
+    if (is_early) smem.work_wanted.wait(parity);
     post_work_tile(smem, place.index());
     if (work.steps == 0) return;
     place.advance();
-    smem.work_wanted.wait(parity);
+    is_early = p.order.kind.epilogue != EPILOGUE_ADD &&
+               slot < p.order.slots - LATE_WAVES * int(gridDim.x / cluster_size());
+    if (!is_early) smem.work_wanted.wait(parity ^ 1);
     slot = claim_slot(p, slot);
   }
 }
@@ -183,8 +191,7 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
     for (int step = 0; step < steps; step++, place.advance()) {
       (Op::DEQUANTIZES ? smem.dequantized : smem.stage_ring.full)[place.index()].wait(
           place.parity());
-      if (Op::COPYING_THREADS > 0 || Op::DEQUANTIZES) fence_proxy_async();
-      const auto inputs = epilogue.before_step();
+      if ((Op::COPYING_THREADS > 0 && !Op::RELAYS) || Op::DEQUANTIZES) fence_proxy_async();
       const auto end_previous_step = [&] {
         wgmma_wait<Op::ONE_GROUP_A_STEP>();
         if (step > 0) release_stage(smem, place.previous().index());
@@ -194,13 +201,14 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
         mma.template start<type.value>(acc, smem.stages[place.index()], step > 0);
       });
       if (Op::ONE_GROUP_A_STEP && !Op::MEMORY_BOUND) end_previous_step();
-      epilogue.after_step(work, step, inputs);
+      epilogue.after_step(work, step);
       if (Op::MEMORY_BOUND) {
         wgmma_wait<0>();
         release_stage(smem, place.index());
       }
     }
     next = next_work_tile(smem, work_tiles);
+    epilogue.before_end(index);
     wgmma_wait<0>(acc);
     if (!Op::MEMORY_BOUND) release_stage(smem, place.previous().index());
     mma.finish(acc);
@@ -212,7 +220,7 @@ __device__ __forceinline__ void run_consumer(gemm_smem &smem, const typename Op:
 struct gemm_op {
   using shared = gemm_smem;
   static constexpr int HEIGHT = TILE_M, TILE_K = PANEL;
-  static constexpr bool DEQUANTIZES = false;
+  static constexpr bool DEQUANTIZES = false, RELAYS = false;
 
   // Registers a thread, after setmaxnreg. Three warpgroups start with 168.
   static constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;

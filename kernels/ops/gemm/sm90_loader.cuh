@@ -1,11 +1,27 @@
 // The producer of grouped GEMM on Hopper. For each K step, one thread loads 64 by 64 panels of a
 // and b by TMA. Hopper's TMA cannot gather, so where an operand's rows are chosen by index, as an
 // expert layer's tokens are, two warps load that operand by cp.async into the same swizzled layout.
+//
+// Nor can cp.async multicast. So each block of a pair gathers half of a, and TMA relays that half
+// from its shared memory to the other's.
 #pragma once
 
 #include "ops/gemm/sm90_kernel.cuh"
 
 enum gathered_operand { GATHER_NONE, GATHER_A, GATHER_B };
+
+constexpr int GATHER_THREADS = 2 * WARP;
+
+// The lines of a stage's `wide` operand that block `rank` gathers.
+struct gathered_lines {
+  int first, count;
+
+  __device__ gathered_lines(const tile &t, int rank) {
+    const int share = cluster_size() == 1 ? t.rows : ceil_div32(t.rows, 16) * 8;
+    first = rank * share;
+    count = max(min(t.rows - first, share), 0);
+  }
+};
 
 // ---- By TMA: one thread ----
 
@@ -64,11 +80,30 @@ __device__ void load_b(stage &to, mbarrier &full, const CUtensorMap *map, const 
   }
 }
 
+// Hands this block's gathered lines of a stage to its own consumers and to the other block's. The
+// loader calls it one step late, when they have mostly landed.
+struct pending_relay {
+  ring_position<STAGES> place;
+  int offset = 0, bytes = -1;
+
+  __device__ void finish(gemm_smem &smem) const {
+    if (bytes < 0) return;
+    mbarrier &full = smem.stage_ring.full[place.index()];
+    smem.gathered[place.index()].wait(place.parity());
+    fence_proxy_async();
+    if (bytes > 0)
+      tma_copy_to_block(cluster_rank() ^ 1, smem.stages[place.index()].wide[0] + offset, full,
+                        bytes);
+    full.arrive_remote(cluster_rank(), GATHER_THREADS);
+  }
+};
+
 template <typename Op>
 __device__ void run_loader(gemm_smem &smem, const dense_params &p, int b_length) {
   ring_position<WORK_TILES> work_tiles;
   ring_position<STAGES> place;
   const operand_maps *acquired = nullptr;
+  pending_relay relay;
   for (;;) {
     const int index = next_work_tile(smem, work_tiles);
     const work_tile &work = smem.work_tiles[index];
@@ -77,7 +112,11 @@ __device__ void run_loader(gemm_smem &smem, const dense_params &p, int b_length)
     const int steps = work.steps, n = work.out.n;
     const int a_panels = Op::GATHER == GATHER_A ? 0 : ceil_div32(t.rows, PANEL);
     const int b_panels = Op::GATHER == GATHER_B ? 0 : CONSUMERS;
-    if (steps == 0) return;
+    if (steps == 0) return relay.finish(smem);
+    const gathered_lines own(t, cluster_rank()), other(t, cluster_rank() ^ 1);
+    const bool is_shared = Op::GATHER == GATHER_A && cluster_size() > 1;
+    const int bytes = a_panels * PANEL_BYTES + b_panels * PANEL * 2 * b_length +
+                      (is_shared ? other.count * LINE_BYTES : 0);
     if (p.listed && maps != acquired) {
       fence_tensormap_acquire(&maps->a);
       fence_tensormap_acquire(&maps->b);
@@ -88,17 +127,18 @@ __device__ void run_loader(gemm_smem &smem, const dense_params &p, int b_length)
       if (cluster_rank() == 0) ask_for_work_if_due(smem, steps, step);
       stage &to = empty_stage(smem, place);
       mbarrier &full = smem.stage_ring.full[place.index()];
-      full.arrive_expect_tx(a_panels * PANEL_BYTES + b_panels * PANEL * 2 * b_length);
+      full.arrive_expect_tx(bytes);
       if (b_panels > 0) load_b<Op>(to, full, &maps->b, t, n, b_length, steps, step);
       load_a<Op>(to, full, &maps->a, t, a_panels, steps, step);
+      if (!Op::RELAYS) continue;
+      relay.finish(smem);
+      relay = {place, own.first * LINE_BYTES, is_shared ? own.count * LINE_BYTES : 0};
     }
     smem.work_ring.empty[index].arrive_remote(0, WARP);  // for its whole warp
   }
 }
 
 // ---- Gathered rows, by cp.async: two warps ----
-
-constexpr int GATHER_THREADS = 2 * WARP;
 
 // Eight threads copy a line, so a thread has one chunk of every eighth line. While the tensor cores
 // run, other instructions issue slowly, and these two warps set the pace unless a copy takes only
@@ -135,9 +175,9 @@ struct chunk_source {
   }
 };
 
-// Where a thread's `i`th chunk goes in consecutive panels.
-__device__ inline uint32_t chunk_target(const void *panels, int i) {
-  return shared_address(panels) + swizzled(own_line(), lane() % 8) + i * GATHER_PASS * LINE_BYTES;
+// Where a thread's first chunk goes in a stage.
+__device__ inline uint32_t chunk_target(const stage &to) {
+  return shared_address(&to) + swizzled(own_line(), lane() % 8);
 }
 
 // A copy is slow to let go of its address register, and the compiler would use one for them all.
@@ -149,50 +189,46 @@ __device__ void keep_addresses(const matrix &x, const char *const (&from)[COUNT]
   for (const char *address : from) prefetch_l2(address);
 }
 
-// The gathered rows are the output's: the same ones in every step. With SPARES_L2, the spare lines
-// of the last panel are not read, which costs an instruction for each copy.
-template <bool SPARES_L2>
-__device__ void gather_output_rows(gemm_smem &smem, ring_position<STAGES> &place, const matrix &x,
-                                   window w, int steps) {
+// The gathered rows are the output's: the same ones in every step. Only the last panel has a test
+// for each line. The lines after it hold anything, and their sums are never stored.
+__device__ inline void gather_output_rows(gemm_smem &smem, ring_position<STAGES> &place,
+                                          mbarrier *landed, const matrix &x, window w,
+                                          gathered_lines lines, int steps) {
   constexpr int COUNT = TILE_M / GATHER_PASS;
+  w = {w.row + lines.first, 0, uniform(lines.count)};
   uint32_t row[COUNT];
 #pragma unroll
   for (int i = 0; i < COUNT; i++) row[i] = stored_row(x, w, own_line() + i * GATHER_PASS);
-    // The spare lines of the last panel repeat earlier ones, one for each instruction of a warp. If
-    // all took the same row, every SM would queue for one slice of L2.
-#pragma unroll
-  for (int i = SPARES_L2 ? 0 : COUNT - 1; i > 0; i--) {
-    const uint32_t earlier = __shfl_sync(ALL_LANES, row[max(i - PANEL_CHUNKS, 0)], 0);
-    if (i * GATHER_PASS >= w.rows - own_line()) row[i] = earlier;
-  }
 #pragma unroll 1
   for (int step = 0; step < steps; step++, place.advance()) {
     const chunk_source source(x, step * PANEL);
-    const uint32_t to = chunk_target(empty_stage(smem, place).wide, 0);
+    const uint32_t to = chunk_target(empty_stage(smem, place)) + lines.first * LINE_BYTES;
 #pragma unroll
     for (int first = 0; first < COUNT; first += PANEL_CHUNKS) {
-      if (first * GATHER_PASS >= w.rows) break;
+      const int left = w.rows - first * GATHER_PASS;
+      if (left <= 0) break;
       const char *from[PANEL_CHUNKS];
 #pragma unroll
       for (int i = 0; i < PANEL_CHUNKS; i++) from[i] = source.in_row(row[first + i]);
+      const auto copy_all = [&](bool whole) {
 #pragma unroll
-      for (int i = 0; i < PANEL_CHUNKS; i++) {
-        const bool is_spare = SPARES_L2 && (first + i) * GATHER_PASS >= w.rows - own_line();
-        cp_async_zfill(to + (first + i) * GATHER_PASS * LINE_BYTES, from[i],
-                       source.col < x.cols && !is_spare);
-      }
+        for (int i = 0; i < PANEL_CHUNKS; i++) {
+          if (!whole && i * GATHER_PASS >= left - own_line()) continue;
+          cp_async_zfill(to + (first + i) * GATHER_PASS * LINE_BYTES, from[i], source.col < x.cols);
+        }
+      };
+      left >= PANEL ? copy_all(true) : copy_all(false);
       keep_addresses(x, from);
     }
-    smem.stage_ring.full[place.index()].cp_async_arrive();
+    landed[place.index()].cp_async_arrive();
   }
 }
 
 // The gathered rows are the reduction: new ones in every step, looked up a step ahead. Rows outside
-// the window, and columns from `end` on, become zeros.
-template <gathered_operand GATHER>
-__device__ void gather_reduction(gemm_smem &smem, ring_position<STAGES> &place, const matrix &x,
-                                 window w, int end, int steps) {
-  constexpr int PANELS = GATHER == GATHER_A ? TILE_M / PANEL : CONSUMERS;
+// the window, and columns from `end` on, become zeros. The panels lie at `offset` in a stage.
+template <int PANELS>
+__device__ void gather_reduction(gemm_smem &smem, ring_position<STAGES> &place, int offset,
+                                 const matrix &x, window w, int end, int steps) {
   // Each lane looks up one of its warp's 32 lines, for the eight that copy it.
   const int lane_line = lane() / 4 * GATHER_PASS + own_line() / 4 * 4 + lane() % 4;
   const chunk_source source(x, w.col);
@@ -204,7 +240,7 @@ __device__ void gather_reduction(gemm_smem &smem, ring_position<STAGES> &place, 
     for (int i = 0; i < PANEL_CHUNKS; i++)
       from[i] = source.in_row(__shfl_sync(ALL_LANES, lane_row, i * 4 + lane() / 8));
     const int first = first_line(w, steps, step);
-    stage &to = empty_stage(smem, place);
+    const uint32_t to = chunk_target(empty_stage(smem, place)) + offset;
     lane_row = stored_row(x, w, first + PANEL + lane_line);
     auto copy_all = [&](bool whole) {
 #pragma unroll
@@ -213,34 +249,36 @@ __device__ void gather_reduction(gemm_smem &smem, ring_position<STAGES> &place, 
         for (int panel = 0; panel < PANELS; panel++) {
           const bool present = (whole || first + own_line() + i * GATHER_PASS >= 0) &&
                                source.col + panel * PANEL < end;
-          cp_async_zfill(chunk_target(GATHER == GATHER_A ? to.wide[0] : to.narrow[0],
-                                      panel * PANEL_CHUNKS + i),
+          cp_async_zfill(to + panel * PANEL_BYTES + i * GATHER_PASS * LINE_BYTES,
                          from[i] + panel * LINE_BYTES, present);
         }
       }
     };
     first >= 0 ? copy_all(true) : copy_all(false);  // whole steps need no test for each line
     keep_addresses(x, from);
-    smem.stage_ring.full[place.index()].cp_async_arrive();
+    smem.gathered[place.index()].cp_async_arrive();
   }
 }
 
-template <typename Op, bool SPARES_L2>
+template <typename Op>
 __device__ void run_gather(gemm_smem &smem, const dense_params &p) {
   ring_position<WORK_TILES> work_tiles;
   ring_position<STAGES> place;
+  const matrix &x = Op::GATHER == GATHER_A ? p.single.a : p.single.b;
   for (;;) {
     const int index = next_work_tile(smem, work_tiles);
     const work_tile &work = smem.work_tiles[index];
+    const int steps = work.steps;
+    if (steps == 0) return;
     window w = Op::GATHER == GATHER_A ? work.at.a : work.at.b;
-    if (work.steps == 0) return;
     if (Op::GATHER == GATHER_B) {
       w.col += cluster_rank() * TILE_N;
-      gather_reduction<GATHER_B>(smem, place, p.single.b, w, p.single.b.cols, work.steps);
+      gather_reduction<CONSUMERS>(smem, place, offsetof(stage, narrow), x, w, x.cols, steps);
     } else if (Op::A_TRANSPOSED) {
-      gather_reduction<GATHER_A>(smem, place, p.single.a, w, w.col + work.at.rows, work.steps);
+      gather_reduction<TILE_M / PANEL>(smem, place, 0, x, w, w.col + work.at.rows, steps);
     } else {
-      gather_output_rows<SPARES_L2>(smem, place, p.single.a, w, work.steps);
+      gather_output_rows(smem, place, Op::RELAYS ? smem.gathered : smem.stage_ring.full, x, w,
+                         gathered_lines(work.at, cluster_rank()), steps);
     }
     release_work_tile(smem, index);
   }

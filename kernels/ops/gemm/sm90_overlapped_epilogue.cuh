@@ -42,15 +42,16 @@ struct subtile {
 };
 
 // An Epilogue says what becomes of the subtiles. It derives from these defaults, and adds
-// subtile_rows() and finish(subtile, inputs).
+// subtile_rows() and finish(subtile). Other instructions are slow while the tensor cores run, and a
+// subtile must take less than a step. So `start` works out all that it can for the whole tile.
 struct epilogue_defaults {
-  struct inputs {};  // what a subtile reads from global memory
-
   // Whether a staged row is a column of the output, not a row.
   __device__ bool stages_columns() const { return false; }
   __device__ int rows(const work_tile &work, consumer_warpgroup) const { return work.at.rows; }
   __device__ void start(const subtile &) const {}
-  __device__ inputs fetch(const subtile &) const { return {}; }
+
+  // Whether TMA reads the staged rows.
+  __device__ bool uses_tma() const { return false; }
 };
 
 template <typename Epilogue>
@@ -59,11 +60,12 @@ class overlapped {
 
   gemm_smem &smem;
   const gk_dtype &dtype;
-  const Epilogue op;
+  Epilogue op;
   const consumer_warpgroup wg;
   int index = 0;                // of the work tile
   unsigned done = 0, rows = 0;  // of its rows
   int subtiles_per_step = 0;
+  int skipped_steps = 0;  // a mask of the bits in which a step must match the consumer's turn
   uint4 stashed[UNITS] = {};
 
   __device__ subtile current() const { return {smem, smem.work_tiles[index], wg, done, rows}; }
@@ -96,25 +98,29 @@ class overlapped {
     }
   }
 
-  __device__ __forceinline__ void run_subtiles(int subtiles, typename Epilogue::inputs in) {
+  // Waits until the staged rows have been read.
+  __device__ void wait_for_staging() const {
+    if (op.uses_tma()) tma_wait_read<0>();
+    wg.sync();
+  }
+
+  __device__ __forceinline__ void run_subtiles(int subtiles) {
     if (done >= rows) return;
 #pragma unroll 1
-    for (;;) {
-      if (done == STAGED_ROWS) {
-        wg.sync();
+    do {
+      if (done % STAGED_ROWS == 0) {
+        if (done > 0) {
+          wait_for_staging();
 #pragma unroll
-        for (int unit = 0; unit < UNITS; unit++) stage_unit(unit, stashed[unit]);
+          for (int unit = 0; unit < UNITS; unit++) stage_unit(unit, stashed[unit]);
+        }
+        if (op.uses_tma()) fence_proxy_async();
+        wg.sync();
       }
-      if (done % STAGED_ROWS == 0) wg.sync();
-      op.finish(current(), in);
+      op.finish(current());
       done += op.subtile_rows();
-      if (done >= rows || --subtiles == 0) break;
-      in = before_step();
-    }
-    if (done >= rows) {
-      wg.sync();
-      release_work_tile(smem, index);
-    }
+    } while (done < rows && --subtiles > 0);
+    if (done >= rows) release_work_tile(smem, index);
     __syncwarp();
   }
 
@@ -123,32 +129,35 @@ class overlapped {
   __device__ overlapped(gemm_smem &smem, const Params &p, consumer_warpgroup wg)
       : smem(smem), dtype(p.order.kind.dtype), op{{}, p}, wg(wg) {}
 
-  // Spreads the previous tile over this one's steps, so that nothing of it is left after them.
+  // Spreads the previous tile over this one's steps, so that nothing of it is left after them. If
+  // there are steps enough, the consumers take turns: one feeds the tensor cores while the other is
+  // late.
   __device__ void begin_tile(const work_tile &work) {
     int subtiles = ceil_div32(rows, op.subtile_rows());
     subtiles_per_step = subtiles <= work.steps ? 1 : ceil_div32(subtiles, work.steps);
+    skipped_steps = 4 * subtiles <= work.steps ? 3 : 2 * subtiles <= work.steps;
   }
 
-  // The loads start here, ahead of the step's GEMMs. Any earlier, and the wait for the step's
-  // operands would wait for them too.
-  __device__ typename Epilogue::inputs before_step() const {
-    return done < rows ? op.fetch(current()) : typename Epilogue::inputs{};
+  __device__ __forceinline__ void after_step(const work_tile &work, int step) {
+    if (((step ^ -wg.consumer) & skipped_steps) == 0) run_subtiles(subtiles_per_step);
   }
 
-  __device__ __forceinline__ void after_step(const work_tile &, int, typename Epilogue::inputs in) {
-    run_subtiles(subtiles_per_step, in);
-  }
-
-  template <int ROWS>
-  __device__ __forceinline__ void end_tile(int work_index, const accumulator<ROWS> &acc) {
+  // Comes while the tile's last step still runs.
+  __device__ __forceinline__ void before_end(int work_index) {
+    wait_for_staging();
     index = work_index;
     done = 0;
-    rows = op.rows(smem.work_tiles[index], wg);
-    with_half(dtype, [&](auto type) { stash<type.value>(acc); });
+    rows = uniform(op.rows(smem.work_tiles[index], wg));
     op.start(current());
   }
 
+  template <int ROWS>
+  __device__ __forceinline__ void end_tile(int, const accumulator<ROWS> &acc) {
+    with_half(dtype, [&](auto type) { stash<type.value>(acc); });
+  }
+
   __device__ __forceinline__ void end_kernel() {
-    run_subtiles(TILE_M, before_step());
+    run_subtiles(TILE_M);
+    if (op.uses_tma()) tma_wait();
   }
 };

@@ -37,9 +37,15 @@ struct dense_params : gemm_params {
   gemm_problem single;         // a grouped GEMM
   const gemm_problem *listed;  // or a list, in global memory
   const operand_maps *listed_maps;
+  CUtensorMap out_map;  // with stores_by_tma
+  bool stores_by_tma;
   quantized b_codes;
   bool has_short_groups;  // so reading b sets the pace
 };
+
+// In EPILOGUE_ADD, TMA takes square boxes of floats. With up to SHORT_REDUCTION rows in a group,
+// memory sets the pace.
+constexpr int SUMS_BOX = LINE_BYTES / sizeof(float), SHORT_REDUCTION = 768;
 
 // A short list in FORM_NT is passed in the kernel's parameters, since uploading it would take as
 // long as its GEMMs. A launch takes a microsecond longer for each 10 KB of parameters, so there are

@@ -70,8 +70,8 @@ class line_scales {
 };
 
 template <gemm_form FORM, gathered_operand GATHER, typename Epilogue>
-struct quantized_op : dense_op<FORM, GATHER, overlapped<Epilogue>> {
-  using plain = dense_op<FORM, GATHER, overlapped<Epilogue>>;
+struct quantized_op : dense_op<FORM, GATHER, overlapped<Epilogue>, false, false> {
+  using plain = dense_op<FORM, GATHER, overlapped<Epilogue>, false, false>;
   static constexpr bool DEQUANTIZES = true;
   static constexpr bool MEMORY_BOUND = true;  // with one more role, stages are always scarce
   static constexpr int HEIGHT = QUANTIZED_TILE_M;

@@ -9,6 +9,7 @@
 // partial sums and the rows left over at both ends. A chunk has at least the square root of the
 // number of rows, so no block has much to do however skewed the sizes are, and there are no
 // atomics.
+#include "cuda/pdl.cuh"
 #include "cuda/vector.cuh"
 #include "ops/groups/common.h"
 
@@ -30,6 +31,7 @@ constexpr int WORDS_PER_LANE = 4;
 template <typename Word>
 __global__ void permute_rows(const __grid_constant__ take_rows_args args, int lanes,
                              int64_t chunks) {
+  pdl_wait_and_pass();
   int64_t chunk = int64_t(blockIdx.x) * (THREADS / lanes) + threadIdx.x / lanes;
   int64_t row = chunk / chunks, words = args.row_bytes / int64_t(sizeof(Word));
   if (row >= args.rows) return;
@@ -52,8 +54,9 @@ gk_status launch_permute(queue *q, const take_rows_args *args) {
   int64_t lanes_needed = ceil_div(args->row_bytes, sizeof(Word) * WORDS_PER_LANE);
   int lanes = lanes_for(lanes_needed, WARP);
   int64_t chunks = ceil_div(lanes_needed, lanes);
-  return launch(q, permute_rows<Word>, {ceil_div(args->rows * chunks, THREADS / lanes), THREADS},
-                *args, lanes, chunks);
+  return launch(q, permute_rows<Word>,
+                with_pdl(q, {ceil_div(args->rows * chunks, THREADS / lanes), THREADS}), *args,
+                lanes, chunks);
 }
 
 // ---- Segmented sum ----

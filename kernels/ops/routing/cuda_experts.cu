@@ -38,6 +38,14 @@ __global__ void swiglu(const __grid_constant__ swiglu_args args, int64_t vectors
   }
 }
 
+// L2 gives these lines up first, and so keeps those of the GEMM's results that it still has.
+template <gk_dtype DTYPE>
+__device__ float8 load_for_last_time(const void *data, int64_t index) {
+  if (DTYPE == GK_F32) return load_vector(data, DTYPE, index);
+  const auto *vector = reinterpret_cast<const uint4 *>(static_cast<const uint16_t *>(data) + index);
+  return unpack_vector(DTYPE, __ldcs(vector));
+}
+
 // Adds the rows of COUNT assignments, whose loads are in flight together. For that, one with no
 // expert loads row 0, and drops it.
 template <gk_dtype DTYPE, int COUNT>
@@ -51,7 +59,7 @@ __device__ void add_assignments(float8 &sum, const expert_rows &rows, int64_t fi
 #pragma unroll
   for (int i = 0; i < COUNT; i++) {
     start[i] = assignment_start(&rows, first + i);
-    row[i] = load_vector(rows.data, DTYPE, max64(start[i], 0) + column);
+    row[i] = load_for_last_time<DTYPE>(rows.data, max64(start[i], 0) + column);
   }
 #pragma unroll
   for (int i = 0; i < COUNT; i++) {

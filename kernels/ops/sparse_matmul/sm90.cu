@@ -68,8 +68,8 @@ struct bsr_f32_epilogue {
   consumer_warpgroup wg;
 
   __device__ void begin_tile(const work_tile &) const {}
-  __device__ int before_step() const { return 0; }
-  __device__ void after_step(const work_tile &, int, int) const {}
+  __device__ void before_end(int) const {}
+  __device__ void after_step(const work_tile &, int) const {}
   __device__ void end_kernel() const {}
 
   __device__ __forceinline__ void end_tile(int index, const tile_accumulator &acc) const {

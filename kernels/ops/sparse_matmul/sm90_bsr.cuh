@@ -35,7 +35,7 @@ struct bsr_epilogue : epilogue_defaults {
     return Part::left(wg, 1) < work.at.cols ? 2 * STAGED_ROWS : STAGED_ROWS;
   }
 
-  __device__ void finish(const subtile &at, inputs) const {
+  __device__ void finish(const subtile &at) const {
     const sparse_gemm_args &p = params.problem;
     const tile &t = at.work.at;
     const int top = Part::top(at.wg) + at.first % STAGED_ROWS;

@@ -1,0 +1,91 @@
+// Aligned copies of 16-bit operands whose rows do not start on 16 bytes, which TMA requires.
+//
+// A copy costs a fraction of what the portable kernel would lose on such rows, and it lets a whole
+// list run as one launch. One kernel copies many matrices: a thread writes a chunk of 16 bytes.
+#include "cuda/pdl.cuh"
+#include "cuda/vector.cuh"
+#include "ops/gemm/cuda.cuh"
+
+namespace {
+
+constexpr int THREADS = 256, BATCH = 32;
+
+struct matrix_copy {
+  const uint16_t *from;
+  uint4 *to;
+  int64_t pitch, first_block;
+  int32_t rows, cols;
+
+  __host__ __device__ int64_t row_chunks() const { return ceil_div32(cols, VECTOR); }
+  __host__ __device__ int64_t chunks() const { return rows * row_chunks(); }
+};
+
+struct copy_batch {
+  int count;
+  matrix_copy copies[BATCH];
+};
+
+__global__ void __launch_bounds__(THREADS) copy_aligned(const __grid_constant__ copy_batch batch) {
+  pdl_launch_dependents();
+  int which = batch.count - 1;
+  while (batch.copies[which].first_block > blockIdx.x) which--;
+  const matrix_copy &copy = batch.copies[which];
+  const int64_t chunk = (blockIdx.x - copy.first_block) * THREADS + threadIdx.x;
+  const int64_t row = chunk / copy.row_chunks();
+  const int col = int(chunk - row * copy.row_chunks()) * VECTOR;
+  pdl_wait();
+  if (row >= copy.rows) return;
+  const uint16_t *from = copy.from + row * copy.pitch + col;
+  alignas(16) uint16_t elements[VECTOR];
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) elements[i] = col + i < copy.cols ? from[i] : 0;
+  copy.to[chunk] = *reinterpret_cast<const uint4 *>(elements);
+}
+
+class copy_queue {
+  queue *const q;
+  copy_batch batch = {};
+  int64_t blocks = 0;
+
+ public:
+  explicit copy_queue(queue *q) : q(q) {}
+
+  gk_status flush() {
+    const gk_status status = launch(q, copy_aligned, with_pdl(q, {blocks, THREADS}), batch);
+    batch.count = 0, blocks = 0;
+    return status;
+  }
+
+  // Points `x` to its copy.
+  gk_status add(matrix *x) {
+    matrix_copy copy = {
+        static_cast<const uint16_t *>(x->data), nullptr, x->pitch, blocks, x->rows, x->cols};
+    copy.to = static_cast<uint4 *>(queue_scratch(q, copy.chunks() * sizeof(uint4)));
+    if (!copy.to) return GK_ERROR_MEMORY;
+    *x = {copy.to, copy.row_chunks() * VECTOR, x->rows, x->cols};
+    blocks += ceil_div(copy.chunks(), THREADS);
+    batch.copies[batch.count++] = copy;
+    return batch.count == BATCH ? flush() : GK_OK;
+  }
+};
+
+bool wants_copy(const matrix &x) {
+  return !x.gather && (!is_aligned(x.data, 16) || x.pitch % VECTOR != 0);
+}
+
+// What sm90_supports would see of the copy.
+matrix as_if_aligned(const matrix &x) {
+  return wants_copy(x) ? matrix{nullptr, round_up(x.cols, VECTOR), x.rows, x.cols} : x;
+}
+
+}  // namespace
+
+gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32_t count) {
+  copy_queue copies(q);
+  for (gemm_problem *p = problems; p < problems + count; p++) {
+    if (!sm90_supports(q, kind, {as_if_aligned(p->a), as_if_aligned(p->b), p->out})) continue;
+    if (wants_copy(p->a)) TRY(copies.add(&p->a));
+    if (wants_copy(p->b)) TRY(copies.add(&p->b));
+  }
+  return copies.flush();
+}
