@@ -80,5 +80,11 @@ return function(case)
     add("pack_codes", { rows }, pack_codes, f32)
     add("unpack_codes", { many, bits }, unpack_codes, f32)
     add("hamming_topk", { call("pack_codes", rows), many, 9 }, nil, f32)
+
+    -- On Hopper, so many pairs take wgmma. Among many labels, most steps hold only negatives.
+    local tall = randn({ 360, bits, 2 }, { scale = 0.5 })
+    local large = { reference = gather_lse, dtypes = f32, slack = SPLIT_TERMS, large = true }
+    case("gather_lse", { tall, many, below(999, { 360 }), below(999, { 3000 }) }, large)
+    case("gather_lse", { tall, many, sparse_sets(360, 2), sparse_sets(3000, 2), sets }, large)
   end
 end

@@ -50,6 +50,22 @@ static inline bool allocate_parts(queue *q, const gather_lse_args *args, lse_par
   return parts->totals && parts->moments;
 }
 
+// frexpf, for a total weight: a normal float above 0, or NaN.
+HOST_DEVICE float split_total(float total, int *exponent) {
+  *exponent = (int)(float_bits(total) >> 23 & 0xFF) - 126;
+  return total == total ? bits_float((float_bits(total) & 0x7FFFFF) | 126U << 23) : total;
+}
+
+// For a divisor below 2^126. An exact division is long, and would make small calls wait for its
+// code.
+HOST_DEVICE float quick_quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
 // Writes one bit's gradient and, for bit 0, the loss, from the sums over all codes.
 HOST_DEVICE void finish_loss(const gather_lse_args *args, int64_t row, int bit, lse_totals t,
                              lse_moments m) {
@@ -57,41 +73,18 @@ HOST_DEVICE void finish_loss(const gather_lse_args *args, int64_t row, int bit, 
   if (t.positives > 0 && t.positives < args->columns) {
     // The exponents are added separately, so that totals far from 1 cost no precision.
     int up, down;
-    float fraction = frexpf(t.total[NEGATIVES], &up) * frexpf(t.total[POSITIVES], &down);
-    if (args->use_count) fraction /= (float)t.positives;
+    float fraction = split_total(t.total[NEGATIVES], &up) * split_total(t.total[POSITIVES], &down);
+    if (args->use_count) fraction = quick_quotient(fraction, (float)t.positives);
     float margin = t.shift[NEGATIVES] + t.shift[POSITIVES] + (float)(up + down) + log2f(fraction);
     float lesser = exp2f(-fabsf(margin));
     loss = (margin > 0 ? margin * (float)LN_2 : 0) + log1pf(lesser);
-    float mean_difference =
-        m.of[NEGATIVES] / t.total[NEGATIVES] - m.of[POSITIVES] / t.total[POSITIVES];
-    bit_grad =
-        (margin > 0 ? 1 : lesser) / (1 + lesser) * (0.5F * (float)args->scale) * mean_difference;
+    float mean_difference = quick_quotient(m.of[NEGATIVES], t.total[NEGATIVES]) -
+                            quick_quotient(m.of[POSITIVES], t.total[POSITIVES]);
+    bit_grad = quick_quotient(margin > 0 ? 1 : lesser, 1 + lesser) * (0.5F * (float)args->scale) *
+               mean_difference;
   }
   if (bit == 0) args->loss[row] = loss;
   if (args->bit_grads) args->bit_grads[row * args->bits + bit] = bit_grad;
-}
-
-// The same, after merging the parts in order, with the rescaling of an online softmax.
-HOST_DEVICE void finish_parts(const gather_lse_args *args, lse_parts parts, int64_t row, int bit) {
-  lse_totals t = {{-FLT_MAX, -FLT_MAX}, {0, 0}, 0};
-  lse_moments m = {{0, 0}};
-#ifdef __CUDA_ARCH__
-#pragma unroll 4
-#endif
-  for (int part = 0; part < parts.count; part++) {
-    int64_t at = part * args->rows + row;
-    lse_totals more = parts.totals[at];
-    lse_moments moments = parts.moments[at * args->bits + bit];
-    t.positives += more.positives;
-    for (int side = 0; side < SIDES; side++) {
-      float shift = fmaxf(t.shift[side], more.shift[side]);
-      float kept = exp2f(t.shift[side] - shift), added = exp2f(more.shift[side] - shift);
-      t.shift[side] = shift;
-      t.total[side] = t.total[side] * kept + more.total[side] * added;
-      m.of[side] = m.of[side] * kept + moments.of[side] * added;
-    }
-  }
-  finish_loss(args, row, bit, t, m);
 }
 
 HOST_DEVICE void store_bit_gradient(const gather_lse_backward_args *args, int64_t row, int bit) {

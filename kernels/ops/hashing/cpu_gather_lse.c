@@ -244,6 +244,26 @@ static void run_task(const row_worker *worker, int64_t index) {
              p->parts.moments + at * args->bits);
 }
 
+// Merges the parts in order, with the rescaling of an online softmax.
+static void finish_parts(const gather_lse_args *args, lse_parts parts, int64_t row, int bit) {
+  lse_totals t = {{-FLT_MAX, -FLT_MAX}, {0, 0}, 0};
+  lse_moments m = {{0, 0}};
+  for (int part = 0; part < parts.count; part++) {
+    int64_t at = part * args->rows + row;
+    lse_totals more = parts.totals[at];
+    lse_moments moments = parts.moments[at * args->bits + bit];
+    t.positives += more.positives;
+    for (int side = 0; side < SIDES; side++) {
+      float shift = fmaxf(t.shift[side], more.shift[side]);
+      float kept = exp2f(t.shift[side] - shift), added = exp2f(more.shift[side] - shift);
+      t.shift[side] = shift;
+      t.total[side] = t.total[side] * kept + more.total[side] * added;
+      m.of[side] = m.of[side] * kept + moments.of[side] * added;
+    }
+  }
+  finish_loss(args, row, bit, t, m);
+}
+
 static void finish_row(const row_worker *worker, int64_t row) {
   const plan *p = worker->args;
   int bits = p->args->bit_grads ? p->args->bits : 1;
