@@ -34,11 +34,22 @@ return function(case)
   in_both_formats(8200, 8, 1, "one_pass")
   in_both_formats(8201, 7, 1, "one_pass", { "f16" })
 
-  -- On Hopper, these take large clusters.
-  for _, pixels in ipairs({ 40000, 90000 }) do
+  -- A team of lanes takes each of these groups.
+  for _, sizes in ipairs({ { 1, 16 }, { 3, 3 }, { 8, 2 } }) do
+    local pixels, width = table.unpack(sizes)
+    local weight = inputs.positive({ 32 * width })
+    local settings = { dtypes = { "bf16" }, reference = reference }
+    case("group_norm", { randn({ 70, pixels, 32 * width }), 32, weight, weight, {} }, settings)
+    local nchw = { format = "nchw" }
+    case("group_norm", { randn({ 70, 32 * width, pixels }), 32, weight, weight, nchw }, settings)
+  end
+
+  -- On Hopper the first two take large clusters, and the last a persistent grid, in several rounds.
+  for _, shape in ipairs({ { 1, 40000, 8 }, { 1, 90000, 8 }, { 3, 30001, 128 } }) do
+    local groups, weight = shape[3] > 8 and 2 or 1, inputs.positive({ shape[3] }, { dtype = "f32" })
     case(
       "group_norm",
-      { randn({ 1, pixels, 8 }), 1, nil, nil, { algo = "one_pass" } },
+      { randn(shape), groups, weight, nil, { algo = "one_pass" } },
       { dtypes = { "bf16" }, reference = reference, large = true, family = "large_group_norm" }
     )
   end

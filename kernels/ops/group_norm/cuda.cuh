@@ -7,10 +7,12 @@
 // vector.
 #pragma once
 
+#include "cuda/pdl.cuh"
 #include "cuda/ptx.cuh"
 #include "cuda/vector.cuh"
 #include "cuda/warp_reduce.cuh"
 #include "ops/group_norm/common.h"
+#include "ops/group_norm/cuda_mailbox.cuh"
 #include "ops/group_norm/tiling.h"
 
 #define EACH_OF(Io, i) _Pragma("unroll") for (int i = 0; i < Io::SIZE; i++)
@@ -52,9 +54,6 @@ struct scalar_io {
   __device__ static raw load(const void *data, gk_dtype dtype, int64_t index) {
     return load_float(data, dtype, index);
   }
-  __device__ static void copy_async(raw *to, const void *data, gk_dtype dtype, int64_t index) {
-    *to = load(data, dtype, index);
-  }
   __device__ static float8 unpack(raw r) { return {{r}}; }
   __device__ static void store(void *data, gk_dtype dtype, int64_t index, const float8 &v) {
     store_float(data, dtype, index, v.at[0]);
@@ -66,6 +65,12 @@ struct scalar_io {
 struct alignas(16) channel_params {
   float mean, scale, weight, bias;
 };
+
+// SiLU by tanh has no value at an infinity. The largest f32 still rounds to an infinite bf16.
+template <typename Io>
+__device__ float finite_bias(float bias) {
+  return Io::APPROX_TANH ? nearest_finite(bias) : bias;
+}
 
 // Thread c loads the parameters of the slab's channel c. The constructor issues the loads, and
 // `store` waits for them, so that other work can hide their latency.
@@ -82,14 +87,13 @@ struct pending_params {
     if (args.bias.data) bias.request(args.bias.data, args.bias.dtype, channel);
     if (group >= 0) moments = reinterpret_cast<const float2 *>(args.moments)[group];
   }
-  // SiLU by tanh has no value at an infinity. The largest f32 still rounds to an infinite bf16.
   template <typename Io, typename Args>
   __device__ void store(const Args &args, const thread_tile &s, channel_params *table) const {
     if (int(threadIdx.x) >= s.channels) return;
     float shift = bias.value(args.bias.dtype);
     table[table_slot(threadIdx.x)] = {moments.x, moments.y,
                                       args.weight.data ? weight.value(args.weight.dtype) : 1,
-                                      Io::APPROX_TANH ? nearest_finite(shift) : shift};
+                                      finite_bias<Io>(shift)};
   }
 };
 
@@ -173,6 +177,12 @@ struct subwarp_team {
     }
 #pragma unroll 1
     for (; e < entries; e += size) sum.add(pair(e), e < counts.longer ? more : fewer);
+    return total(sum, inverse);
+  }
+
+  // The result of all members' accumulators.
+  template <typename Accumulator>
+  __device__ float2 total(Accumulator sum, float inverse) const {
 #pragma unroll 1
     for (int step = size / 2; step > 0; step /= 2) {
       sum.first += __shfl_xor_sync(ALL_LANES, sum.first, step);
@@ -228,10 +238,10 @@ struct silu_of {
   __device__ static float value(float h) {
     return APPROX_TANH ? fmaf(h, approx_tanh(h), h) : activate(GK_ACT_SILU, h);
   }
-  __device__ static float slope(float h) {
-    if (!APPROX_TANH) return activation_slope(GK_ACT_SILU, h);
-    float t = approx_tanh(h), rise = 1 + t;
-    return fmaf(rise, fmaf(-h, t, h), rise);
+  __device__ static float backprop(float h, float dy) {
+    if (!APPROX_TANH) return dy * activation_slope(GK_ACT_SILU, h);
+    float t = approx_tanh(h);
+    return fmaf(dy, fmaf(h, fmaf(-t, t, 1), t), dy);
   }
 };
 
@@ -339,7 +349,8 @@ struct backward_pass : affine_map<Io> {
     EACH_OF(Io, i) d.at[i] -= this->centre[i];
     if (!this->silu) return;
     EACH_OF(Io, i) {
-      dh.at[i] *= affine_map<Io>::Silu::slope(fmaf(d.at[i], this->factor[i], this->bias[i]));
+      const float h = fmaf(d.at[i], this->factor[i], this->bias[i]);
+      dh.at[i] = affine_map<Io>::Silu::backprop(h, dh.at[i]);
     }
   }
 };
@@ -366,22 +377,25 @@ gk_status with_vectorised_io(gk_dtype dtype, Run run) {
 
 // Calls `run` with the kernel_kind of these arguments.
 template <typename Run>
-gk_status with_kind(const group_norm_args &args, const image_tiling &t, Run run) {
+gk_status with_kind(const group_norm_args &args, bool is_scalar, Run run) {
   auto with_io = [&](auto io) {
     using Io = decltype(io);
     return args.dy ? run(kernel_kind<Io, backward_pass<Io>>())
                    : run(kernel_kind<Io, forward_pass<Io>>());
   };
-  return t.vector == 1 ? with_io(scalar_io()) : with_vectorised_io(args.image.dtype, with_io);
+  return is_scalar ? with_io(scalar_io()) : with_vectorised_io(args.image.dtype, with_io);
 }
 
-// Where the one-pass kernel writes the partial sums of dbias and dweight, one pair for each sample.
+// Where the one-pass kernel leaves each sample's share of dbias and dweight, as [samples,
+// channels]: at most one of the two.
 struct sample_sums {
-  float2 *pairs;       // [samples, channels]; NULL if neither is wanted
-  unsigned *arrivals;  // a counter for each slab, if the last block is to sum the samples; or NULL
+  message *mailbox;  // for its own summing blocks
+  float2 *pairs;     // for a later kernel
+  int summing_blocks;
 };
 
 gk_status group_norm_in_registers(queue *q, const group_norm_args &args, const group_tiling &t);
+gk_status group_norm_in_teams(queue *q, const group_norm_args &args, const group_tiling &t);
 gk_status group_norm_in_two_passes(queue *q, const group_norm_args &args, const image_tiling &t);
 
 // Adds up [rows, channels] pairs into dbias and dweight.
@@ -391,3 +405,6 @@ gk_status sum_channel_pairs(queue *q, const group_norm_args &args, float2 *pairs
 gk_status group_norm_in_clusters(queue *q, const group_norm_args &args, const image_tiling &t,
                                  sample_sums sums);
 int largest_group_norm_cluster(queue *q);
+
+// In sm90_grid.cu.
+gk_status group_norm_on_grid(queue *q, const group_norm_args &args, const image_tiling &t);

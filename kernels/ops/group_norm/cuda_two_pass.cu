@@ -11,7 +11,6 @@
 
 namespace {
 
-constexpr int IN_FLIGHT = 4;  // vectors of each input that a thread loads at once
 constexpr int FINALISE_THREADS = 1024, FINALISE_ENTRIES = 4;
 
 #define STREAM_KERNEL __global__ __launch_bounds__(STREAM_THREADS, Pass::INPUTS == 1 ? 4 : 2)
@@ -49,6 +48,7 @@ STREAM_KERNEL void group_norm_partial_sums(const __grid_constant__ group_norm_ar
   const thread_tile s = thread_tile_of(&t, blockIdx.x, threadIdx.x);
   channel_params *table = shared_at<channel_params>(0);
   Pass pass(args.silu);
+  pdl_launch_dependents();
   if (Pass::INPUTS == 2) {
     pending_params(args, s, group_of_thread(args.image, s)).store<Io>(args, s, table);
     __syncthreads();
@@ -74,7 +74,13 @@ STREAM_KERNEL void group_norm_apply(const __grid_constant__ group_norm_args args
   channel_params *table = shared_at<channel_params>(0);
   float2 *by_channel = shared_at<float2>(t.groups_at);
   int64_t group = group_of_thread(args.image, s);
+  int64_t last = s.first + (s.steps - 1) * s.stride;
   pdl_launch_dependents();
+  for (int step = 0; step < min(s.steps, IN_FLIGHT); step++) {  // while the parameters arrive
+    const int64_t element = (last - step * s.stride) * Io::SIZE;
+    prefetch_l2(element_at(args.x, args.image.dtype, element));
+    if (Pass::INPUTS == 2) prefetch_l2(element_at(args.dy, args.image.dtype, element));
+  }
   pdl_wait();
   pending_params params(args, s, Pass::INPUTS == 2 ? group : -1);
   if (int(threadIdx.x) < s.channels) by_channel[table_slot(threadIdx.x)] = stats[group];
@@ -83,7 +89,6 @@ STREAM_KERNEL void group_norm_apply(const __grid_constant__ group_norm_args args
   Pass pass(args.silu);
   load_channel_params<Io>(pass, t, s);
   EACH_OF(Io, i) pass.set_group(i, by_channel[table_slot(channel_of(t, s, i))]);
-  int64_t last = s.first + (s.steps - 1) * s.stride;
   sweep<Io, Pass::INPUTS>(args, last, -s.stride, s.steps, [&](auto &in, int64_t index, bool) {
     Io::store(args.out, args.image.dtype, index, pass.result(in));
   });
@@ -189,25 +194,22 @@ float2 *scratch_pairs(queue *q, int64_t count) {
 
 }  // namespace
 
-gk_status sum_channel_pairs(queue *q, const group_norm_args &args, float2 *pairs, int64_t rows) {
-  finalise_plan plan = {.pairs = pairs, .rows = rows};
-  return launch(q, group_norm_finalise, with_pdl(q, {args.image.channels, threads_for(rows)}), args,
-                plan, 1.0);
-}
-
 gk_status group_norm_in_two_passes(queue *q, const group_norm_args &args, const image_tiling &t) {
   const image_layout &image = args.image;
+  const image_tiling second = plan_second_pass(&image, &t);
   float2 *pairs = scratch_pairs(q, image.samples * t.parts.value * image.channels);
   float2 *stats = args.dy ? scratch_pairs(q, image.samples * image.groups)
                           : reinterpret_cast<float2 *>(args.moments);
   if (!pairs || !stats) return GK_ERROR_MEMORY;
   launch_shape shape = {t.blocks, t.threads, size_t(t.shared_bytes)};
-  return with_kind(args, t, [&](auto kind) {
+  return with_kind(args, t.vector == 1, [&](auto kind) {
     using Io = typename decltype(kind)::Io;
     using Pass = typename decltype(kind)::Pass;
     TRY(launch(q, group_norm_partial_sums<Io, Pass>, shape, args, t, pairs));
     TRY(launch_finalise(q, args, t, pairs, stats));
     if (!args.out) return GK_OK;
-    return launch(q, group_norm_apply<Io, Pass>, with_pdl(q, shape), args, t, stats);
+    return launch(q, group_norm_apply<Io, Pass>,
+                  with_pdl(q, {second.blocks, second.threads, size_t(second.shared_bytes)}), args,
+                  second, stats);
   });
 }

@@ -83,9 +83,9 @@ int largest_group_norm_cluster(queue *q) {
 
 gk_status group_norm_in_clusters(queue *q, const group_norm_args &args, const image_tiling &t,
                                  sample_sums sums) {
-  launch_shape shape = one_pass_shape(q, t);
+  launch_shape shape = one_pass_shape(q, t, sums);
   shape.cluster = t.parts.value;
-  return with_kind(args, t, [&](auto kind) {
+  return with_kind(args, t.vector == 1, [&](auto kind) {
     using Kind = decltype(kind);
     auto kernel = group_norm_one_pass<typename Kind::Io, typename Kind::Pass, cluster_parts>;
     if (shape.cluster > PORTABLE_CLUSTER) TRY(cuda_check(q, allow_large_clusters(kernel)));

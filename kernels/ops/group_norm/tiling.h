@@ -17,7 +17,13 @@
 
 #define TILE_THREADS 512  // at most, and no slab has more channels than its block has threads
 #define STREAM_THREADS 256
-#define PORTABLE_CLUSTER 8  // the largest portable size; larger ones leave more SMs unused
+#define IN_FLIGHT 4          // vectors of each input that a thread of the two passes loads at once
+#define MESSAGES_PER_LANE 8  // the most parts whose sums a lane of the persistent kernel merges
+#define STATIC_BYTES 128     // of shared memory, at most, besides a tiling's
+#define PORTABLE_CLUSTER 8   // the largest portable size; larger ones leave more SMs unused
+
+// The most registers of a thread in the one-pass kernels, with so many inputs.
+#define ONE_PASS_REGISTERS(inputs, on_grid) ((inputs) == 2 ? 96 : (on_grid) ? 80 : 64)
 
 // A count that is split as evenly as possible: the first `longer` splits have `each` + 1.
 typedef struct {
@@ -50,6 +56,12 @@ typedef struct {
 
   // Byte offsets into dynamic shared memory, which starts with the table of channel parameters.
   int thread_sums_at, part_sums_at, channel_sums_at, groups_at, vectors_at, shared_bytes;
+
+  // The first `first_wave` blocks start at once, and those of one SM take turns to load.
+  // A persistent grid has no other blocks, and those take the later tiles too.
+  bool on_grid;
+  uint32_t first_wave, turn_cycles;
+  fast_divisor sms;
 } image_tiling;
 
 // A block's tile, and the `steps` vectors of it that one thread reads.
@@ -112,7 +124,7 @@ typedef struct {
   uint32_t neighbours, neighbours_magic;
   uint16_t rows, columns, row_threads, threads;
   uint8_t log_row_threads, spread;
-  bool planar;
+  bool planar, is_scalar;
 } group_tiling;
 
 HOST_DEVICE thread_tile thread_tile_of_group(const group_tiling *t, uint32_t block,
@@ -141,10 +153,11 @@ typedef struct {
   int sm_count;
   int shared_bytes;     // the most that a block can have
   int largest_cluster;  // 1 without clusters
+  bool has_grid;        // the persistent kernel can run
 } tiling_limits;
 
-// Tiles that fit into shared memory, with one cluster for the parts of a slab. False if there are
-// none or, unless `forced`, if two passes should be faster.
+// Tiles that fit into shared memory, with one cluster or the whole grid for the parts of a slab.
+// False if there are none or, unless `forced`, if two passes should be faster.
 C_LINKAGE bool plan_one_pass(const image_layout *image, const tiling_limits *limits, bool forced,
                              image_tiling *out);
 
@@ -153,7 +166,13 @@ C_LINKAGE bool plan_one_pass(const image_layout *image, const tiling_limits *lim
 C_LINKAGE bool plan_small_groups(const image_layout *image, const tiling_limits *limits,
                                  group_tiling *out);
 
+// Tiles for the kernel that gives a group to a team of lanes: `threads` of them, a power of two.
+// False if a group does not fit, or if another kernel should be faster.
+C_LINKAGE bool plan_tiny_groups(const image_layout *image, const tiling_limits *limits,
+                                group_tiling *out);
+
 // Tiles of any length, whose slabs may cut through groups.
 C_LINKAGE image_tiling plan_two_passes(const image_layout *image, const tiling_limits *limits);
+C_LINKAGE image_tiling plan_second_pass(const image_layout *image, const image_tiling *first);
 
 #endif

@@ -361,7 +361,7 @@ support.on_gpu("gk.group_norm's algorithms", function()
 
   it("run two passes where one cannot hold a slab", function()
     local two = { "two_pass", "two_pass" }
-    assert.same(two, paths({ 1, 300000, 8 }, 1, "one_pass", "f16"))
+    assert.same(two, paths({ 1, 2000000, 8 }, 1, "one_pass", "f16"))
     assert.same(two, paths({ 1, 4, 1024 }, 1, "one_pass", "f16"))
   end)
 
