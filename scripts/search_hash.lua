@@ -2,9 +2,9 @@
 local gk = require("gk")
 local here = arg[0]:match("^(.*)/") or "."
 local command = dofile(here .. "/hash/command.lua")
-local console = dofile(here .. "/lib/console.lua")
 local data = dofile(here .. "/hash/data.lua")
 local encoder = dofile(here .. "/hash/encoder.lua")
+local fail = dofile(here .. "/lib/console.lua").fail
 local flags = dofile(here .. "/lib/flags.lua")
 local index = dofile(here .. "/hash/index.lua")
 local labels = dofile(here .. "/hash/labels.lua")
@@ -12,8 +12,6 @@ local report = dofile(here .. "/hash/report.lua")
 local retrieval = dofile(here .. "/hash/retrieval.lua")
 local scaling = dofile(here .. "/hash/scaling.lua")
 local source = dofile(here .. "/hash/source.lua")
-
-local fail = console.fail
 
 local USAGE = [=[
 usage: gk [--device NAME] scripts/search_hash.lua INDEX [QUERIES [LABELS]] [flags]
@@ -23,7 +21,7 @@ which search every row of the index. With no QUERIES, the rows that were held ou
 search the others. If the queries have labels, the search is scored too.
 
   --count N     the neighbours of each query (default 5)
-  --out FILE    gets them as CSV, in place of the listing
+  --out FILE    gets them as CSV, in place of the listing. It replaces only an earlier search
   -h, --help    print this
 
   --labels NAMES    the columns or the array with the labels (default: as in the training, if any)
@@ -177,7 +175,7 @@ local function search_hash(settings)
     fail("it takes an index and up to two files of queries, but got %d files", #settings.files)
   elseif settings.out then
     command.protect_inputs("--out", settings.out, settings.files)
-    console.check_writable("--out", settings.out)
+    report.check_save(settings.out)
   end
   local it = index.load(table.remove(settings.files, 1))
   local search = (settings.files[1] and new_search or held_out_search)(it, settings)

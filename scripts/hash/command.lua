@@ -41,7 +41,7 @@ function command.protect_inputs(flag, path, inputs)
   for _, name in ipairs(start and inputs or {}) do
     local input <close> = io.open(name, "rb")
     if input and input:read(COMPARED_BYTES) == start then
-      console.fail("%s would overwrite the input %s", flag, name)
+      console.fail("%s %s would overwrite the input %s, or a copy of it", flag, path, name)
     end
   end
 end

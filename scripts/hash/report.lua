@@ -2,6 +2,7 @@
 local gk = require("gk")
 
 local here = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
+local console = dofile(here .. "/../lib/console.lua")
 local source = dofile(here .. "/source.lua")
 
 local report = {}
@@ -79,6 +80,18 @@ local function tabulate(side, prefix, separator, columns)
     values[#values + 1], columns[#columns + 1] = ids, { name = prefix .. "label", labels = texts }
   end
   return gk.tensor(values, { dtype = "i64" }):transpose(1, 2)
+end
+
+---Fails now if report.save would fail later, or would replace a table that it did not write. The
+---training's table is not on the command line, so it cannot be told from any other.
+---@param path string
+function report.check_save(path)
+  console.check_writable("--out", path)
+  local old <close> = io.open(path, "rb")
+  local start = old and old:read(32)
+  if start and not start:find("query_row", 1, true) then
+    console.fail("--out %s holds no earlier search; remove it, or name another file", path)
+  end
 end
 
 ---One row for each neighbour of each query.
