@@ -79,6 +79,19 @@ local function remark_on_labels(numbered, names)
   end
 end
 
+---A saved index or id gives the labels away if the table is sorted by them, and flatters the score.
+---@param features hash.Features
+local function remark_on_row_numbers(features)
+  local x, columns = features.values:to("f32"), features.from.columns
+  local counts = (x:narrow(1, 2, #x - 1) - x:narrow(1, 1, #x - 1)):eq(1):all(1)
+  for i, is_count in ipairs(counts:totable()) do
+    if is_count then
+      local form = "learn_hash: warning: %s counts the rows; --ignore %d leaves it out\n"
+      io.stderr:write(form:format(source.column(columns[i]), columns[i].position))
+    end
+  end
+end
+
 ---All of the index but what training gives. Its codes are 0.
 ---@param settings hash.Settings
 ---@return hash.Index
@@ -90,6 +103,9 @@ local function prepare(settings)
     data.announce(given, settings)
   else
     features, given = make_clusters()
+  end
+  if features.from.columns and not settings.features then
+    remark_on_row_numbers(features)
   end
   local rows, lines = #features.values, features.from.lines
   local held_out = math.floor(rows * settings["held-out"] + 1e-6) -- 0.29 is a little less in binary
