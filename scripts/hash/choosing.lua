@@ -28,8 +28,11 @@ local function find(t, word)
   if position then
     local width = (position < 0 or position > #t.columns) and csv.width(t) or #t.columns
     position = position < 0 and position + width + 1 or position
-    return position >= 1 and position <= width and position or nil
-  elseif t.named[word] == false then
+    if position >= 1 and position <= width then
+      return position
+    end
+  end
+  if t.named[word] == false then
     fail("%s has several columns named %s; give a position", t.path, source.quoted(word))
   end
   return t.named[word] or nil

@@ -415,6 +415,12 @@ describe("scripts/search_hash.lua on files", function()
     output(learn(path("t.csv"), "--ignore=1"))
   end)
 
+  it("finds a column whose name is a number", function()
+    write("t.csv", table_of("400,410,0", 30, plain_row))
+    local out = output(learn(path("t.csv"), "--header=true", "--ignore=400", "--labels=0"))
+    assert.matches('column 3 "0"\n30 rows of 1 features', out)
+  end)
+
   it("says what is wrong with its command line", function()
     assert.matches("^usage: ", output(search("-h")))
     refuses(run("search", "cpu"), "it takes an index")
