@@ -102,6 +102,7 @@ local function prepare(settings)
     features, given = data.load(settings)
     data.announce(given, settings)
   else
+    data.refuse_flags(settings, "a file of data")
     features, given = make_clusters()
   end
   if features.from.columns and not settings.features then
@@ -162,7 +163,8 @@ local function learn_hash(settings)
       retrieval.select(all, queries),
       retrieval.select(all, training)
     ) or fail(
-      "no held-out row has the label of a training row, so there is nothing to retrieve"
+      "no held-out row has the label of a training row, so there is nothing to retrieve; "
+        .. "check that the labels are no ids or file names, or give --held-out 0"
     )
   end
 

@@ -75,11 +75,7 @@ end
 ---@return hash.Search
 local function held_out_search(it, settings)
   local count = it.description.held_out
-  for name in pairs(data.FLAGS) do
-    if settings[name] ~= nil then
-      fail("--%s is for a file of queries, but none was given", name)
-    end
-  end
+  data.refuse_flags(settings, "a file of queries")
   if count == 0 then
     fail("no row was held out of the training, so name a file of queries")
   end

@@ -116,6 +116,12 @@ function arrays.load(path, settings, rules, schema)
     names[#names + 1] = name
   end
   table.sort(names)
+  for _, flag in ipairs({ "features", "labels" }) do
+    if settings[flag] and not entries[settings[flag]] then
+      local form = "--%s has %s, which is no array of %s; its arrays are %s"
+      fail(form, flag, source.quoted(settings[flag]), path, source.listed(names))
+    end
+  end
   local x, y = settings.features, settings.labels
   if schema and not x and entries[schema.feature_array] then
     x, y = schema.feature_array, y or entries[schema.label_array] and schema.label_array

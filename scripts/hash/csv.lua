@@ -8,7 +8,7 @@ local fail = console.fail
 
 local csv = {}
 
-local CSV_OPTIONS = { "delimiter", "decimal", "encoding", "header", "skip", "rows" }
+csv.OPTIONS = { "delimiter", "decimal", "encoding", "header", "skip", "rows" }
 
 ---@class hash.Table
 ---@field path string
@@ -21,16 +21,19 @@ local CSV_OPTIONS = { "delimiter", "decimal", "encoding", "header", "skip", "row
 ---@param message string
 ---@return string
 local function in_flags(message)
-  local cause, advice = message:gsub("^csv%.load: ", ""):match("^(.*; )(.*)$")
-  if not cause then
-    return (message:gsub("^csv%.load: ", ""))
+  message = message:gsub("^csv%.load: ", "")
+  local cause, advice = message:match("^(.*; )(.*)$")
+  if message:find("^%l+ must be ") then
+    return "--" .. message
+  elseif not cause then
+    return message
   end
   advice = advice:gsub(
     "^list the column in labels, .* in missing",
     "name the column in --labels or --ignore"
   )
   advice = advice:gsub("^give dtype = .*", "name the column in --labels or --ignore")
-  for _, key in ipairs(CSV_OPTIONS) do
+  for _, key in ipairs(csv.OPTIONS) do
     advice = advice:gsub("%f[%a]" .. key .. "%f[%A]", "--%0"):gsub("(%-%-" .. key .. ") =", "%1")
   end
   return cause .. advice
@@ -43,7 +46,7 @@ end
 ---@return integer[] lines
 function csv.read(t, options)
   options.dtype, options.lines, options.header = "f64", true, t.header
-  for _, key in ipairs(CSV_OPTIONS) do
+  for _, key in ipairs(csv.OPTIONS) do
     if options[key] == nil then
       options[key] = t.settings[key]
     end

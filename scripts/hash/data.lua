@@ -1,10 +1,15 @@
 -- Reads rows of features with their labels: from one table or archive, or from a file for each.
+local gk = require("gk")
+
 local here = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
 local arrays = dofile(here .. "/arrays.lua")
-local fail = dofile(here .. "/../lib/console.lua").fail
+local console = dofile(here .. "/../lib/console.lua")
+local csv = dofile(here .. "/csv.lua")
 local flags = dofile(here .. "/../lib/flags.lua")
 local source = dofile(here .. "/source.lua")
 local tables = dofile(here .. "/tables.lua")
+
+local fail = console.fail
 
 local data = {}
 
@@ -62,7 +67,11 @@ data.FLAGS = {
     expected = "one or more characters",
   },
   missing = flags.text,
-  delimiter = flags.text,
+  delimiter = {
+    read = function(word)
+      return word == "\\t" and "\t" or word
+    end,
+  },
   decimal = flags.text,
   encoding = flags.text,
   header = flags.choice({ "true", "false" }),
@@ -78,6 +87,48 @@ data.HELP = [[
   --missing TEXTS   the texts that mean that a label is missing, in place of NA, NaN and their kin
   --delimiter, --decimal, --encoding, --header, --skip, --rows
                     the options of gk.csv.load, for a table that needs them, as in --decimal ,]]
+
+---@param settings hash.DataSettings
+---@param names string[] of flags that would have no effect
+---@param purpose string
+local function refuse_flags(settings, names, purpose)
+  for _, name in ipairs(names) do
+    if settings[name] ~= nil then
+      local value = source.quoted(tostring(settings[name]))
+      fail("--%s is for %s, but none was given; leave out --%s %s", name, purpose, name, value)
+    end
+  end
+end
+
+---For a run that reads no data.
+---@param settings hash.DataSettings
+---@param purpose string
+function data.refuse_flags(settings, purpose)
+  for name in pairs(data.FLAGS) do
+    refuse_flags(settings, { name }, purpose)
+  end
+end
+
+---@param settings hash.DataSettings
+local function check_files(settings)
+  local has_table = false
+  for _, path in ipairs(settings.files) do
+    local file <close>, why = io.open(path, "rb")
+    if not file then
+      fail("cannot read %s", why)
+    elseif tables.is_table(path) then
+      has_table = true
+    else
+      local is_read, problem = pcall(gk.inspect, path)
+      if not is_read then
+        problem = console.cause(problem):gsub("^load: ", "")
+        local is_unknown = problem:find("but something else", 1, true)
+        fail("%s%s", problem, is_unknown and "; a table's name ends in .csv, .tsv or .txt" or "")
+      end
+    end
+  end
+  refuse_flags(settings, has_table and {} or csv.OPTIONS, "a table")
+end
 
 ---@param features hash.Features
 local function check_finite(features)
@@ -117,6 +168,7 @@ end
 ---@return hash.Features features finite, and [N, D]
 ---@return hash.Labels? labels nil only for queries
 function data.load(settings, schema)
+  check_files(settings)
   local path, second = table.unpack(settings.files)
   local rules = {
     separator = settings["label-separator"] or schema and schema.separator,
