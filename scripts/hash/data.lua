@@ -3,13 +3,11 @@ local gk = require("gk")
 
 local here = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
 local arrays = dofile(here .. "/arrays.lua")
-local console = dofile(here .. "/../lib/console.lua")
 local csv = dofile(here .. "/csv.lua")
+local fail = dofile(here .. "/../lib/console.lua").fail
 local flags = dofile(here .. "/../lib/flags.lua")
 local source = dofile(here .. "/source.lua")
 local tables = dofile(here .. "/tables.lua")
-
-local fail = console.fail
 
 local data = {}
 
@@ -120,10 +118,8 @@ local function check_files(settings)
       has_table = true
     else
       local is_read, problem = pcall(gk.inspect, path)
-      if not is_read then
-        problem = console.cause(problem):gsub("^load: ", "")
-        local is_unknown = problem:find("but something else", 1, true)
-        fail("%s%s", problem, is_unknown and "; a table's name ends in .csv, .tsv or .txt" or "")
+      if not is_read and problem:find("but something else", 1, true) then
+        fail("%s; a table's name ends in .csv, .tsv or .txt", problem:gsub("^load: ", ""))
       end
     end
   end

@@ -433,6 +433,12 @@ describe("scripts/search_hash.lua on files", function()
     output(learn(write("t.txt", (PLAIN:gsub(",", "\t"))), [[--delimiter=\t]]))
   end)
 
+  it("says how to save an array of objects", function()
+    gk.save(path("x.npy"), features(5))
+    local objects = scratch.read(strings("y.npy", { "ant" })):gsub("'<U3'", "'|O' ")
+    refuses(learn(path("x.npy"), write("y.npy", objects)), "save texts with .astype(str)")
+  end)
+
   it("says what is wrong with its command line", function()
     assert.matches("^usage: ", output(search("-h")))
     refuses(run("search", "cpu"), "it takes an index")
