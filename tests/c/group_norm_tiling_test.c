@@ -149,7 +149,8 @@ static void large_images_fit_a_persistent_grid(void **state) {
     image_layout image = {below(&seed, 2) ? GK_F32 : GK_BF16, below(&seed, 2), 1 + below(&seed, 9)};
     image.pixels = 8 * (500 + below(&seed, 4000)) << below(&seed, 4);
     image.groups = 1 << below(&seed, 6);
-    image.width = 1 + below(&seed, 40);
+    image.width = 1 + below(&seed, round % 3 ? 40 : 400);
+    if (image.width > 40) image.pixels = image.pixels / 64 * 8;
     image.channels = image.groups * image.width;
     tiling_limits limits = HOPPER;
     limits.inputs += (int)below(&seed, 2);

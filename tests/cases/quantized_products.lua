@@ -10,7 +10,6 @@ local ROUNDED = { element = 4, l2 = 1.5, cancels = true }
 -- Where two dtypes or devices round one number to different FP8 codes, those are 1/8 apart.
 local IN_FP8 = { element = 20, l2 = 4, cancels = true }
 
-
 -- The codes are made from f32, so every dtype gets the same ones.
 local function weight(shape, format)
   local w = randn(shape, { dtype = "f32", scale = shape[#shape] ^ -0.5 })

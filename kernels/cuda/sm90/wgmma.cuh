@@ -191,7 +191,7 @@ __device__ __forceinline__ void wgmma_ss(accumulator<COLS> &acc, uint64_t a, uin
 #undef INPUTS
 }
 
-// The same with A in four registers, for all of acc. N may also be 24, 40, 56 or 72.
+// The same with A in four registers, for all of acc. Unless FRESH, N may also be 24, 40, 56 or 72.
 template <gk_dtype DTYPE, bool B_TRANSPOSED, bool FRESH = false, int N>
 __device__ __forceinline__ void wgmma_rs(accumulator<N> &acc, const uint32_t *a, uint64_t b,
                                          bool adds) {
@@ -200,7 +200,7 @@ __device__ __forceinline__ void wgmma_rs(accumulator<N> &acc, const uint32_t *a,
   "r"(int(adds)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B_TRANSPOSED))
   if constexpr (FRESH) {
     WGMMA(RS, WRITTEN, INPUTS);
-  } else if constexpr (N % 16 == 0 || N > 72) {
+  } else if constexpr (N % 16 == 0 || N < 24 || N > 72) {
     WGMMA(RS, UPDATED, INPUTS);
   } else {
     WGMMA_IF(24, RS, UPDATED, INPUTS);

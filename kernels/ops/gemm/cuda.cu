@@ -1,9 +1,9 @@
 // Grouped GEMM on a GPU: the choice between the sm90 and the portable kernel, and the latter.
 //
 // args.h has the shapes. The portable kernel is cuda_mainloop.cuh's multistage mainloop, with a
-// thread block for each 128 by 128 output tile. It takes what TMA and wgmma cannot: f32, rows that
-// are not aligned to 16 bytes, and cards other than Hopper. It dequantises an operand on the way
-// into shared memory.
+// thread block for each 128 by 128 output tile. It takes what TMA and wgmma cannot: f32, unaligned
+// rows that sm90_align.cu does not copy, and cards other than Hopper. It dequantises an operand on
+// the way into shared memory.
 #include "cuda/codes.cuh"
 #include "ops/gemm/cuda.cuh"
 #include "ops/gemm/cuda_epilogue.cuh"
@@ -172,7 +172,7 @@ gk_status portable_gemm_list(queue *q, const gemm_list_args &args) {
 
 gk_status cuda_grouped_gemm(queue *q, const grouped_gemm_args *given) {
   grouped_gemm_args args = *given;
-  if (!args.formats.b.codes) TRY(align_operands(q, args.kind, &args.problem, 1));
+  if (!args.formats.b.codes) TRY(align_operands(q, args.kind, &args.problem, 1, args.groups));
   if (!sm90_supports(q, args.kind, as_loaded(args))) return portable_grouped_gemm(q, args);
   return args.formats.a.codes ? sm90_fp8_gemm(q, args) : sm90_grouped_gemm(q, args);
 }
@@ -181,7 +181,7 @@ gk_status cuda_grouped_gemm(queue *q, const grouped_gemm_args *given) {
 // others.
 gk_status cuda_gemm_list(queue *q, const gemm_list_args *args) {
   gemm_problem *list = args->problems;
-  TRY(align_operands(q, args->kind, list, args->count));
+  TRY(align_operands(q, args->kind, list, args->count, 1));
   int32_t fast = 0;
   for (int32_t i = 0; i < args->count; i++) {
     if (!sm90_supports(q, args->kind, list[i])) continue;

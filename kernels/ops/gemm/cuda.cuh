@@ -17,8 +17,9 @@ inline gemm_problem as_loaded(const grouped_gemm_args &args) {
 }
 
 // Where only the alignment of its operands keeps a problem from the sm90 kernel, this replaces them
-// by aligned copies in scratch memory.
-gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32_t count);
+// by aligned copies in scratch memory, unless those would be too large.
+gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32_t count,
+                         int32_t groups);
 
 bool sm90_supports(queue *q, gemm_kind kind, const gemm_problem &p);
 gk_status sm90_grouped_gemm(queue *q, const grouped_gemm_args &args);

@@ -35,7 +35,7 @@ gk_status encode_operands(queue *q, gemm_kind kind, const gemm_problem &p, opera
 gk_status encode_sums(queue *q, const grouped_gemm_args &args, dense_params *p) {
   const gemm_output &out = args.problem.out;
   const matrix &a = args.problem.a;
-  p->stores_by_tma = a.rows / args.groups > SHORT_REDUCTION;
+  p->stores_by_tma = cuda_of(q)->stores_by_tma && a.rows / args.groups > SHORT_REDUCTION;
   if (!p->stores_by_tma) return GK_OK;
   return encode_styled_map(q, &p->out_map, out.data, {out.n, a.cols, args.groups},
                            {out.pitch, out.pitch * a.cols}, SUMS_BOX, SUMS_BOX,

@@ -1,7 +1,8 @@
 // Aligned copies of 16-bit operands whose rows do not start on 16 bytes, which TMA requires.
 //
-// A copy costs a fraction of what the portable kernel would lose on such rows, and it lets a whole
-// list run as one launch. One kernel copies many matrices: a thread writes a chunk of 16 bytes.
+// A copy mostly costs a fraction of what the portable kernel would lose on such rows, and it lets a
+// whole list run as one launch. One kernel copies many matrices: a thread writes a chunk of 16
+// bytes.
 #include "cuda/pdl.cuh"
 #include "cuda/vector.cuh"
 #include "ops/gemm/cuda.cuh"
@@ -9,6 +10,9 @@
 namespace {
 
 constexpr int THREADS = 256, BATCH = 32;
+
+// The most bytes that a call copies, and the most of a stack of weights that is largely unused.
+constexpr int64_t MOST_BYTES = 1 << 30, MOST_UNUSED_BYTES = 16 << 20;
 
 struct matrix_copy {
   const uint16_t *from;
@@ -56,12 +60,12 @@ class copy_queue {
     return status;
   }
 
-  // Points `x` to its copy.
+  // Points `x` to its copy, if there is memory for one.
   gk_status add(matrix *x) {
     matrix_copy copy = {
         static_cast<const uint16_t *>(x->data), nullptr, x->pitch, blocks, x->rows, x->cols};
     copy.to = static_cast<uint4 *>(queue_scratch(q, copy.chunks() * sizeof(uint4)));
-    if (!copy.to) return GK_ERROR_MEMORY;
+    if (!copy.to) return GK_OK;
     *x = {copy.to, copy.row_chunks() * VECTOR, x->rows, x->cols};
     blocks += ceil_div(copy.chunks(), THREADS);
     batch.copies[batch.count++] = copy;
@@ -78,12 +82,22 @@ matrix as_if_aligned(const matrix &x) {
   return wants_copy(x) ? matrix{nullptr, round_up(x.cols, VECTOR), x.rows, x.cols} : x;
 }
 
+int64_t bytes_of_copy(const matrix &x) {
+  return wants_copy(x) ? x.rows * round_up(x.cols, VECTOR) * 2 : 0;
+}
+
 }  // namespace
 
-gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32_t count) {
+gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32_t count,
+                         int32_t groups) {
   copy_queue copies(q);
+  int64_t room = MOST_BYTES;
   for (gemm_problem *p = problems; p < problems + count; p++) {
+    const int64_t of_a = bytes_of_copy(p->a), of_b = bytes_of_copy(p->b);
+    if (of_a > room || of_b > room - of_a || (p->a.rows < groups && of_b > MOST_UNUSED_BYTES))
+      continue;
     if (!sm90_supports(q, kind, {as_if_aligned(p->a), as_if_aligned(p->b), p->out})) continue;
+    room -= of_a + of_b;
     if (wants_copy(p->a)) TRY(copies.add(&p->a));
     if (wants_copy(p->b)) TRY(copies.add(&p->b));
   }

@@ -3,8 +3,9 @@
 //
 // A slab has whole groups, so a block needs partial sums only from the blocks with the other parts
 // of its slab. Those form a thread block cluster, which the hardware schedules together: no block
-// waits for one that may not be running. A thread reads back only what it copied itself, so the
-// first sweep follows the copies as they arrive, without waiting for other threads.
+// with a tile waits for one that may not be running. Only the few of `sum_samples` do. A thread
+// reads back only what it copied itself, so the first sweep follows the copies as they arrive,
+// without waiting for other threads.
 #pragma once
 
 #include "ops/group_norm/cuda.cuh"

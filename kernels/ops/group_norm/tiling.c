@@ -26,6 +26,7 @@
 #define GRID_RUN 128
 #define GRID_INPUT (12 << 20)
 #define LONGEST_BOX 128  // vectors in a line that TMA loads
+#define TALLEST_BOX 256  // lines
 
 // The most rows of vectors in a group that a team of lanes takes. With more, the one-pass kernel's
 // longer runs win, and over scattered elements they win sooner.
@@ -195,7 +196,9 @@ static bool spread_over_grid(image_tiling *t, const image_layout *image,
   int64_t blocks = (int64_t)per_sm * limits->sm_count;
   if (t->rows > blocks * limits->shared_bytes / vector_bytes(t)) return false;
   // Any tiling with these threads tells how much room is left for the vectors.
-  if (!fit_in_shared_memory(t, image, limits, ceil_div(t->rows, threads), threads)) return false;
+  if (!fit_in_shared_memory(t, image, limits, ceil_div(t->rows, max64(threads / t->columns, 8)),
+                            threads))
+    return false;
   int room = (limits->shared_bytes + BLOCK_OVERHEAD) / per_sm - BLOCK_OVERHEAD - STATIC_BYTES;
   int64_t most_steps = (room - t->vectors_at) / (t->threads * limits->inputs * vector_bytes(t));
   int64_t at_once = most_steps > 0 ? blocks / ceil_div(t->rows, most_steps * t->row_threads) : 0;
@@ -208,7 +211,7 @@ static bool spread_over_grid(image_tiling *t, const image_layout *image,
   t->group_team = team_for(t->threads, t->groups, max64(image->width, 2 * parts - 1));
   t->first_wave = (uint32_t)(at_once * parts);
   return blocks_per_sm(t, limits) >= per_sm && parts <= MESSAGES_PER_LANE << t->group_team &&
-         t->neighbours.value <= LONGEST_BOX && t->blocks <= INT32_MAX;
+         t->neighbours.value <= LONGEST_BOX && t->columns <= TALLEST_BOX && t->blocks <= INT32_MAX;
 }
 
 // The cost of the slabs of `t` on a persistent grid, which it then describes.

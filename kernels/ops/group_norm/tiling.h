@@ -114,8 +114,8 @@ HOST_DEVICE int table_slot(int channel) {
   return channel + (channel >> 3);
 }
 
-// The tiling of the register-resident kernel. A tile is one group, made of 16-byte vectors, of
-// which a thread takes at most SMALL_STEPS.
+// The tiling of the two register-resident kernels. A tile is one group, for `threads` that form a
+// block or a team of lanes. A thread takes at most SMALL_STEPS vectors of it.
 #define SMALL_THREADS 1024
 #define SMALL_STEPS 4
 typedef struct {

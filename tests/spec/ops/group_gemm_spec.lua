@@ -397,6 +397,23 @@ support.on_gpu("group_gemm at scale", function()
   check_added("pairs", varied(40, { 300, 70 }, { 297, 520, 456 }, { 488, 200, 456 }), "bf16")
   check_shapes("3000 problems", varied(3000, { 5, 70 }, { 8, 24, 16 }, { 8, 16, 72 }), "bf16")
 
+  case("unaligned operands need no memory for copies", function()
+    local a, b = table.unpack(problems_of({ { 4, 4096, 4095 } }, "bf16")[1])
+    local want = gk.matmul(a, b, { trans_b = true })
+    local problems = repeated(80, function()
+      return { a, b }
+    end)
+    finally(gk.set_memory_limit)
+    for _, room in ipairs({ 8 << 20, 100 << 20, 4 << 30 }) do
+      gk.scope(function()
+        gk.set_memory_limit(gk.memory().live + room)
+        local results = gk.group_gemm(problems)
+        gk.set_memory_limit()
+        agree({ { "the first", results[1], want }, { "the last", results[80], want } })
+      end)
+    end
+  end)
+
   case("many lists in flight keep their own problems", function()
     local lists = repeated(200, function(i)
       return problems_of(varied(1 + i % 40, { 9, 30 }, { 8, 16, 24 }, { 8, 3, 16 }), "bf16")
