@@ -172,7 +172,8 @@ gk_status portable_gemm_list(queue *q, const gemm_list_args &args) {
 
 gk_status cuda_grouped_gemm(queue *q, const grouped_gemm_args *given) {
   grouped_gemm_args args = *given;
-  if (!args.formats.b.codes) TRY(align_operands(q, args.kind, &args.problem, 1, args.groups));
+  if (!args.formats.b.codes)
+    TRY(align_operands(q, args.kind, &args.problem, 1, args.groups, args.offsets));
   if (!sm90_supports(q, args.kind, as_loaded(args))) return portable_grouped_gemm(q, args);
   return args.formats.a.codes ? sm90_fp8_gemm(q, args) : sm90_grouped_gemm(q, args);
 }
@@ -181,7 +182,7 @@ gk_status cuda_grouped_gemm(queue *q, const grouped_gemm_args *given) {
 // others.
 gk_status cuda_gemm_list(queue *q, const gemm_list_args *args) {
   gemm_problem *list = args->problems;
-  TRY(align_operands(q, args->kind, list, args->count, 1));
+  TRY(align_operands(q, args->kind, list, args->count, 1, nullptr));
   int32_t fast = 0;
   for (int32_t i = 0; i < args->count; i++) {
     if (!sm90_supports(q, args->kind, list[i])) continue;

@@ -17,9 +17,10 @@ inline gemm_problem as_loaded(const grouped_gemm_args &args) {
 }
 
 // Where only the alignment of its operands keeps a problem from the sm90 kernel, this replaces them
-// by aligned copies in scratch memory, unless those would be too large.
+// by aligned copies in scratch memory, unless those would be too large. Rows past the last group
+// are not copied. A list has one group, and no offsets.
 gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32_t count,
-                         int32_t groups);
+                         int32_t groups, const int32_t *offsets);
 
 bool sm90_supports(queue *q, gemm_kind kind, const gemm_problem &p);
 gk_status sm90_grouped_gemm(queue *q, const grouped_gemm_args &args);

@@ -259,6 +259,8 @@ __device__ float &lane_sum(warp_accumulator &acc, int i, int j) {
   return acc[i / 2][j / 2][i % 2 * 2 + j % 2];
 }
 
+// The register file gives two operands a cycle, one from each bank, and an FMA has three. In
+// serpentine order each FMA finds one of them in the reuse cache.
 template <bool A, bool B>
 __device__ void multiply(warp_accumulator &acc, const stage<float, A, B> &s, gk_dtype) {
 #pragma unroll
@@ -274,7 +276,10 @@ __device__ void multiply(warp_accumulator &acc, const stage<float, A, B> &s, gk_
 #pragma unroll
     for (int i = 0; i < 8; i++) {
 #pragma unroll
-      for (int j = 0; j < 8; j++) lane_sum(acc, i, j) += a[i] * b[j];
+      for (int n = 0; n < 8; n++) {
+        const int j = i % 2 ? 7 - n : n;
+        lane_sum(acc, i, j) += a[i] * b[j];
+      }
     }
   }
 }
@@ -293,12 +298,15 @@ __device__ void store_sums(float *corner, warp_accumulator &acc, const Stage *) 
   }
 }
 
+// `volatile` keeps the stores apart. Vector stores would tie each sum to a register in the same
+// bank as its b.
 template <bool A, bool B>
 __device__ void store_sums(float *corner, warp_accumulator &acc, const stage<float, A, B> *) {
+  volatile float *to = corner;
 #pragma unroll
   for (int i = 0; i < 8; i++) {
 #pragma unroll
-    for (int j = 0; j < 8; j++) corner[fma_row(i) * ACC_PITCH + fma_col(j)] = lane_sum(acc, i, j);
+    for (int j = 0; j < 8; j++) to[fma_row(i) * ACC_PITCH + fma_col(j)] = lane_sum(acc, i, j);
   }
 }
 
@@ -336,13 +344,16 @@ __device__ void compute_tile(void *memory, gk_dtype dtype, const tile &t, Source
 // tile in shared memory.
 template <typename Find, typename Work>
 __device__ void for_each_tile(int64_t slots, Find find, Work work) {
-  __shared__ int64_t slot;  // to spare registers
+  // It is shared to spare registers, and volatile so that no other thread reads it in advance.
+  __shared__ volatile int64_t slot;
   if (threadIdx.x == 0) slot = blockIdx.x;
   for (;;) {
     __syncthreads();
     bool found = false;
     if (threadIdx.x == 0) {
-      for (; !found && slot < slots; slot += gridDim.x) found = find(int32_t(slot));
+      int64_t next = slot;
+      for (; !found && next < slots; next += gridDim.x) found = find(int32_t(next));
+      slot = next;
     }
     if (!__syncthreads_or(found)) return;
     work();

@@ -17,6 +17,7 @@ constexpr int64_t MOST_BYTES = 1 << 30, MOST_UNUSED_BYTES = 16 << 20;
 struct matrix_copy {
   const uint16_t *from;
   uint4 *to;
+  const int32_t *used_rows;  // NULL if all are
   int64_t pitch, first_block;
   int32_t rows, cols;
 
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__(THREADS) copy_aligned(const __grid_constant__ 
   const int64_t row = chunk / copy.row_chunks();
   const int col = int(chunk - row * copy.row_chunks()) * VECTOR;
   pdl_wait();
-  if (row >= copy.rows) return;
+  if (row >= copy.rows || (copy.used_rows && row >= *copy.used_rows)) return;
   const uint16_t *from = copy.from + row * copy.pitch + col;
   alignas(16) uint16_t elements[VECTOR];
 #pragma unroll
@@ -61,9 +62,9 @@ class copy_queue {
   }
 
   // Points `x` to its copy, if there is memory for one.
-  gk_status add(matrix *x) {
-    matrix_copy copy = {
-        static_cast<const uint16_t *>(x->data), nullptr, x->pitch, blocks, x->rows, x->cols};
+  gk_status add(matrix *x, const int32_t *used_rows) {
+    const auto *from = static_cast<const uint16_t *>(x->data);
+    matrix_copy copy = {from, nullptr, used_rows, x->pitch, blocks, x->rows, x->cols};
     copy.to = static_cast<uint4 *>(queue_scratch(q, copy.chunks() * sizeof(uint4)));
     if (!copy.to) return GK_OK;
     *x = {copy.to, copy.row_chunks() * VECTOR, x->rows, x->cols};
@@ -89,7 +90,8 @@ int64_t bytes_of_copy(const matrix &x) {
 }  // namespace
 
 gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32_t count,
-                         int32_t groups) {
+                         int32_t groups, const int32_t *offsets) {
+  const int32_t *used_rows = offsets ? offsets + groups : nullptr;
   copy_queue copies(q);
   int64_t room = MOST_BYTES;
   for (gemm_problem *p = problems; p < problems + count; p++) {
@@ -98,8 +100,8 @@ gk_status align_operands(queue *q, gemm_kind kind, gemm_problem *problems, int32
       continue;
     if (!sm90_supports(q, kind, {as_if_aligned(p->a), as_if_aligned(p->b), p->out})) continue;
     room -= of_a + of_b;
-    if (wants_copy(p->a)) TRY(copies.add(&p->a));
-    if (wants_copy(p->b)) TRY(copies.add(&p->b));
+    if (wants_copy(p->a)) TRY(copies.add(&p->a, used_rows));
+    if (wants_copy(p->b)) TRY(copies.add(&p->b, kind.form == FORM_TN ? used_rows : nullptr));
   }
   return copies.flush();
 }

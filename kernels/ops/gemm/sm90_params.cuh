@@ -37,10 +37,10 @@ struct dense_params : gemm_params {
   gemm_problem single;         // a grouped GEMM
   const gemm_problem *listed;  // or a list, in global memory
   const operand_maps *listed_maps;
-  CUtensorMap out_map;  // with stores_by_tma
   bool stores_by_tma;
-  quantized b_codes;
   bool has_short_groups;  // so reading b sets the pace
+  quantized b_codes;
+  CUtensorMap out_map;  // with stores_by_tma
 };
 
 // In EPILOGUE_ADD, TMA takes square boxes of floats. With up to SHORT_REDUCTION rows in a group,
