@@ -82,7 +82,11 @@ end
 ---A saved index or id gives the labels away if the table is sorted by them, and flatters the score.
 ---@param features hash.Features
 local function remark_on_row_numbers(features)
-  local x, columns = features.values:to("f32"), features.from.columns
+  local columns = features.from.columns
+  if not columns or #features.values < 2 then
+    return
+  end
+  local x = features.values:to("f32")
   local counts = (x:narrow(1, 2, #x - 1) - x:narrow(1, 1, #x - 1)):eq(1):all(1)
   for i, is_count in ipairs(counts:totable()) do
     if is_count then
@@ -105,7 +109,7 @@ local function prepare(settings)
     data.refuse_flags(settings, "a file of data")
     features, given = make_clusters()
   end
-  if features.from.columns and not settings.features then
+  if not settings.features then
     remark_on_row_numbers(features)
   end
   local rows, lines = #features.values, features.from.lines
