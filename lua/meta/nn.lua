@@ -8,10 +8,10 @@
 ---@field Dropout gk.Dropout|fun(p: number?): gk.Dropout
 ---@field Embedding gk.Embedding|fun(count: integer, width: integer, options?: gk.EmbeddingOptions): gk.Embedding
 ---@field GroupNorm gk.GroupNorm|fun(n_groups: integer, channels: integer, options?: gk.GroupNormLayerOptions): gk.GroupNorm
----@field GroupedLinear gk.GroupedLinear|fun(in_features: integer, out_features: integer, n_groups: integer, options?: {bias: boolean?, act: string?, dtype: string?, device: string?}): gk.GroupedLinear
+---@field GroupedLinear gk.GroupedLinear|fun(in_features: integer, out_features: integer, n_groups: integer, options?: {bias: boolean?, act: string?, tf32: boolean?, dtype: string?, device: string?}): gk.GroupedLinear
 ---@field LatentAttention gk.LatentAttention|fun(width: integer, heads: integer, options?: gk.LatentAttentionOptions): gk.LatentAttention
 ---@field LayerNorm gk.LayerNorm|fun(width: integer, options?: {eps: number?, bias: boolean?, dtype: string?, device: string?}): gk.LayerNorm
----@field Linear gk.Linear|fun(in_features: integer, out_features: integer, options?: {bias: boolean?, dtype: string?, device: string?}): gk.Linear
+---@field Linear gk.Linear|fun(in_features: integer, out_features: integer, options?: {bias: boolean?, tf32: boolean?, dtype: string?, device: string?}): gk.Linear
 ---@field LoRA gk.LoRA|fun(layer: gk.Module, options?: gk.LoRAOptions): gk.LoRA
 ---@field MoBA gk.MoBA|fun(width: integer, heads: integer, options?: gk.MoBAOptions): gk.MoBA
 ---@field MoE gk.MoE|fun(width: integer, hidden: integer, n_experts: integer, options?: gk.MoEOptions): gk.MoE
@@ -21,6 +21,6 @@
 ---@field Recompute gk.Recompute|fun(layer: gk.Module): gk.Recompute
 ---@field Sequential gk.Sequential|fun(...: gk.Module|gk.Op|(gk.Module|gk.Op)[]): gk.Sequential
 ---@field SparseLinear gk.SparseLinear|fun(pattern: any, options?: {bias: boolean?, dtype: string?, device: string?}): gk.SparseLinear
----@field SwiGLU gk.SwiGLU|fun(width: integer, hidden: integer, options?: {bias: boolean?, dtype: string?, device: string?}): gk.SwiGLU
+---@field SwiGLU gk.SwiGLU|fun(width: integer, hidden: integer, options?: {bias: boolean?, tf32: boolean?, dtype: string?, device: string?}): gk.SwiGLU
 ---@field TopKAttention gk.TopKAttention|fun(width: integer, heads: integer, options?: gk.TopKAttentionOptions): gk.TopKAttention
 ---@field skip_init fun(make: table|function, ...: any): any makes a layer without drawing its values, for load_state to fill
