@@ -113,6 +113,30 @@ end
 
 -- ---- Frames ----
 
+-- Ctrl-C raises an error at any instruction, even one just before a `<close>` or inside its
+-- metamethod. So whatever must not outlive a call is undone in two places.
+
+local function after(undo, ...)
+  undo()
+  return ...
+end
+
+---Calls fn(...), and then `undo` once or twice, however fn ends.
+---@param undo fun()
+---@param fn function
+---@return any ...
+function calls.finally(undo, fn, ...)
+  local _ <close> = setmetatable({}, { __close = undo })
+  return after(undo, fn(...))
+end
+
+local function unwound(stack, depth, ...)
+  while stack.depth > depth do
+    Stack.__close(stack)
+  end
+  return ...
+end
+
 ---Calls fn(...) in a new frame, as pcall would.
 ---@param layer gk.Module|false
 ---@param mode gk.CallMode
@@ -122,7 +146,7 @@ end
 function calls.try(layer, mode, fn, ...)
   local stack = stacks[running()]
   stack.explained = nil
-  return xpcall(framed, explain, stack, layer, mode, fn, ...)
+  return unwound(stack, stack.depth, xpcall(framed, explain, stack, layer, mode, fn, ...))
 end
 
 ---Calls fn(...) in a new frame. Only the outermost catches errors, to raise them again with a path.

@@ -188,11 +188,15 @@ end
 local function try_dropping(layer, ...)
   local thread, call = coroutine.running(), { layer = layer }
   local outer_call = open_calls[thread]
-  open_calls[thread], least_live = call, internal.live_bytes()
-  internal.on_forward(replace_op_ctx)
-  local results = table.pack(calls.try(false, "drop", forward_of, layer, ...))
-  open_calls[thread] = outer_call
-  internal.on_forward(next(open_calls) and replace_op_ctx or nil)
+  local function close_call()
+    open_calls[thread] = outer_call
+    internal.on_forward(next(open_calls) and replace_op_ctx or nil)
+  end
+  local results = calls.finally(close_call, function(...)
+    open_calls[thread], least_live = call, internal.live_bytes()
+    internal.on_forward(replace_op_ctx)
+    return table.pack(calls.try(false, "drop", forward_of, layer, ...))
+  end, ...)
   return results, call.user or not results[1] and dropped.is_blamed(results[2]) and layer or nil
 end
 

@@ -4,6 +4,7 @@
 -- A script's init may write to the weights of the layers that it has made. Reaching for one
 -- therefore gives it memory, until skip_init ends.
 local gk, internal = ...
+local calls = internal.load("nn/calls")
 local check = internal.load("check")
 local tree = internal.load("nn/tree")
 
@@ -78,13 +79,13 @@ end
 function unset.during(make, ...)
   local thread = coroutine.running()
   local before = skipping[thread]
-  local _ <close> = setmetatable({}, {
-    __close = function()
-      skipping[thread] = before
-    end,
-  })
-  skipping[thread] = true
-  return make(...)
+  local function undo()
+    skipping[thread] = before
+  end
+  return calls.finally(undo, function(...)
+    skipping[thread] = true
+    return make(...)
+  end, ...)
 end
 
 return unset

@@ -437,3 +437,58 @@ support.on_each_device("a plain call whose forward catches errors", function()
     assert.same({ 1, 1 }, Slope()(gk.zeros({ 2 })):totable())
   end)
 end)
+
+-- Ctrl-C raises its error from a hook, and so at any instruction.
+describe("an interrupt at any instruction", function()
+  local Own = class_with(function(self, x)
+    return self.inner:forward(x)
+  end)
+
+  local function each_interrupt(work, verify)
+    local instructions = 0
+    work()
+    repeat
+      instructions = instructions + 1
+      local is_done = pcall(function()
+        debug.sethook(function()
+          debug.sethook()
+          error("interrupted")
+        end, "", instructions)
+        work()
+        debug.sethook()
+      end)
+      verify("after instruction " .. instructions)
+    until is_done
+    assert.is_true(instructions > 50)
+  end
+
+  it("of a call leaves no layer running", function()
+    local x, linear, own = noise({ 2 }), nn.Linear(2, 2), Own()
+    local failing, stand_in = nn.Sequential(nn.Linear(3, 3)), nil
+    local leaking = class_with(function(self, leaks)
+      local y, ctx = self.inner:forward(x)
+      stand_in = leaks and ctx or nil
+      return y
+    end)()
+    leaking(false) -- only a first call is searched for what has leaked
+    leaking(true)
+    local function verify(when)
+      assert.is_true(linear:needs_ctx(), when)
+      assert.matches("(in layer 1", select(2, pcall(failing, x)), 1, true)
+      assert.equal("dropped ctx", tostring(stand_in), when)
+    end
+    each_interrupt(function()
+      linear(x)
+      own(x)
+      own:forward(x)
+    end, verify)
+  end)
+
+  it("of skip_init leaves later layers their values", function()
+    each_interrupt(function()
+      nn.skip_init(nn.Module)
+    end, function(when)
+      assert.is_true(pcall(nn.Linear(2, 2), noise({ 2 })), when)
+    end)
+  end)
+end)
