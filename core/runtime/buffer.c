@@ -1,4 +1,4 @@
-// Tensors over memory that the host lends.
+// Tensors over memory that the host, or another context, lends.
 #include "runtime/op.h"
 
 static bool check_address(op_frame *op, const gk_buffer *buffer) {
@@ -86,4 +86,32 @@ gk_status gk_tensor_from_buffer(gk_context *cx, const gk_buffer *buffer, gk_tens
     gk_tensor_release(t);
   }
   return status;
+}
+
+static void end_share(void *owner) {
+  storage *lender = owner;
+  lender->shares--;
+  storage_release(lender);
+}
+
+// Its bytes do not count as lent, since no collection of this context's garbage would free them.
+gk_status gk_tensor_share(gk_context *cx, const gk_tensor *t, gk_tensor **out) {
+  op_frame op = op_begin(cx, "share");
+  *out = NULL;
+  if (OP_REQUIRE(&op, t, "the tensor is missing") &&
+      OP_REQUIRE(&op, gk_tensor_context(t) != cx, "the tensor is already in this context") &&
+      op_device(&op, gk_tensor_device(t))) {
+    *out = tensor_over(op.device, op.name, t->dtype, t->shape, t->data);
+    if (!*out) op_check(&op, GK_ERROR_MEMORY);
+  }
+  if (*out) {
+    memcpy((*out)->stride, t->stride, sizeof t->stride);
+    storage *share = (*out)->storage;
+    share->read_only = true;
+    share->release = end_share;
+    share->owner = t->storage;
+    storage_retain(t->storage);
+    t->storage->shares++;
+  }
+  return op_end(&op);
 }

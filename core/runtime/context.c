@@ -21,6 +21,26 @@ gk_status gk_context_create(gk_context **out) {
   return GK_OK;
 }
 
+// SplitMix64's output function, which gives different seeds for different counts.
+static uint64_t spawned_seed(uint64_t seed, uint64_t count) {
+  uint64_t z = seed + count * 0x9E3779B97F4A7C15;
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  return z ^ z >> 31;
+}
+
+gk_status gk_context_spawn(gk_context *parent, gk_context **out) {
+  if (gk_context_create(out) != GK_OK) {
+    return context_fail(parent, GK_ERROR_MEMORY, "spawn: out of host memory");
+  }
+  gk_context *cx = *out;
+  cx->default_device = parent->default_device;
+  cx->has_default = parent->has_default;
+  cx->memory_ceiling = parent->memory_ceiling;
+  cx->seed = spawned_seed(parent->seed, ++parent->spawned);
+  return GK_OK;
+}
+
 void context_retain(gk_context *cx) {
   atomic_fetch_add_explicit(&cx->references, 1, memory_order_relaxed);
 }

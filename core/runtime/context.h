@@ -36,6 +36,7 @@ struct gk_context {
   bool fell_back;  // see gk_take_fallback
   char why_no_gpu[256];
   uint64_t seed;          // where the generator of a device that opens later starts
+  uint64_t spawned;       // contexts, since it was seeded
   size_t memory_ceiling;  // or 0
   atomic_size_t lent_bytes;
   gk_graph *recording;

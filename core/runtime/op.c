@@ -78,6 +78,8 @@ static bool admit(op_frame *op, const char *name, const gk_tensor *t, unsigned t
          (types & QUANTIZED_TYPES || op_plain(op, name, t)) &&
          op_dtype(op, name, t->dtype, types) &&
          OP_REQUIRE(op, !written || !t->storage->read_only, "%s is read-only", name) &&
+         OP_REQUIRE(op, !written || !tensor_is_shared(t),
+                    "%s is read-only while another context shares it", name) &&
          OP_REQUIRE(op, !written || !tensor_repeats(t),
                     "%s is an expanded view, which cannot be written to", name) &&
          (!graph || graph_retain_storage(graph, t->storage, written) ||

@@ -14,6 +14,7 @@ typedef struct {
   void *owner;
   uint64_t version;  // counts writes in place, so that a backward pass can notice them
   bool read_only;
+  atomic_int shares;  // in other contexts; while there are any, it cannot be written to
   uint64_t recording;  // the number of the latest graph to retain it, and its index in that list
   size_t recording_place;
 } storage;
@@ -29,6 +30,10 @@ struct gk_tensor {
 
 static inline device *tensor_device(const gk_tensor *t) {
   return t->storage->device;
+}
+
+static inline bool tensor_is_shared(const gk_tensor *t) {
+  return atomic_load(&t->storage->shares) > 0;
 }
 
 // The data of a tensor that may be absent.

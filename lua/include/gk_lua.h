@@ -39,25 +39,76 @@ typedef enum {
   GK_VALUE_NUMBER,
   GK_VALUE_STRING,
   GK_VALUE_TENSOR,
+  GK_VALUE_LAYOUT,
+  GK_VALUE_SPARSE,
+  GK_VALUE_ARRAY,   // a table with no metatable, whose keys are 1 to `length`
+  GK_VALUE_TABLE,   // any other table with no metatable
+  GK_VALUE_HANDLE,  // anything else: a function, an op, a layer, a ctx, a tokenizer
 } gk_value_kind;
 
+// Stands for a Lua value, and keeps it alive. Only its own interpreter takes it.
+typedef struct gk_handle gk_handle;
+
+typedef struct gk_value gk_value;
+typedef struct gk_field gk_field;
+
 // A zeroed value is nil.
-typedef struct {
+struct gk_value {
   gk_value_kind kind;
   union {
     bool boolean;
     gk_scalar number;
     const char *string;  // of `length` bytes; one from Lua also ends in a zero byte
     gk_tensor *tensor;
+    gk_layout *layout;
+    gk_sparse *sparse;
+
+    // A table from Lua comes with its contents and with a handle. If a value has a handle, Lua gets
+    // that very table back; if not, a new one. Where a table contains itself, or lies more than
+    // GK_MAX_DEPTH deep, it comes as GK_VALUE_HANDLE.
+    struct {
+      gk_handle *handle;
+      const gk_value *items;   // `length` of them, in an array
+      const gk_field *fields;  // `length` of them, in a table; from Lua, numbers first, then
+                               // strings, each in ascending order, and then other keys
+    } object;
   };
   size_t length;
-} gk_value;
+};
+
+struct gk_field {
+  gk_value key, value;
+};
+
+#define GK_MAX_DEPTH 64
 
 GK_API gk_value gk_boolean_value(bool boolean);
 GK_API gk_value gk_integer_value(int64_t integer);
 GK_API gk_value gk_real_value(double real);
 GK_API gk_value gk_string_value(const char *string);  // up to its zero byte
 GK_API gk_value gk_tensor_value(const gk_tensor *tensor);
+GK_API gk_value gk_layout_value(const gk_layout *layout);
+GK_API gk_value gk_sparse_value(const gk_sparse *sparse);
+GK_API gk_value gk_array_value(const gk_value *items, size_t length);
+GK_API gk_value gk_table_value(const gk_field *fields, size_t length);
+GK_API gk_value gk_handle_value(const gk_handle *handle);
+
+// The field of a table that has this string as its key; nil if there is none, or for another kind.
+GK_API gk_value gk_value_field(gk_value table, const char *key);
+
+// Both are safe on any thread and at any time, even after the interpreter has closed. Lua lets go
+// of the value at the interpreter's next use. NULL is ignored.
+GK_API gk_handle *gk_handle_retain(const gk_handle *handle);
+GK_API void gk_handle_release(gk_handle *handle);
+
+// A copy that the host owns, for use in `cx`, which receives any message. No tensor's elements are
+// copied: one of another context is shared, as by gk_tensor_share. Layouts, sparse tensors and
+// GK_VALUE_HANDLEs of another context are refused, and its tables lose their handles. Several
+// threads may share one value at once, each into its own context.
+GK_API gk_status gk_value_share(gk_context *cx, gk_value value, gk_value *out);
+
+// Releases what gk_value_share has given, on any thread, and makes it nil.
+GK_API void gk_value_release(gk_value *value);
 
 // ---- The ready-made interpreter. These never raise, and it stays usable after any failure. ----
 
@@ -91,12 +142,24 @@ GK_API gk_status gk_interpreter_run(gk_interpreter *lua, const char *name, const
                                     size_t length);
 GK_API gk_status gk_interpreter_run_file(gk_interpreter *lua, const char *path);
 
-// Calls a global function. As in Lua, missing results are nil and extra ones are dropped; after a
-// failure all are nil. Strings and tensors among them are borrowed until the next run, call,
-// register or collect has read its arguments.
+// The same, and gives what the script returns, which is borrowed as the results of a call are.
+// `source` may also be an expression, such as "gk.layout.causal{rows = 64}".
+GK_API gk_status gk_interpreter_eval(gk_interpreter *lua, const char *name, const char *source,
+                                     size_t length, gk_value *result);
+GK_API gk_status gk_interpreter_eval_file(gk_interpreter *lua, const char *path, gk_value *result);
+
+// Calls a function by its path from the globals: "predict", "M.predict" or "model:generate". As in
+// Lua, missing results are nil and extra ones are dropped; after a failure all are nil. They, and
+// all that is in them, are borrowed until the next use of the interpreter has read its arguments.
 GK_API gk_status gk_interpreter_call(gk_interpreter *lua, const char *function,
                                      const gk_value *arguments, int argument_count,
                                      gk_value *results, int result_count);
+
+// The same, with a path that starts at `target`: "predict" for its field, ":generate" for its
+// method, or NULL to call `target` itself.
+GK_API gk_status gk_interpreter_invoke(gk_interpreter *lua, gk_value target, const char *path,
+                                       const gk_value *arguments, int argument_count,
+                                       gk_value *results, int result_count);
 
 // Collects garbage now, which ends the loans of buffers that no script has kept.
 GK_API gk_status gk_interpreter_collect(gk_interpreter *lua);
@@ -105,6 +168,10 @@ GK_API gk_status gk_interpreter_collect(gk_interpreter *lua);
 // again. The traceback is "" if no script was running, or if Lua's memory ran out.
 GK_API const char *gk_interpreter_error(const gk_interpreter *lua);
 GK_API const char *gk_interpreter_traceback(const gk_interpreter *lua);
+
+// What the script raised in the latest failure, borrowed as a result is; else nil. A table comes
+// with its contents even if it has a metatable.
+GK_API gk_value gk_interpreter_error_value(const gk_interpreter *lua);
 
 // Makes the run or call in progress end with GK_ERROR_CANCELLED. It may be called on any thread,
 // or in a signal handler. It does nothing, and returns false, if none is in progress or the

@@ -20,6 +20,11 @@ GK_API const char *gk_version(void);
 // Makes a context. It touches no GPU until one is asked for. Fails only for lack of memory.
 GK_API gk_status gk_context_create(gk_context **out);
 
+// Makes a context for another thread. It starts with the parent's default device and ceiling on
+// memory, and with a seed of its own, which follows from the parent's seed and from how many the
+// parent has spawned since it was seeded. The two are independent from then on.
+GK_API gk_status gk_context_spawn(gk_context *parent, gk_context **out);
+
 GK_API gk_context *gk_context_retain(gk_context *cx);
 
 // Drops the caller's reference. The context lives on until its last tensor is released.

@@ -38,7 +38,17 @@ typedef struct {
 // After a failure `release` is not called. `*out` is never a destination.
 GK_API gk_status gk_tensor_from_buffer(gk_context *cx, const gk_buffer *buffer, gk_tensor **out);
 
-// ---- DLPack. Nothing is copied. ----
+// ---- Sharing between contexts ----
+
+// A read-only tensor in `cx` over the memory of `t`, which may be quantised and belongs to another
+// context. That context may be at work on another thread, unless it is writing to `t`. For as long
+// as a share lives, it keeps the memory, and every write to it is refused.
+//
+// Two contexts' work on a GPU has no order. So call gk_sync on the owner before sharing, and on
+// `cx` before the share is released.
+GK_API gk_status gk_tensor_share(gk_context *cx, const gk_tensor *t, gk_tensor **out);
+
+// ---- DLPack ----
 
 struct DLManagedTensor;
 struct DLManagedTensorVersioned;
@@ -48,12 +58,11 @@ GK_API gk_status gk_tensor_from_dlpack(gk_context *cx, struct DLManagedTensor *m
                                        gk_tensor **out);
 
 // The caller owns `*out`, whose deleter may run on any thread, even after the context's release.
-// This struct cannot say that a tensor is read-only, so such a tensor is refused.
+// This struct cannot say that a tensor is read-only, so such a tensor is copied. No other is.
 GK_API gk_status gk_tensor_to_dlpack(gk_context *cx, const gk_tensor *t,
                                      struct DLManagedTensor **out);
 
-// The same with the struct of DLPack 1, which has a read-only flag. Both fail with GK_ERROR_DEVICE
-// if gk was built with an older DLPack header.
+// The same with the struct of DLPack 1, which has a read-only flag, so nothing is copied.
 GK_API gk_status gk_tensor_from_dlpack_versioned(gk_context *cx,
                                                  struct DLManagedTensorVersioned *managed,
                                                  gk_tensor **out);

@@ -14,7 +14,7 @@ gk_status gk_seed(gk_context *cx, uint64_t seed) {
   for (int slot = 0; slot < DEVICE_SLOTS && status == GK_OK; slot++) {
     if (cx->devices[slot]) status = set_state(cx, "seed", cx->devices[slot]->id, (rng_state){seed});
   }
-  if (status == GK_OK) cx->seed = seed;
+  if (status == GK_OK) cx->seed = seed, cx->spawned = 0;
   return status;
 }
 
