@@ -21,10 +21,12 @@ typedef struct {
 
   // The number of devices. With none, or when `open` returns NULL, `why` gets the reason.
   int (*count)(char *why, size_t size);
-  // `open` makes a stream of its own unless `stream` points to the host's.
-  queue *(*open)(int index, void *const *stream, char *why, size_t size);
+  queue *(*open)(int index, char *why, size_t size);
   void (*close)(queue *q);
-  void *(*stream)(queue *q);  // NULL on a device without streams
+
+  // NULL on a device without streams. `set_stream` is as gk_set_stream describes it.
+  void *(*stream)(queue *q);
+  gk_status (*set_stream)(queue *q, void *stream);
 
   // Bracket every call below but `allocate`, `release` and `graph_release`: they make the device
   // the thread's current one, and put back the one that was. They may nest.
@@ -60,6 +62,12 @@ typedef struct {
   gk_status (*capture_end)(queue *q, void **graph);
   gk_status (*graph_launch)(queue *q, void *graph);
   void (*graph_release)(queue *q, void *graph);
+
+  // For a device with streams. The first identifies the capture that the host is making of the
+  // stream, or gives 0. The second has `done` called once the graph of that capture, and all that
+  // were made from it, are gone; never after a failure. It runs on a thread that cannot use CUDA.
+  uint64_t (*host_capture)(queue *q);
+  gk_status (*tie_to_host_graph)(queue *q, void (*done)(void *data), void *data);
 
 #define KERNEL_FIELD(name) gk_status (*name)(queue * q, const name##_args *args);
   ALL_KERNELS(KERNEL_FIELD)

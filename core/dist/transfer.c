@@ -34,7 +34,7 @@ bool op_reserve_transfer(op_frame *op, size_t bytes) {
 static void stage(transfer *t, const gk_tensor *x) {
   op_frame *op = t->op;
   size_t bytes = tensor_bytes(x), apart = x == t->target ? 0 : bytes;
-  if (op->cx->recording) {
+  if (recording_number(op->device)) {
     op_fail(op, GK_ERROR_CAPTURE, "it goes through host memory, so it cannot be captured: %s",
             t->job->why_not_nccl);
   }

@@ -60,19 +60,15 @@ static cache_entry *put_first(const gk_layout *layout, cache_entry *e) {
   return e;
 }
 
-static uint64_t current_recording(const gk_context *cx) {
-  return cx->recording ? cx->recordings : 0;
-}
-
 static bool is_gone(const gk_layout *layout) {
   return layout && atomic_load(&layout->references) == 0;
 }
 
-static bool is_stale(const gk_context *cx, const cache_entry *e) {
+static bool is_stale(const cache_entry *e) {
   for (int i = 0; i < KEY_LAYOUTS; i++) {
     if (is_gone(e->name.key.other[i])) return true;
   }
-  return is_gone(e->derived) || (e->recording != 0 && e->recording != current_recording(cx));
+  return is_gone(e->derived) || (e->recording != 0 && e->recording != recording_number(e->name.device));
 }
 
 static bool same_name(const entry_name *a, const entry_name *b) {
@@ -80,9 +76,9 @@ static bool same_name(const entry_name *a, const entry_name *b) {
          a->device == b->device && memcmp(&a->key, &b->key, sizeof a->key) == 0;
 }
 
-static cache_entry *find_entry(op_frame *op, const gk_layout *layout, const entry_name *name) {
+static cache_entry *find_entry(const gk_layout *layout, const entry_name *name) {
   for (cache_entry **link = &((gk_layout *)layout)->cache; *link;) {
-    if (is_stale(op->cx, *link)) {
+    if (is_stale(*link)) {
       free_entry(unlink_entry(link));
     } else if (same_name(&(*link)->name, name)) {
       return put_first(layout, unlink_entry(link));
@@ -104,14 +100,14 @@ static size_t entry_bytes(const cache_entry *e) {
   return bytes;
 }
 
-static void drop_oldest(const gk_context *cx, gk_layout *layout) {
+static void drop_oldest(gk_layout *layout) {
   size_t bytes = 0, budget = BUDGET_BYTES + BUDGET_MULTIPLE * tensor_bytes(layout->tables);
   int tables = 0, layouts = 0;
   for (cache_entry **link = &layout->cache; *link;) {
     const cache_entry *e = *link;
     bool is_latest = e->table ? tables < LATEST_TABLES : layouts < LATEST_LAYOUTS;
     size_t with_it = bytes + entry_bytes(e);
-    if (is_stale(cx, e) || (!is_latest && (with_it > budget || tables + layouts >= MAX_ENTRIES))) {
+    if (is_stale(e) || (!is_latest && (with_it > budget || tables + layouts >= MAX_ENTRIES))) {
       free_entry(unlink_entry(link));
     } else {
       bytes = with_it;
@@ -129,8 +125,8 @@ static gk_layout *move_to_parent(gk_layout *layout) {
 }
 
 // A layout's new entry counts towards its ancestors' budgets too.
-static void keep_budgets(const gk_context *cx, const gk_layout *layout) {
-  for (gk_layout *at = gk_layout_retain(layout); at; at = move_to_parent(at)) drop_oldest(cx, at);
+static void keep_budgets(const gk_layout *layout) {
+  for (gk_layout *at = gk_layout_retain(layout); at; at = move_to_parent(at)) drop_oldest(at);
 }
 
 // ---- Giving way: the context lists the layouts that have had an entry ----
@@ -153,7 +149,7 @@ static bool alone_holds(const cache_entry *e, const device *dev) {
 static void drop_cached(const device *dev) {
   for (gk_layout *layout = next_caching(dev->cx, NULL), *next; layout; layout = next) {
     for (cache_entry **link = &layout->cache; *link;) {
-      if (is_stale(dev->cx, *link) || alone_holds(*link, dev)) {
+      if (is_stale(*link) || alone_holds(*link, dev)) {
         free_entry(unlink_entry(link));
       } else {
         link = &(*link)->next;
@@ -203,14 +199,14 @@ static cache_entry *add_entry(op_frame *op, const gk_layout *layout, const entry
 static cache_entry *add_table(op_frame *op, const gk_layout *layout, const entry_name *name) {
   host_table made = {0};
   name->make_table(op, layout, &name->key, &made);
-  gk_tensor *table = op_temporary(op, GK_U8, SHAPE((int64_t)made.bytes));
+  gk_tensor *table = op_lasting(op, GK_U8, SHAPE((int64_t)made.bytes));
   if (made.bytes > 0) OP_RUN(op, upload, table->data, made.data, made.bytes);
   cache_entry *e = add_entry(op, layout, name);
   if (!e) return NULL;
   e->table = gk_tensor_retain(table);
-  e->recording = current_recording(op->cx);
+  e->recording = recording_number(op->device);
   memcpy(e->note, made.note, sizeof e->note);
-  keep_budgets(op->cx, layout);
+  keep_budgets(layout);
   return e;
 }
 
@@ -219,7 +215,7 @@ bool op_layout_table(op_frame *op, const gk_layout *layout, table_maker *make, l
   *out = (device_table){0};
   if (!op_layout_input(op, "layout", &layout)) return false;
   entry_name name = {.make_table = make, .device = op->device, .key = key};
-  cache_entry *e = find_entry(op, layout, &name);
+  cache_entry *e = find_entry(layout, &name);
   if (!e) e = add_table(op, layout, &name);
   // The frame's own reference outlasts an eviction, and the declaration makes a graph keep it.
   if (!e || !op_input(op, "layout", op_adopt(op, gk_tensor_retain(e->table)), TYPE(GK_U8))) {
@@ -250,7 +246,7 @@ static gk_layout *add_derived(op_frame *op, const gk_layout *layout, const entry
   e->derived = layout_watch(twin ? twin : made);
   e->owns_derived = is_new && ancestors < MAX_ANCESTORS;
   if (e->owns_derived) gk_layout_retain(made)->parent = layout_watch(layout);
-  keep_budgets(op->cx, layout);
+  keep_budgets(layout);
   return twin ? twin : gk_layout_retain(made);
 }
 
@@ -258,7 +254,7 @@ gk_layout *op_layout_derive(op_frame *op, const gk_layout *layout, layout_maker 
                             layout_key key) {
   if (!op_layout_input(op, "layout", &layout)) return NULL;
   entry_name name = {.make_layout = make, .key = key};
-  cache_entry *e = find_entry(op, layout, &name);
+  cache_entry *e = find_entry(layout, &name);
   gk_layout *known = e ? layout_revive(e->derived) : NULL;
   return known ? known : add_derived(op, layout, &name);
 }

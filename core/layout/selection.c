@@ -51,7 +51,7 @@ gk_layout *op_layout_on_device(op_frame *op, layout_view sizes, const gk_tensor 
   }
   *s = (layout_selection){gk_tensor_retain(grid), gk_tensor_retain(spans),
                           gk_layout_retain(parts.within), is_causal || parts.is_causal,
-                          op->cx->recording != NULL};
+                          recording_number(op->device) != 0};
   *layout = (gk_layout){.references = 1,
                         .watchers = 1,
                         .host = sizes,
@@ -152,7 +152,7 @@ gk_layout *op_layout_of_selection(op_frame *op, const selection *s) {
 
 const gk_layout *op_fetch_layout(op_frame *op, const gk_layout *layout) {
   layout_selection *own = layout->selection;
-  const bool may_go_stale = own->is_recorded && op->cx->recording;
+  const bool may_go_stale = own->is_recorded && recording_number(tensor_device(layout->tables));
   if (own->fetched && selection_is_at(own, own->fetched_version) && !may_go_stale) {
     return own->fetched;
   }

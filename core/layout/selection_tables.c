@@ -129,7 +129,7 @@ bool op_selection_tables(op_frame *op, const gk_layout *layout, int32_t tile, bo
   const layout_view v = op_selection_bounds(op, layout, tile);
   built_tables *built = &layout->selection->built[v.shift - 5];
   const uint64_t version = selection_version(layout->selection);
-  const uint64_t recording = op->cx->recording ? op->cx->recordings : 0;
+  const uint64_t recording = recording_number(op->device);
   if (!built->tensor || built->recording != recording ||
       (!recording && !selection_is_at(layout->selection, built->version)) ||
       (with_diagonals && !built->has_diagonals)) {

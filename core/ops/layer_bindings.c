@@ -28,6 +28,10 @@ gk_status gk_restore_rng_state(gk_context *cx, const gk_tensor *state) {
   return op_end(&op);
 }
 
+uint64_t gk_draw_count(const gk_context *cx) {
+  return cx->draws;
+}
+
 gk_status gk_add_scaled(gk_context *cx, const gk_tensor *a, const gk_tensor *b, double scale,
                         gk_tensor **y) {
   op_frame op = op_begin(cx, "add");

@@ -229,6 +229,13 @@ int gk_saved_grad_count(const gk_saved *saved) {
   return saved->of_kind[ENTRY_GRADIENT];
 }
 
+const char *gk_saved_grad_name(const gk_saved *saved, int position) {
+  for (const entry *e = saved->entries; e < saved->entries + saved->count; e++) {
+    if (e->kind == ENTRY_GRADIENT && position-- == 0) return e->present ? e->name : NULL;
+  }
+  return NULL;
+}
+
 // Callers ask this for every gradient. Only ops on dense lists have many, and those need no search.
 bool gk_saved_grad_is_sparse(const gk_saved *saved, int position) {
   for (int i = 0; saved->has_sparse_gradient && i < saved->count; i++) {

@@ -99,6 +99,14 @@ void allocator_destroy(allocator *a) {
   pthread_mutex_destroy(&a->lock);
 }
 
+static void count_taken(allocator *a, size_t size) {
+  a->live += size;
+  a->taken += size;
+  size_t live = a->live;
+  if (live > a->peak) a->peak = live;
+  if (live > a->recent_peak) a->recent_peak = live;
+}
+
 block *allocator_take(allocator *a, size_t bytes) {
   if (bytes > MAX_ALLOCATION) return NULL;
   size_t size;
@@ -109,17 +117,49 @@ block *allocator_take(allocator *a, size_t bytes) {
   if (b) {
     b->bytes = bytes;
     hand_out(a, b);
-    a->live += size;
-    a->taken += size;
-    size_t live = a->live;
-    if (live > a->peak) a->peak = live;
-    if (live > a->recent_peak) a->recent_peak = live;
+    count_taken(a, size);
   }
   pthread_mutex_unlock(&a->lock);
   return b;
 }
 
+// The lock is never held across the host's functions, which may take locks of their own.
+block *allocator_take_from_host(allocator *a, const gk_allocator *host, size_t bytes,
+                                bool *is_misaligned) {
+  if (bytes > MAX_ALLOCATION) return NULL;
+  size_t size = (bytes > 0 ? bytes : 1) + 2 * guard_size(a);
+  block *b = a->live + size <= a->limit ? malloc(sizeof *b) : NULL;
+  if (!b) return NULL;
+  void *owner = NULL, *stream = a->backend->stream ? a->backend->stream(a->queue) : NULL;
+  char *memory = host->allocate(host->data, size, stream, &owner);
+  *is_misaligned = (uintptr_t)memory % host_alignment(a) != 0;
+  if (!memory || *is_misaligned) {
+    if (memory) host->release(host->data, memory, owner);
+    free(b);
+    return NULL;
+  }
+  *b = (block){memory + guard_size(a), bytes, size, .host = *host, .host_owner = owner};
+  pthread_mutex_lock(&a->lock);
+  a->reserved += size;
+  count_taken(a, size);
+  pthread_mutex_unlock(&a->lock);
+  return b;
+}
+
+static void give_to_host(allocator *a, block *b) {
+  pthread_mutex_lock(&a->lock);
+  a->live -= b->size;
+  a->reserved -= b->size;
+  pthread_mutex_unlock(&a->lock);
+  b->host.release(b->host.data, (char *)b->data - guard_size(a), b->host_owner);
+  free(b);
+}
+
 void allocator_give(allocator *a, block *b) {
+  if (!b->pool) {
+    give_to_host(a, b);
+    return;
+  }
   pthread_mutex_lock(&a->lock);
   pool *p = b->pool;
   a->live -= b->size;

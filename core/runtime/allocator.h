@@ -1,5 +1,6 @@
 // A cache of device memory. Blocks come in size classes, and a freed block serves the next request
-// of its class. All of a device's work is on one stream, so that needs no wait.
+// of its class. All of a device's work is in one order, so that needs no wait. Blocks from a host's
+// allocator are counted here too, but not cached.
 //
 // While a graph is recorded, blocks come from its private pool and go back there: a replay writes
 // to the recorded addresses, so nothing else may have them until the graph is gone.
@@ -10,6 +11,7 @@
 #include <stdatomic.h>
 
 #include "backend.h"
+#include "gk/interop.h"
 
 #define MAX_ALLOCATION ((size_t)1 << 48)
 #define SIZE_CLASSES 320
@@ -25,10 +27,12 @@ typedef struct pool pool;
 typedef struct block {
   void *data;
   size_t bytes, size;  // asked for, and taken from the device
-  pool *pool;
+  pool *pool;          // NULL if it is from the host's allocator
   struct block *next;         // links the free list; while the block is in use, its user's to set
   struct block *next_member;  // of a private pool
   uint64_t *version;          // the write counter of the storage that uses the block, or NULL
+  gk_allocator host;
+  void *host_owner;
 } block;
 
 struct pool {
@@ -50,10 +54,17 @@ typedef struct {
   size_t taken, recent_peak;
 } allocator;
 
+static inline size_t host_alignment(const allocator *a) {
+  return a->backend->is_host ? 64 : 256;
+}
+
 void allocator_init(allocator *a, const backend *backend, queue *q, memory_check check);
 void allocator_destroy(allocator *a);
 
 block *allocator_take(allocator *a, size_t bytes);  // NULL if the device or the limit refuses
+// `*is_misaligned` tells whether that is the reason for a NULL.
+block *allocator_take_from_host(allocator *a, const gk_allocator *host, size_t bytes,
+                                bool *is_misaligned);
 void allocator_give(allocator *a, block *b);
 void allocator_trim(allocator *a);
 

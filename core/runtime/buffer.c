@@ -109,7 +109,7 @@ gk_status gk_tensor_share(gk_context *cx, const gk_tensor *t, gk_tensor **out) {
     storage *share = (*out)->storage;
     share->read_only = true;
     share->release = end_share;
-    share->owner = t->storage;
+    share->owner = share->lender = t->storage;
     storage_retain(t->storage);
     t->storage->shares++;
   }

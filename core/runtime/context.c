@@ -65,7 +65,12 @@ gk_context *gk_context_retain(gk_context *cx) {
 
 void gk_context_release(gk_context *cx) {
   if (!cx) return;
-  if (atomic_fetch_sub(&cx->owners, 1) == 1 && cx->drop_full_layouts) cx->drop_full_layouts(cx);
+  if (atomic_fetch_sub(&cx->owners, 1) == 1) {
+    if (cx->drop_full_layouts) cx->drop_full_layouts(cx);
+    for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+      if (cx->devices[slot]) leave_host_capture(cx->devices[slot]);
+    }
+  }
   context_release(cx);
 }
 
@@ -91,13 +96,22 @@ const char *gk_last_path(const gk_context *cx) {
   return cx->path;
 }
 
-gk_status refuse_capture(gk_context *cx, const char *what) {
-  if (!cx->uncapturable) cx->uncapturable = what;
-  if (!cx->recording) return GK_OK;
+static gk_status refuse_wait(gk_context *cx, const char *what) {
   return context_fail(cx, GK_ERROR_CAPTURE,
                       "%s cannot be captured: it waits for the GPU, and nothing runs while a graph "
                       "is recorded",
                       what);
+}
+
+gk_status refuse_capture(gk_context *cx, const char *what) {
+  if (!cx->uncapturable) cx->uncapturable = what;
+  return cx->recording ? refuse_wait(cx, what) : GK_OK;
+}
+
+gk_status refuse_capture_on(device *dev, const char *what) {
+  gk_status status = refuse_capture(dev->cx, what);
+  if (status == GK_OK) status = follow_host_capture(dev);
+  return status == GK_OK && dev->host_graph ? refuse_wait(dev->cx, what) : status;
 }
 
 const char *gk_take_uncapturable(gk_context *cx) {
@@ -112,6 +126,18 @@ gk_status gk_sync(gk_context *cx) {
     if (cx->devices[slot]) status = device_sync(cx->devices[slot], "sync");
   }
   return status;
+}
+
+// A kernel may be writing the record, which is why reporting it takes a sync.
+gk_status gk_poll(gk_context *cx) {
+  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
+    device *dev = cx->devices[slot];
+    if (!dev || *(volatile int *)&dev->queue->fault->kind == FAULT_NONE) continue;
+    gk_status status = follow_host_capture(dev);
+    if (status != GK_OK) return status;
+    if (!cx->recording && !dev->host_graph) return device_sync(dev, "poll");
+  }
+  return GK_OK;
 }
 
 // ---- Options of another version's size: see gk/options.h ----

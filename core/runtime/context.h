@@ -20,6 +20,8 @@ typedef struct {
   allocator allocator;
   size_t chosen_limit;  // by gk_set_memory_limit, or 0
   bool is_timing;
+  bool is_lent_stream;    // the host knows the stream, and may capture it
+  gk_graph *host_graph;   // what gk keeps for the host's capture in progress, or NULL
   read_slot *read_slots;  // those that are free; see read.c
   // NULL unless the device's work can wait for other ranks. It gives the cause once they are lost.
   const char *(*link_failure)(gk_context *cx);
@@ -39,6 +41,8 @@ struct gk_context {
   uint64_t spawned;       // contexts, since it was seeded
   size_t memory_ceiling;  // or 0
   atomic_size_t lent_bytes;
+  gk_allocator host_allocators[DEVICE_SLOTS];  // zeroed where gk's own serves
+  uint64_t draws;                              // see gk_draw_count
   gk_graph *recording;
   uint64_t recordings;       // numbers the graphs
   const char *uncapturable;  // see gk_take_uncapturable
@@ -74,14 +78,19 @@ gk_status context_fail(gk_context *cx, gk_status status, const char *format, ...
 int device_slot(gk_device id);
 gk_device device_in_slot(int slot);
 
+// Fails with the message for a value that names no device.
+gk_status refuse_device(gk_context *cx, gk_device id);
+
 // Opens the device if need be. `*out` is NULL after a failure.
 gk_status context_device(gk_context *cx, gk_device id, device **out);
 
 void device_close(device *dev);
 void device_free_read_slots(device *dev);
 
-// allocator_take, which frees what is cached on the device before it gives up.
-block *device_take(device *dev, size_t bytes);
+// allocator_take, which frees what is cached on the device before it gives up. On NULL, `why` has
+// the reason. A block that is `lasting` never comes from the host's allocator.
+#define WHY_SIZE 160
+block *device_take(device *dev, size_t bytes, bool lasting, char why[WHY_SIZE]);
 
 // Sets the allocator's limit from the chosen one and the context's ceiling.
 void device_apply_limit(device *dev);
@@ -101,5 +110,15 @@ gk_status device_wait_for(device *dev, void *event, const char *what);
 // Fails, saying that `what` needs to wait for the device, if a graph is being recorded. `what` is a
 // static string.
 gk_status refuse_capture(gk_context *cx, const char *what);
+
+// The same for what waits for one device, whose stream the host may be capturing too.
+gk_status refuse_capture_on(device *dev, const char *what);
+
+// Brings `host_graph` up to date. Whatever queues work or takes memory calls it first.
+gk_status follow_host_capture(device *dev);
+void leave_host_capture(device *dev);
+
+// The number of the graph, be it gk's or the host's, that records the device's work; else 0.
+uint64_t recording_number(const device *dev);
 
 #endif

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/context.h"
 #include "runtime/launcher.h"
+#include "runtime/tensor.h"
 
 static const char *const DEVICE_NAMES[DEVICE_SLOTS] = {
     "cpu",    "cuda",   "cuda:1",  "cuda:2",  "cuda:3",  "cuda:4",  "cuda:5",  "cuda:6", "cuda:7",
@@ -61,7 +61,7 @@ static gk_status seed_new_device(device *dev) {
   return device_status(dev, gk_device_name(dev->id), status);
 }
 
-static gk_status device_open(gk_context *cx, gk_device id, void *const *stream, device **out) {
+static gk_status device_open(gk_context *cx, gk_device id, device **out) {
   memory_check check = CHECK_NOTHING;
   gk_status status = read_memory_check(cx, &check);
   if (status != GK_OK) return status;
@@ -74,7 +74,7 @@ static gk_status device_open(gk_context *cx, gk_device id, void *const *stream, 
     return context_fail(cx, GK_ERROR_DEVICE, "%s is not available: this machine has %d GPU%s", name,
                         count, count == 1 ? "" : "s");
   }
-  queue *q = count > 0 ? table->open(id.index, stream, why, sizeof why) : NULL;
+  queue *q = count > 0 ? table->open(id.index, why, sizeof why) : NULL;
   if (!q) return context_fail(cx, GK_ERROR_DEVICE, "%s is not available: %s", name, why);
 
   device *dev = malloc(sizeof *dev);
@@ -101,21 +101,18 @@ void device_close(device *dev) {
   free(dev);
 }
 
-// `stream` counts only if the device is not yet open.
-static gk_status find_device(gk_context *cx, gk_device id, void *const *stream, device **out) {
-  int slot = device_slot(id);
-  *out = NULL;
-  if (slot < 0) {
-    return context_fail(cx, GK_ERROR_ARGUMENT, "there is no device of kind %d and index %d",
-                        (int)id.kind, id.index);
-  }
-  gk_status status = cx->devices[slot] ? GK_OK : device_open(cx, id, stream, &cx->devices[slot]);
-  *out = cx->devices[slot];
-  return status;
+gk_status refuse_device(gk_context *cx, gk_device id) {
+  return context_fail(cx, GK_ERROR_ARGUMENT, "there is no device of kind %d and index %d",
+                      (int)id.kind, id.index);
 }
 
 gk_status context_device(gk_context *cx, gk_device id, device **out) {
-  return find_device(cx, id, NULL, out);
+  int slot = device_slot(id);
+  *out = NULL;
+  if (slot < 0) return refuse_device(cx, id);
+  gk_status status = cx->devices[slot] ? GK_OK : device_open(cx, id, &cx->devices[slot]);
+  *out = cx->devices[slot];
+  return status;
 }
 
 gk_status gk_get_stream(gk_context *cx, gk_device id, void **stream) {
@@ -126,19 +123,23 @@ gk_status gk_get_stream(gk_context *cx, gk_device id, void **stream) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "%s has no streams", gk_device_name(id));
   }
   *stream = dev->backend->stream(dev->queue);
+  dev->is_lent_stream = dev->backend->host_capture != NULL;
   return GK_OK;
 }
 
-// The cache of memory relies on the order of one stream, so a device keeps the one it opens with.
 gk_status gk_set_stream(gk_context *cx, gk_device id, void *stream) {
-  device *dev;
   void *in_use = NULL;
-  gk_status status = find_device(cx, id, &stream, &dev);
-  if (status == GK_OK) status = gk_get_stream(cx, id, &in_use);
+  gk_status status = gk_get_stream(cx, id, &in_use);
   if (status != GK_OK || in_use == stream) return status;
-  return context_fail(cx, GK_ERROR_ARGUMENT,
-                      "%s already works on another stream: set it before the device's first use",
-                      gk_device_name(id));
+  device *dev = cx->devices[device_slot(id)];
+  if (cx->recording && graph_device(cx->recording) == dev) {
+    return context_fail(cx, GK_ERROR_CAPTURE, "the stream of %s cannot change while gk records it",
+                        gk_device_name(id));
+  }
+  dev->backend->enter(dev->queue);
+  status = dev->backend->set_stream(dev->queue, stream);
+  dev->backend->leave(dev->queue);
+  return device_status(dev, "set_stream", status);
 }
 
 static int count_gpus(gk_context *cx) {
@@ -265,7 +266,7 @@ static gk_status poll_until(device *dev, void *event) {
 }
 
 gk_status device_sync(device *dev, const char *what) {
-  gk_status status = refuse_capture(dev->cx, what);
+  gk_status status = refuse_capture_on(dev, what);
   if (status != GK_OK) return status;
   dev->backend->enter(dev->queue);
   if (dev->link_failure) status = poll_until(dev, NULL);
@@ -276,7 +277,7 @@ gk_status device_sync(device *dev, const char *what) {
 
 // A later kernel may be in the middle of writing the fault, so that is read after a whole sync.
 gk_status device_wait_for(device *dev, void *event, const char *what) {
-  gk_status status = refuse_capture(dev->cx, what);
+  gk_status status = refuse_capture_on(dev, what);
   if (status != GK_OK) return status;
   dev->backend->enter(dev->queue);
   status = poll_until(dev, event);
@@ -291,10 +292,10 @@ gk_status gk_timer_start(gk_context *cx, gk_device id, double lead) {
   if (!(lead >= 0 && lead <= 1)) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "time: lead must be from 0 to 1, got %g", lead);
   }
-  device *dev = NULL;
-  gk_status status = refuse_capture(cx, "time");
-  if (status == GK_OK) status = context_device(cx, id, &dev);
-  if (!dev) return status;
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (dev) status = refuse_capture_on(dev, "time");
+  if (!dev || status != GK_OK) return status;
   dev->backend->enter(dev->queue);
   status = dev->backend->timer_start(dev->queue, lead);
   dev->backend->leave(dev->queue);
@@ -303,10 +304,10 @@ gk_status gk_timer_start(gk_context *cx, gk_device id, double lead) {
 }
 
 gk_status gk_timer_stop(gk_context *cx, gk_device id, double *seconds) {
-  device *dev = NULL;
-  gk_status status = refuse_capture(cx, "time");
-  if (status == GK_OK) status = context_device(cx, id, &dev);
-  if (!dev) return status;
+  device *dev;
+  gk_status status = context_device(cx, id, &dev);
+  if (dev) status = refuse_capture_on(dev, "time");
+  if (!dev || status != GK_OK) return status;
   if (!dev->is_timing) {
     return context_fail(cx, GK_ERROR_ARGUMENT,
                         "time: the stopwatch of %s is not running (timings cannot nest)",

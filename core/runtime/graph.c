@@ -1,4 +1,5 @@
-// Recording ops as a graph, and replaying it.
+// Recording ops as a graph, and replaying it. Where the host records them, a gk_graph with nothing
+// to run keeps the memory of gk's own that the host's graph needs.
 #include <stdlib.h>
 
 #include "runtime/profile.h"
@@ -19,6 +20,10 @@ struct gk_graph {
   launch_check *before_launch;  // or NULL
   retained_storage *retained;   // what its ops touched outside the pool
   size_t count, capacity;
+
+  // For the host's graph: its capture, and its users, which are the device and that graph.
+  uint64_t host_capture;
+  atomic_int users;
 };
 
 device *graph_device(const gk_graph *graph) {
@@ -29,8 +34,20 @@ void graph_set_launch_check(gk_graph *graph, launch_check *check) {
   graph->before_launch = check;
 }
 
-bool graph_retain_storage(gk_graph *graph, storage *s, bool written) {
-  if (s->block && s->block->pool == graph->pool) return true;
+static gk_graph *recorder_of(const device *dev) {
+  return dev->cx->recording ? dev->cx->recording : dev->host_graph;
+}
+
+uint64_t recording_number(const device *dev) {
+  const gk_graph *graph = dev ? recorder_of(dev) : NULL;
+  return graph ? graph->number : 0;
+}
+
+// The host's graph leaves the host's memory to the host, which may want to reuse it in that graph.
+bool retain_for_graph(storage *s, bool written) {
+  gk_graph *graph = recorder_of(s->device);
+  const pool *own = s->block ? s->block->pool : NULL;
+  if (!graph || own == graph->pool || (graph->host_capture && !own && !s->lender)) return true;
   if (s->recording == graph->number) {
     graph->retained[s->recording_place].written |= written;
     return true;
@@ -49,16 +66,93 @@ bool graph_retain_storage(gk_graph *graph, storage *s, bool written) {
   return true;
 }
 
-void gk_graph_release(gk_graph *graph) {
-  if (!graph) return;
+static void free_graph(gk_graph *graph) {
   device *dev = graph->device;
   if (graph->runnable) dev->backend->graph_release(dev->queue, graph->runnable);
   for (size_t i = 0; i < graph->count; i++) storage_release(graph->retained[i].storage);
   allocator_close_pool(&dev->allocator, graph->pool);
   free(graph->retained);
   free(graph);
-  gk_context_release(dev->cx);
 }
+
+void gk_graph_release(gk_graph *graph) {
+  if (!graph) return;
+  gk_context *cx = graph->device->cx;
+  free_graph(graph);
+  gk_context_release(cx);
+}
+
+// From here on the device's blocks come from the graph's pool. On NULL, the context has a message.
+static gk_graph *new_graph(device *dev) {
+  gk_graph *graph = malloc(sizeof *graph);
+  pool *private_pool = graph ? allocator_start_recording(&dev->allocator) : NULL;
+  if (!private_pool) {
+    free(graph);
+    context_fail(dev->cx, GK_ERROR_MEMORY, "capture: out of host memory");
+    return NULL;
+  }
+  *graph = (gk_graph){.device = dev, .number = ++dev->cx->recordings, .pool = private_pool};
+  return graph;
+}
+
+// ---- The host's graphs ----
+
+static void *drop_user(void *data) {
+  gk_graph *graph = data;
+  if (atomic_fetch_sub(&graph->users, 1) > 1) return NULL;
+  gk_context *cx = graph->device->cx;
+  free_graph(graph);
+  context_release(cx);
+  return NULL;
+}
+
+// The driver's thread cannot free memory, so another does. If there can be none, the memory stays.
+static void host_graph_is_gone(void *graph) {
+  pthread_t thread;
+  if (pthread_create(&thread, NULL, drop_user, graph) == 0) pthread_detach(thread);
+}
+
+void leave_host_capture(device *dev) {
+  gk_graph *graph = dev->host_graph;
+  if (!graph) return;
+  dev->host_graph = NULL;
+  allocator_stop_recording(&dev->allocator);
+  drop_user(graph);
+}
+
+static gk_status join_host_capture(device *dev, uint64_t capture) {
+  gk_graph *graph = new_graph(dev);
+  if (!graph) return GK_ERROR_MEMORY;
+  context_retain(dev->cx);
+  graph->host_capture = capture;
+  graph->users = 2;
+  dev->host_graph = graph;
+  gk_status status = dev->backend->tie_to_host_graph(dev->queue, host_graph_is_gone, graph);
+  if (status != GK_OK) {
+    graph->users = 1;
+    leave_host_capture(dev);
+  }
+  return device_status(dev, "capture", status);
+}
+
+gk_status follow_host_capture(device *dev) {
+  if (!dev->is_lent_stream || dev->cx->recording) return GK_OK;
+  dev->backend->enter(dev->queue);
+  uint64_t capture = dev->backend->host_capture(dev->queue);
+  if (dev->host_graph && dev->host_graph->host_capture != capture) leave_host_capture(dev);
+  gk_status status = capture && !dev->host_graph ? join_host_capture(dev, capture) : GK_OK;
+  dev->backend->leave(dev->queue);
+  return status;
+}
+
+static gk_status refuse_host_capture(device *dev) {
+  gk_status status = follow_host_capture(dev);
+  if (status != GK_OK || !dev->host_graph) return status;
+  return context_fail(dev->cx, GK_ERROR_CAPTURE,
+                      "capture: gk's own graphs cannot be used while the host captures the stream");
+}
+
+// ---- gk's own graphs ----
 
 gk_status gk_capture_begin(gk_context *cx, gk_device id) {
   if (cx->recording) {
@@ -70,14 +164,11 @@ gk_status gk_capture_begin(gk_context *cx, gk_device id) {
   if (!dev->backend->capture_begin) {
     return context_fail(cx, GK_ERROR_CAPTURE, "capture: %s has no graphs", gk_device_name(id));
   }
-  gk_graph *graph = malloc(sizeof *graph);
-  pool *private_pool = graph ? allocator_start_recording(&dev->allocator) : NULL;
-  if (!private_pool) {
-    free(graph);
-    return context_fail(cx, GK_ERROR_MEMORY, "capture: out of host memory");
-  }
+  status = refuse_host_capture(dev);
+  if (status != GK_OK) return status;
+  gk_graph *graph = new_graph(dev);
+  if (!graph) return GK_ERROR_MEMORY;
   gk_context_retain(cx);
-  *graph = (gk_graph){.device = dev, .number = ++cx->recordings, .pool = private_pool};
 
   dev->backend->enter(dev->queue);
   status = dev->backend->capture_begin(dev->queue);
@@ -140,7 +231,8 @@ gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
     return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph cannot run inside a recording");
   }
   profile_call profiled = profile_enter(cx);
-  gk_status status = graph->before_launch ? graph->before_launch(cx) : GK_OK;
+  gk_status status = refuse_host_capture(graph->device);
+  if (status == GK_OK && graph->before_launch) status = graph->before_launch(cx);
   if (status == GK_OK) status = launch(graph);
   profile_leave(cx, profiled, "graph", false, graph->device);
   return status;

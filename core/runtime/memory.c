@@ -1,4 +1,6 @@
-// What a context reports about its memory, and the limits on it.
+// A context's memory: where it comes from, what is reported about it, and the limits on it.
+#include <stdio.h>
+
 #include "runtime/context.h"
 
 gk_status gk_memory(gk_context *cx, gk_device id, gk_memory_info *out) {
@@ -47,19 +49,54 @@ static void drop_cached(const device *dev) {
   if (cx->drop_cached) cx->drop_cached(dev);
 }
 
-block *device_take(device *dev, size_t bytes) {
-  block *b = allocator_take(&dev->allocator, bytes);
+gk_status gk_set_allocator(gk_context *cx, gk_device id, const gk_allocator *host) {
+  int slot = device_slot(id);
+  if (slot < 0) return refuse_device(cx, id);
+  if (host && !(host->allocate && host->release)) {
+    return context_fail(cx, GK_ERROR_ARGUMENT, "set_allocator: %s is missing",
+                        host->allocate ? "release" : "allocate");
+  }
+  cx->host_allocators[slot] = host ? *host : (gk_allocator){0};
+  return GK_OK;
+}
+
+// The host's allocator knows nothing of a graph that gk records.
+static block *take(device *dev, size_t bytes, bool lasting, bool *is_misaligned) {
+  const gk_allocator *host = &dev->cx->host_allocators[device_slot(dev->id)];
+  if (!host->allocate || lasting || dev->cx->recording) {
+    return allocator_take(&dev->allocator, bytes);
+  }
+  return allocator_take_from_host(&dev->allocator, host, bytes, is_misaligned);
+}
+
+block *device_take(device *dev, size_t bytes, bool lasting, char why[WHY_SIZE]) {
+  allocator *a = &dev->allocator;
+  bool is_misaligned = false;
+  block *b = take(dev, bytes, lasting, &is_misaligned);
   if (b) return b;
   drop_cached(dev);
-  return allocator_take(&dev->allocator, bytes);
+  if (dev->cx->host_allocators[device_slot(dev->id)].allocate) allocator_trim(a);
+  b = take(dev, bytes, lasting, &is_misaligned);
+  const double mebibyte = 1 << 20;
+  if (is_misaligned) {
+    snprintf(why, WHY_SIZE, "the host's allocator for %s must align memory to %zu bytes",
+             gk_device_name(dev->id), host_alignment(a));
+  } else if (!b) {
+    snprintf(why, WHY_SIZE,
+             "out of memory on %s: %.1f MiB more are needed, with %.1f of %.1f MiB in use",
+             gk_device_name(dev->id), (double)bytes / mebibyte, (double)a->live / mebibyte,
+             (double)a->limit / mebibyte);
+  }
+  return b;
 }
 
 // A graph that is being recorded would upload dropped tables again in every replay.
 gk_status gk_trim_memory(gk_context *cx, gk_device id) {
   device *dev;
   gk_status status = context_device(cx, id, &dev);
+  if (status == GK_OK) status = follow_host_capture(dev);
   if (status != GK_OK) return status;
-  if (!cx->recording) drop_cached(dev);
+  if (!cx->recording && !dev->host_graph) drop_cached(dev);
   allocator_trim(&dev->allocator);
   return GK_OK;
 }

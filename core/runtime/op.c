@@ -55,6 +55,7 @@ static bool use_device(op_frame *op, device *dev, const char *source) {
   const gk_graph *graph = op->cx->recording;
   op->device = dev;
   op->device_source = source;
+  if (dev->is_lent_stream && !op_check(op, follow_host_capture(dev))) return false;
   return !graph || graph_device(graph) == dev ||
          op_fail(op, GK_ERROR_CAPTURE, "work on %s cannot be captured in a graph of %s",
                  gk_device_name(dev->id), gk_device_name(graph_device(graph)->id));
@@ -70,7 +71,6 @@ static bool admit(op_frame *op, const char *name, const gk_tensor *t, unsigned t
                   bool written) {
   if (!OP_REQUIRE(op, t, "%s is missing", name)) return false;
   device *dev = tensor_device(t);
-  gk_graph *graph = op->cx->recording;
   return OP_REQUIRE(op, dev->cx == op->cx, "%s belongs to another context", name) &&
          (op->device || use_device(op, dev, name)) &&
          OP_REQUIRE(op, dev == op->device, "%s is on %s, but %s is on %s", op->device_source,
@@ -82,7 +82,7 @@ static bool admit(op_frame *op, const char *name, const gk_tensor *t, unsigned t
                     "%s is read-only while another context shares it", name) &&
          OP_REQUIRE(op, !written || !tensor_repeats(t),
                     "%s is an expanded view, which cannot be written to", name) &&
-         (!graph || graph_retain_storage(graph, t->storage, written) ||
+         (retain_for_graph(t->storage, written) ||
           op_fail(op, GK_ERROR_MEMORY, "out of host memory"));
 }
 
@@ -94,16 +94,20 @@ bool op_target(op_frame *op, const char *name, gk_tensor *t, unsigned types) {
   return admit(op, name, t, types, true) && track(op, ROLE_TARGET, t, NULL);
 }
 
-static gk_tensor *allocate(op_frame *op, gk_dtype dtype, gk_shape shape) {
+static gk_tensor *allocate(op_frame *op, gk_dtype dtype, gk_shape shape, bool lasting) {
   if (!op_valid_shape(op, shape)) return NULL;
   if (dtype_is_quantized(dtype) && !op_quantized_shape(op, "the result", dtype, shape)) return NULL;
-  gk_tensor *t = tensor_new(op->device, op->name, dtype, shape);
+  gk_tensor *t = tensor_new(op->device, op->name, dtype, shape, lasting);
   if (!t) op->status = GK_ERROR_MEMORY;
   return t;
 }
 
 gk_tensor *op_temporary(op_frame *op, gk_dtype dtype, gk_shape shape) {
-  return track(op, ROLE_TEMPORARY, allocate(op, dtype, shape), NULL);
+  return track(op, ROLE_TEMPORARY, allocate(op, dtype, shape, false), NULL);
+}
+
+gk_tensor *op_lasting(op_frame *op, gk_dtype dtype, gk_shape shape) {
+  return track(op, ROLE_TEMPORARY, allocate(op, dtype, shape, true), NULL);
 }
 
 gk_tensor *op_adopt(op_frame *op, gk_tensor *t) {
@@ -122,7 +126,7 @@ gk_tensor *op_result(op_frame *op, const char *name, gk_tensor **slot, gk_dtype 
     if (direct) return destination;
     op->copies_results = true;
   }
-  return track(op, ROLE_RESULT, allocate(op, dtype, shape), slot);
+  return track(op, ROLE_RESULT, allocate(op, dtype, shape, false), slot);
 }
 
 static bool owns(op_frame *op, const gk_tensor *t) {
@@ -184,10 +188,10 @@ const gk_tensor *op_unaliased(op_frame *op, const gk_tensor *t, const gk_tensor 
 static void *kernel_scratch(void *owner, size_t bytes) {
   op_frame *op = owner;
   allocator *a = &op->device->allocator;
-  block *b = device_take(op->device, bytes);
+  char why[WHY_SIZE];
+  block *b = device_take(op->device, bytes, false, why);
   if (!b) {
-    queue_fail(a->queue, GK_ERROR_MEMORY, "out of memory on %s for %zu bytes of scratch",
-               gk_device_name(op->device->id), bytes);
+    queue_fail(a->queue, GK_ERROR_MEMORY, "%s", why);
     return NULL;
   }
   if (a->check == CHECK_GUARDS) a->backend->poison(a->queue, &(poison_args){b->data, bytes});
@@ -217,6 +221,7 @@ bool op_leave(op_frame *op, gk_status status) {
 
 // The copy itself can wait for the device, where a failed link would go unseen.
 bool op_download(op_frame *op, void *target, const void *source, size_t bytes) {
+  if (op_ok(op)) op_check(op, refuse_capture_on(op->device, op->name));
   if (op_ok(op) && op->device->link_failure) op_check(op, device_sync(op->device, op->name));
   return OP_RUN(op, download, target, source, bytes) &&
          op_check(op, device_sync(op->device, op->name));

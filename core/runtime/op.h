@@ -130,6 +130,10 @@ gk_tensor *op_result(op_frame *op, const char *name, gk_tensor **slot, gk_dtype 
 
 gk_tensor *op_temporary(op_frame *op, gk_dtype dtype, gk_shape shape);
 
+// The same for what a cache will keep. It never lies in a host's memory pool, which may belong to
+// one stream or one graph.
+gk_tensor *op_lasting(op_frame *op, gk_dtype dtype, gk_shape shape);
+
 // Permutes the strides of an unwritten result or temporary, so that its axes lie in memory in the
 // same order as those of `model`. The last axis stays innermost. A caller's destination is left as
 // it is.

@@ -135,7 +135,7 @@ static void read_oldest(profiler *p, device *dev, gpu_timeline *t) {
 
 // Work that is recorded into a graph does not run now, and gets no events.
 void profiler_note_work(profiler *p, device *dev) {
-  if (dev->backend->is_host || p->gpu || p->cx->recording || p->status != GK_OK) return;
+  if (dev->backend->is_host || p->gpu || recording_number(dev) || p->status != GK_OK) return;
   gpu_timeline **t = &p->timelines[device_slot(dev->id)];
   if (!*t) *t = allocated(p, calloc(1, sizeof **t));
   if (!*t || !record(p, dev, &(*t)->ring[(*t)->queued % RING_SIZE].start)) return;

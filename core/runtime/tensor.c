@@ -21,16 +21,13 @@ size_t gk_dtype_size(gk_dtype dtype) {
   return gk_dtype_name(dtype) ? (size_t)dtype_size(dtype) : 1;
 }
 
-block *device_allocate(device *dev, const char *what, size_t bytes) {
-  allocator *a = &dev->allocator;
-  block *b = device_take(dev, bytes);
+// A block for `what`, poisoned if memory is checked. On NULL, the context has a message.
+static block *device_allocate(device *dev, const char *what, size_t bytes, bool lasting) {
+  char why[WHY_SIZE];
+  block *b = device_take(dev, bytes, lasting, why);
   if (!b) {
-    const double mebibyte = 1 << 20;
-    context_fail(dev->cx, GK_ERROR_MEMORY,
-                 "%s: out of memory on %s: %.1f MiB more are needed, with %.1f of %.1f MiB in use",
-                 what, gk_device_name(dev->id), (double)bytes / mebibyte,
-                 (double)a->live / mebibyte, (double)a->limit / mebibyte);
-  } else if (a->check == CHECK_GUARDS) {
+    context_fail(dev->cx, GK_ERROR_MEMORY, "%s: %s", what, why);
+  } else if (dev->allocator.check == CHECK_GUARDS) {
     dev->backend->enter(dev->queue);
     dev->backend->poison(dev->queue, &(poison_args){b->data, bytes});
     dev->backend->leave(dev->queue);
@@ -81,8 +78,8 @@ static size_t bytes_of(gk_dtype dtype, gk_shape shape) {
   return (size_t)shape_numel(shape) * gk_dtype_size(dtype);
 }
 
-gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape) {
-  block *b = device_allocate(dev, what, bytes_of(dtype, shape));
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, bool lasting) {
+  block *b = device_allocate(dev, what, bytes_of(dtype, shape), lasting);
   if (!b) return NULL;
   gk_tensor *t = tensor_over(dev, what, dtype, shape, b->data);
   if (t) {

@@ -5,7 +5,7 @@
 #include "runtime/context.h"
 #include "runtime/shape.h"
 
-typedef struct {
+typedef struct storage {
   atomic_int references;
   device *device;  // the storage holds a reference to its context
   block *block;    // NULL if the host program has lent the memory
@@ -14,6 +14,7 @@ typedef struct {
   void *owner;
   uint64_t version;  // counts writes in place, so that a backward pass can notice them
   bool read_only;
+  struct storage *lender;  // if this is a share of another context's storage
   atomic_int shares;  // in other contexts; while there are any, it cannot be written to
   uint64_t recording;  // the number of the latest graph to retain it, and its index in that list
   size_t recording_place;
@@ -44,11 +45,9 @@ static inline void *data_or_null(const gk_tensor *t) {
 void storage_retain(storage *s);
 void storage_release(storage *s);
 
-// A block for `what`, poisoned if memory is checked. On NULL, the context has a message.
-block *device_allocate(device *dev, const char *what, size_t bytes);
-
-// A contiguous tensor of a valid shape. On NULL, the context has a message.
-gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape);
+// A contiguous tensor of a valid shape. On NULL, the context has a message. `lasting` is as for
+// device_take.
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, bool lasting);
 
 // The same over `data`, in a new storage that has no block.
 gk_tensor *tensor_over(device *dev, const char *what, gk_dtype dtype, gk_shape shape, void *data);
@@ -67,8 +66,8 @@ bool tensor_repeats(const gk_tensor *t);
 bool tensors_overlap(const gk_tensor *a, const gk_tensor *b);
 bool tensors_coincide(const gk_tensor *a, const gk_tensor *b);
 
-// Makes the graph being recorded keep `s`. False for lack of memory.
-bool graph_retain_storage(gk_graph *graph, storage *s, bool written);
+// Makes any graph that is being recorded keep `s`. False for lack of memory.
+bool retain_for_graph(storage *s, bool written);
 device *graph_device(const gk_graph *graph);
 
 // Sets a function to call before each launch of the graph, which runs only if that returns GK_OK.

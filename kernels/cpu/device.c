@@ -12,7 +12,7 @@ static int count_devices(char *why, size_t size) {
   return 1;
 }
 
-static queue *open_device(int index, void *const *stream, char *why, size_t size) {
+static queue *open_device(int index, char *why, size_t size) {
   int threads = default_thread_count();
   cpu_queue *cpu = calloc(1, sizeof *cpu);
   if (cpu) cpu->pool = pool_open(threads);

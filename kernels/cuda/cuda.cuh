@@ -28,10 +28,9 @@ struct cuda_queue {
   int depth;                      // of `enter`
   void *context, *outer_context;  // this device's CUcontext, and the thread's before `enter`
   int (*get_context)(void **context), (*set_context)(void *context);  // the driver's
-  cudaStream_t stream;
-  bool borrows_stream;  // from the host, whose stream may be the null one
-  cudaEvent_t started, stopped;
-  bool capturing;
+  cudaStream_t stream, own_stream;  // the first may be the host's, and even the null one
+  cudaEvent_t started, stopped, switched;
+  bool capturing;           // for gk or for the host
   bool reads_pageable;      // the GPU shares the CPU's page tables, as on Grace Hopper
   bool hopper;              // the sm_90a kernels may run
   unsigned *tile_counter;   // hands out tiles, or counts finished blocks; 0 between launches
@@ -56,6 +55,14 @@ struct cuda_queue {
 static inline cuda_queue *cuda_of(queue *q) {
   return reinterpret_cast<cuda_queue *>(q);
 }
+
+// While it lives, this thread may allocate and free memory although a capture is in progress. In
+// CUDA's default mode that would ruin a host's capture, even one on another thread.
+struct relaxed_capture {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  relaxed_capture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+  ~relaxed_capture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+};
 
 // Turns a CUDA error into a status and a message.
 gk_status cuda_check(queue *q, cudaError_t error);

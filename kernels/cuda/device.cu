@@ -47,12 +47,18 @@ void pop_context(const cuda_queue *cuda, void *outer) {
   if (outer != cuda->context && (outer || cuda->index != 0)) cuda->set_context(outer);
 }
 
-// Unlike `enter`, it does not write to the queue, so it serves any thread.
-struct context_scope {
+struct pushed_context {
   const cuda_queue *cuda;
   void *outer;
-  explicit context_scope(queue *q) : cuda(cuda_of(q)), outer(push_context(cuda)) {}
-  ~context_scope() { pop_context(cuda, outer); }
+  explicit pushed_context(queue *q) : cuda(cuda_of(q)), outer(push_context(cuda)) {}
+  ~pushed_context() { pop_context(cuda, outer); }
+};
+
+// For taking and freeing resources. Unlike `enter`, it does not write to the queue, so it serves
+// any thread.
+struct context_scope : pushed_context {
+  using pushed_context::pushed_context;
+  relaxed_capture relaxed;
 };
 
 void enter(queue *q) {
@@ -81,6 +87,55 @@ gk_status choose_context(cuda_queue *cuda) {
   pop_context(cuda, outer);
   if (error != cudaSuccess) cuda->context = nullptr;
   return cuda_check(q, error);
+}
+
+// ---- Streams ----
+
+// Identifies the capture that the stream is part of, or gives 0. The null stream never is.
+uint64_t capture_of(cudaStream_t stream, cudaGraph_t *graph = nullptr) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  if (stream && cudaStreamGetCaptureInfo(stream, &status, &id, graph) != cudaSuccess) {
+    cudaGetLastError();  // or the next launch could report it
+  }
+  return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
+}
+
+void *stream_of(queue *q) {
+  return cuda_of(q)->stream;
+}
+
+// The cache of memory, the layouts' tables and the kernels' counters rely on one order of all
+// work. Nothing can order a capture against what lies outside it. gk can still wait for its own
+// stream, which holds the set-up if the device has only just been opened.
+gk_status set_stream(queue *q, void *stream) {
+  cuda_queue *cuda = cuda_of(q);
+  const cudaStream_t from = cuda->stream, to = static_cast<cudaStream_t>(stream);
+  const uint64_t left = capture_of(from);
+  if (left == capture_of(to)) {
+    TRY(cuda_check(q, cudaEventRecord(cuda->switched, from)));
+    TRY(cuda_check(q, cudaStreamWaitEvent(to, cuda->switched)));
+  } else if (!left && from == cuda->own_stream) {
+    relaxed_capture relaxed;
+    TRY(cuda_check(q, cudaStreamSynchronize(from)));
+  }
+  cuda->stream = to;
+  return GK_OK;
+}
+
+uint64_t host_capture(queue *q) {
+  const uint64_t id = capture_of(cuda_of(q)->stream);
+  cuda_of(q)->capturing = id != 0;
+  return id;
+}
+
+// A user object calls its function even if the graph does not take it, so that one is left alone.
+gk_status tie_to_host_graph(queue *q, void (*done)(void *data), void *data) {
+  cudaGraph_t graph = nullptr;
+  cudaUserObject_t object;
+  capture_of(cuda_of(q)->stream, &graph);
+  TRY(cuda_check(q, cudaUserObjectCreate(&object, data, done, 1, cudaUserObjectNoDestructorSync)));
+  return cuda_check(q, cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove));
 }
 
 // ---- Opening and closing ----
@@ -144,9 +199,9 @@ struct resident_state {
 gk_status acquire(cuda_queue *cuda) {
   queue *q = &cuda->base;
   context_scope current(q);
-  if (!cuda->borrows_stream) {
-    TRY(cuda_check(q, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
-  }
+  TRY(cuda_check(q, cudaStreamCreateWithFlags(&cuda->own_stream, cudaStreamNonBlocking)));
+  cuda->stream = cuda->own_stream;
+  TRY(cuda_check(q, cudaEventCreateWithFlags(&cuda->switched, cudaEventDisableTiming)));
   TRY(cuda_check(q, cudaEventCreate(&cuda->started)));
   TRY(cuda_check(q, cudaEventCreate(&cuda->stopped)));
   TRY(cuda_check(q, cudaHostAlloc(&q->fault, sizeof *q->fault, cudaHostAllocMapped)));
@@ -165,38 +220,33 @@ gk_status acquire(cuda_queue *cuda) {
 
 void close_device(queue *q) {
   cuda_queue *cuda = cuda_of(q);
-  if (cuda->context && (cuda->stream || cuda->borrows_stream)) {
+  if (cuda->context && cuda->own_stream) {
     context_scope current(q);
-    cudaStreamSynchronize(cuda->stream);
+    if (!capture_of(cuda->stream)) cudaStreamSynchronize(cuda->stream);
     if (cuda->blas) cuda->close_blas(cuda->blas);
     cudaFree(q->rng);
     cudaFreeHost(q->fault);
     if (cuda->started) cudaEventDestroy(cuda->started);
     if (cuda->stopped) cudaEventDestroy(cuda->stopped);
-    if (!cuda->borrows_stream) cudaStreamDestroy(cuda->stream);
+    if (cuda->switched) cudaEventDestroy(cuda->switched);
+    cudaStreamDestroy(cuda->own_stream);
   }
   free(cuda);
 }
 
-queue *open_device(int index, void *const *stream, char *why, size_t size) {
+queue *open_device(int index, char *why, size_t size) {
   cuda_queue *cuda = static_cast<cuda_queue *>(calloc(1, sizeof *cuda));
   if (!cuda) {
     snprintf(why, size, "out of memory");
     return nullptr;
   }
   cuda->index = index;
-  cuda->borrows_stream = stream != nullptr;
-  if (stream) cuda->stream = static_cast<cudaStream_t>(*stream);
   if (describe(cuda) == GK_OK && choose_context(cuda) == GK_OK && acquire(cuda) == GK_OK) {
     return &cuda->base;
   }
   snprintf(why, size, "%s", cuda->base.message);
   close_device(&cuda->base);
   return nullptr;
-}
-
-void *stream_of(queue *q) {
-  return cuda_of(q)->stream;
 }
 
 // ---- Memory, waiting and timing ----
@@ -292,7 +342,7 @@ gk_status timer_stop(queue *q, double *seconds) {
 
 // ---- Graphs ----
 
-// The relaxed mode lets the allocator call cudaMalloc during a recording.
+// The relaxed mode leaves the host's other threads free to call CUDA during a recording.
 gk_status capture_begin(queue *q) {
   TRY(cuda_check(q, cudaStreamBeginCapture(cuda_of(q)->stream, cudaStreamCaptureModeRelaxed)));
   cuda_of(q)->capturing = true;
@@ -328,6 +378,7 @@ const backend *cuda_backend(void) {
                                 .open = open_device,
                                 .close = close_device,
                                 .stream = stream_of,
+                                .set_stream = set_stream,
                                 .enter = enter,
                                 .leave = leave,
                                 .allocate = allocate,
@@ -347,6 +398,8 @@ const backend *cuda_backend(void) {
                                 .capture_end = capture_end,
                                 .graph_launch = graph_launch,
                                 .graph_release = graph_release,
+                                .host_capture = host_capture,
+                                .tie_to_host_graph = tie_to_host_graph,
                                 ALL_KERNELS(KERNEL_ENTRY)};
   return &table;
 }

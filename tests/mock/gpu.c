@@ -66,8 +66,8 @@ static int count_devices(char *why, size_t size) {
   return 2;
 }
 
-static queue *open_device(int index, void *const *stream, char *why, size_t size) {
-  queue *q = cpu_backend()->open(0, NULL, why, size);
+static queue *open_device(int index, char *why, size_t size) {
+  queue *q = cpu_backend()->open(0, why, size);
   if (q) q->identity[0] = (char)index;
   return q;
 }

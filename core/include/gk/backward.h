@@ -48,6 +48,10 @@ GK_API int gk_saved_grad_count(const gk_saved *saved);
 // How many entries `dy` can have, with those of optional results.
 GK_API int gk_saved_result_count(const gk_saved *saved);
 
+// The name of the argument or option that the gradient at this position is for. NULL if that was
+// absent, or can have no gradient.
+GK_API const char *gk_saved_grad_name(const gk_saved *saved, int position);
+
 // Whether the gradient at this position is a sparse tensor.
 GK_API bool gk_saved_grad_is_sparse(const gk_saved *saved, int position);
 

@@ -11,12 +11,38 @@
 // ---- Streams ----
 
 // Makes gk queue all its work for this GPU on a cudaStream_t of the host's, where NULL is the
-// default stream. It must come before the context's first use of the device (gk_gpu_count uses the
-// first GPU), and the stream must outlive the context.
+// default stream. It must live until gk is given another, or the context ends. After a change, the
+// new stream waits for what the old one holds, unless just one of them is being captured.
+//
+// The host may capture the stream into a graph of its own. That graph keeps what it needs of gk's
+// own memory, and the context, for as long as it lives. Whatever would wait for the GPU fails with
+// GK_ERROR_CAPTURE, and leaves the capture sound.
 GK_API gk_status gk_set_stream(gk_context *cx, gk_device device, void *stream);
 
 // The host's stream, or else the one that gk made.
 GK_API gk_status gk_get_stream(gk_context *cx, gk_device device, void **stream);
+
+// Reports a wrong value that a kernel has met, as gk_sync does, but waits only if there is one. It
+// is for a host that waits for the stream by itself.
+GK_API gk_status gk_poll(gk_context *cx);
+
+// ---- The host's allocator ----
+
+typedef struct {
+  // Memory that is aligned to 256 bytes on a GPU and to 64 on the CPU, or NULL. `stream` is the one
+  // that will use it. What it stores in `*owner` is passed to `release`. It cannot call gk.
+  void *(*allocate)(void *data, size_t bytes, void *stream, void **owner);
+
+  // Called on the thread that lets go of the memory, perhaps while work on it is still queued. It
+  // may release objects of gk, and call nothing else in it.
+  void (*release)(void *data, void *memory, void *owner);
+  void *data;
+} gk_allocator;
+
+// From here on, the device's tensors and scratch memory come from the host, and go back as soon as
+// they are free. NULL restores gk's own allocator. That one always serves what outlives a call
+// unasked, such as a layout's tables, and the graphs of gk_capture_begin. Limits apply to both.
+GK_API gk_status gk_set_allocator(gk_context *cx, gk_device device, const gk_allocator *allocator);
 
 // ---- Lent memory ----
 

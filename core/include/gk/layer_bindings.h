@@ -13,6 +13,9 @@ GK_API uint64_t gk_tensor_version(const gk_tensor *t);
 GK_API gk_status gk_store_rng_state(gk_context *cx, gk_tensor *state);
 GK_API gk_status gk_restore_rng_state(gk_context *cx, const gk_tensor *state);
 
+// A number that grows whenever an op draws from one of the context's generators.
+GK_API uint64_t gk_draw_count(const gk_context *cx);
+
 // Reading a small integer tensor a step behind, so that the device need not wait for the host.
 // gk_start_read queues a copy of the elements as they are at this point of the stream, and cannot
 // be recorded. The wait ends when that copy does, and fails as a sync would. Its `values` are in

@@ -36,7 +36,7 @@ static void draw(op_frame *op, distribution from, gk_device device, gk_dtype dty
                  int64_t high, gk_tensor **y) {
   if (!op_device(op, device)) return;
   gk_tensor *out = op_result(op, "y", y, dtype, shape);
-  OP_RUN(op, draw, from, out->data, dtype, shape_numel(shape), high);
+  OP_DRAW(op, from, out->data, dtype, shape_numel(shape), high);
 }
 
 gk_status gk_rand(gk_context *cx, gk_device device, gk_dtype dtype, gk_shape shape, gk_tensor **y) {
@@ -82,10 +82,10 @@ gk_status gk_randperm(gk_context *cx, gk_device device, gk_dtype dtype, int64_t 
     gk_tensor *keys = op_temporary(&op, GK_I64, SHAPE(count));
     gk_tensor *sorted = op_temporary(&op, GK_I64, SHAPE(count));
     gk_tensor *order = dtype == GK_I64 ? out : op_temporary(&op, GK_I64, SHAPE(count));
-    OP_RUN(&op, draw, DRAW_INTEGERS, keys->data, GK_I64, count, INT64_MAX, .peeks = true);
+    OP_DRAW(&op, DRAW_INTEGERS, keys->data, GK_I64, count, INT64_MAX, .peeks = true);
     op_topk(&op, keys, 0, false, sorted, order);
     if (order != out) op_copy(&op, out, order);
-    OP_RUN(&op, draw, DRAW_INTEGERS, .count = count);
+    OP_DRAW(&op, DRAW_INTEGERS, .count = count);
   }
   return op_end(&op);
 }

@@ -11,4 +11,7 @@ static inline bool op_count(op_frame *op, const char *name, int64_t count) {
 // Whether `dtype` holds each of 0 .. end - 1 exactly.
 bool op_holds_range(op_frame *op, const char *name, int64_t end, gk_dtype dtype);
 
+// Runs the kernel that draws, and counts the call for gk_draw_count.
+#define OP_DRAW(op, ...) ((op)->cx->draws++, OP_RUN(op, draw, __VA_ARGS__))
+
 #endif

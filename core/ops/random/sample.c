@@ -56,6 +56,6 @@ gk_status gk_sample_sized(gk_context *cx, const gk_tensor *logits, double temper
     if (o.top_p > 0) args.top_p = o.top_p;
   }
   OP_RUN_ARGS(&op, sample, &args);
-  if (temperature > 0 && !o.seeds) OP_RUN(&op, draw, DRAW_INTEGERS, .count = args.rows.count);
+  if (temperature > 0 && !o.seeds) OP_DRAW(&op, DRAW_INTEGERS, .count = args.rows.count);
   return op_end(&op);
 }

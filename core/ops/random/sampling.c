@@ -45,7 +45,7 @@ gk_status gk_dropout(gk_context *cx, const gk_tensor *x, double p, gk_tensor **y
   }
   // Nothing is allocated after the draw, so a call that is repeated for lack of memory draws once.
   if (mask) {
-    OP_RUN(&op, draw, DRAW_BERNOULLI, mask->data, GK_BOOL, gk_tensor_numel(x),
+    OP_DRAW(&op, DRAW_BERNOULLI, mask->data, GK_BOOL, gk_tensor_numel(x),
            .threshold = (float)p);
   }
   drop(&op, out, x, mask, scale);
@@ -65,10 +65,10 @@ typedef struct {
 // without replacement, in the order in which it would be drawn.
 static void race(op_frame *op, const weight_rows *w, gk_tensor *y) {
   gk_tensor *best = op_temporary(op, GK_F32, y->shape);
-  OP_RUN(op, draw, DRAW_EXPONENTIAL, w->work->data, GK_F32, w->rows * w->length, .peeks = true);
+  OP_DRAW(op, DRAW_EXPONENTIAL, w->work->data, GK_F32, w->rows * w->length, .peeks = true);
   OP_MAP(op, REAL_RACE, w->work, {w->weights}, {w->largest}, {w->work});
   op_topk(op, w->work, w->axis, false, best, y);
-  OP_RUN(op, draw, DRAW_EXPONENTIAL, .count = w->rows * w->length);
+  OP_DRAW(op, DRAW_EXPONENTIAL, .count = w->rows * w->length);
 }
 
 // Looks up uniform numbers in the running sums of the weights. Those are scaled to integers, so the
@@ -81,7 +81,7 @@ static void invert_sums(op_frame *op, const weight_rows *w, gk_tensor *y) {
   op_cumsum(op, sums, op_as(op, w->work, GK_I64), w->axis, false);
   if (!op_ok(op)) return;
   const gk_tensor *totals = op_view(op, sums, w->length - 1, w->largest->shape, sums->stride);
-  OP_RUN(op, draw, DRAW_INTEGERS, points->data, GK_I64, gk_tensor_numel(y),
+  OP_DRAW(op, DRAW_INTEGERS, points->data, GK_I64, gk_tensor_numel(y),
          INT64_C(1) << FRACTION_BITS);
   OP_MAP(op, INTEGER_SHARE, points, {totals}, {points});
   OP_RUN(op, search, w->rows, w->length, shape_last(y->shape), sums->data, points->data, y->data);

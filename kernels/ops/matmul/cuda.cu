@@ -44,6 +44,7 @@ struct cublas {
 #undef FIELD
   cublasHandle_t handle;
   void *workspace;
+  cudaStream_t stream;  // the handle's
 };
 
 gk_status check(queue *q, const cublas *blas, cublasStatus_t status) {
@@ -61,7 +62,16 @@ bool load(cublas *blas) {
 #undef FIND
 }
 
+// Setting the stream resets the workspace, so it comes first.
+gk_status follow_stream(queue *q, cublas *blas) {
+  TRY(check(q, blas, blas->cublasSetStream_v2(blas->handle, cuda_of(q)->stream)));
+  TRY(check(q, blas, blas->cublasSetWorkspace_v2(blas->handle, blas->workspace, WORKSPACE_BYTES)));
+  blas->stream = cuda_of(q)->stream;
+  return GK_OK;
+}
+
 gk_status start(queue *q, cublas *blas) {
+  relaxed_capture relaxed;
   if (!load(blas)) {
     return queue_fail(q, GK_ERROR_DEVICE, "cuBLAS is needed; add its folder to LD_LIBRARY_PATH: %s",
                       dlerror());
@@ -70,9 +80,7 @@ gk_status start(queue *q, cublas *blas) {
   cublasHandle_t handle;
   TRY(check(q, blas, blas->cublasCreate_v2(&handle)));
   blas->handle = handle;
-  // Setting the stream resets the workspace, so it comes first.
-  TRY(check(q, blas, blas->cublasSetStream_v2(handle, cuda_of(q)->stream)));
-  TRY(check(q, blas, blas->cublasSetWorkspace_v2(handle, blas->workspace, WORKSPACE_BYTES)));
+  TRY(follow_stream(q, blas));
   return check(q, blas,
                blas->cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
 }
@@ -251,7 +259,8 @@ gk_status gemm_then_bias(queue *q, const cublas *blas, matmul_args args) {
 
 gk_status cuda_matmul(queue *q, const matmul_args *args) {
   if (!cuda_of(q)->blas) TRY(open_blas(q));
-  const cublas *blas = static_cast<const cublas *>(cuda_of(q)->blas);
+  cublas *blas = static_cast<cublas *>(cuda_of(q)->blas);
+  if (blas->stream != cuda_of(q)->stream) TRY(follow_stream(q, blas));
   if (!args->bias) return gemm(q, blas, *args);
   if (suits_epilogue(*args) && gemm_with_bias(q, blas, *args)) return GK_OK;
   return gemm_then_bias(q, blas, *args);

@@ -256,8 +256,26 @@ static int hold(call *c) {
   return 0;
 }
 
+// handle_count() numbers the latest handle.
+static int handle_count(call *c) {
+  lua_pushinteger(c->L, (lua_Integer)c->module->serial);
+  return 1;
+}
+
+// free_between(first, last) frees what is left of the handles that were made between two counts,
+// as a scope would. It is for an owner that outlives the call which made them.
+static int free_between(call *c) {
+  uint64_t first = (uint64_t)arg_integer(c, 1, "first"), last = (uint64_t)arg_integer(c, 2, "last");
+  for (handle *h = c->module->newest, *older; h && h->serial > first; h = older) {
+    older = h->older;
+    if (h->serial <= last && h->holders == 0) free_handle(c->L, c->module, h);
+  }
+  return 0;
+}
+
 void open_scope(const tables *t) {
-  static const binding for_layers[] = {{"hold", hold}, {0}};
+  static const binding for_layers[] = {
+      {"hold", hold}, {"handle_count", handle_count}, {"free_between", free_between}, {0}};
   add_functions(t->L, t->internal, for_layers);
   static const binding functions[] = {{"scope", scope}, {"keep", keep}, {0}};
   add_functions(t->L, t->module, functions);

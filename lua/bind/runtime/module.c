@@ -95,6 +95,8 @@ int luaopen_gk(lua_State *L) {
   lua_pushvalue(L, -1);
   lua_setfield(L, t.internal, "load");
   lua_rawsetp(L, LUA_REGISTRYINDEX, &LOADER_KEY);
+  lua_pushvalue(L, t.internal);
+  lua_setfield(L, LUA_REGISTRYINDEX, "gk.internal");  // for gk_torch, which is built with gk
   push_source_result(L, "init");
 
   lua_settop(L, t.module);

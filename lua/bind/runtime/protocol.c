@@ -242,7 +242,25 @@ static int saved_text(call *c) {
   return 1;
 }
 
+// gradient_names(ctx) gives an array with a name, or false, for each gradient; nothing for a ctx
+// that is not a built-in op's.
+static int gradient_names(call *c) {
+  if (!to_handle(c->L, 1, &SAVED_HANDLE)) return 0;
+  const gk_saved *saved = arg_object(c, 1, "ctx", &SAVED_HANDLE);
+  lua_createtable(c->L, gk_saved_grad_count(saved), 0);
+  for (int i = 0; i < gk_saved_grad_count(saved); i++) {
+    if (!lua_pushstring(c->L, gk_saved_grad_name(saved, i))) {
+      lua_pop(c->L, 1);
+      lua_pushboolean(c->L, false);
+    }
+    lua_rawseti(c->L, -2, i + 1);
+  }
+  return 1;
+}
+
 void open_protocol(const tables *t) {
+  static const binding for_hosts[] = {{"gradient_names", gradient_names}, {0}};
+  add_functions(t->L, t->internal, for_hosts);
   static const binding index = {"ctx", index_saved, 0}, text = {"ctx", saved_text, 0};
   push_handle_metatable(t->L, &SAVED_HANDLE);
   set_binding(t->L, -1, "__index", &index);

@@ -17,6 +17,7 @@ target_link_options(cuda_device_test PRIVATE ${mocked})
 set_target_properties(cuda_device_test PROPERTIES
   LINKER_LANGUAGE C RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_test(NAME cuda_device_test COMMAND cuda_device_test)
+set_tests_properties(cuda_device_test PROPERTIES TIMEOUT 120)  # one failure is an endless wait
 
 # With a driver that is too old, the program says once why it uses the CPU, unless it was told to.
 function(add_old_driver_test name device output)

@@ -6,6 +6,8 @@
 #if __has_include(<cuda_runtime_api.h>)
 #include <cuda_runtime_api.h>
 #include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
 
 #include "driver.h"
 
@@ -31,6 +33,13 @@ static struct {
   int launches;         // each takes a millisecond of the GPU's time
   int event_waits;      // calls of cudaEventSynchronize
   bool refuses_events;  // cudaEventCreate fails
+
+  cudaStream_t waiting;          // the latest stream to wait for an event
+  cudaStream_t captured;         // by the host, or NULL
+  enum cudaStreamCaptureMode mode;
+  int ruinous_calls;             // which that capture does not allow
+  void (*graph_is_gone)(void *data), *graph_data;
+  atomic_int allocations;        // that exist
 } mock;
 
 static context *current(void) {
@@ -59,12 +68,18 @@ static cudaError_t make(void *handle) {
   return use_context();
 }
 
+static cudaError_t count_allocations(int more) {
+  mock.ruinous_calls += mock.captured && mock.mode != cudaStreamCaptureModeRelaxed;
+  mock.allocations += more;
+  return use_context();
+}
+
 // clang-format off
 MOCK(cudaGetDeviceCount)(int *count) { *count = 2; return cudaSuccess; }
 MOCK(cudaGetDevice)(int *gpu) { *gpu = current() ? current()->gpu : 0; return cudaSuccess; }
-MOCK(cudaMalloc)(void **memory, size_t bytes) { *memory = malloc(bytes); return use_context(); }
+MOCK(cudaMalloc)(void **memory, size_t bytes) { *memory = malloc(bytes); return count_allocations(1); }
 MOCK(cudaHostAlloc)(void **memory, size_t bytes) { *memory = malloc(bytes); return use_context(); }
-MOCK(cudaFree)(void *memory) { free(memory); return use_context(); }
+MOCK(cudaFree)(void *memory) { free(memory); return count_allocations(-1); }
 MOCK(cudaFreeHost)(void *memory) { free(memory); return use_context(); }
 MOCK(cudaStreamCreateWithFlags)(cudaStream_t *stream) { return make(stream); }
 MOCK(cudaStreamEndCapture)(cudaStream_t stream, cudaGraph_t *graph) { return make(graph); }
@@ -77,7 +92,27 @@ MOCK(cudaMemsetAsync)(void) { return use_context(); }
 MOCK(cudaFuncSetAttribute)(void) { return use_context(); }
 MOCK(cudaLaunchKernelExC)(void) { mock.launches++; return use_context(); }
 MOCK(cudaEventSynchronize)(void) { mock.event_waits++; return use_context(); }
+MOCK(cudaStreamWaitEvent)(cudaStream_t stream) { mock.waiting = stream; return use_context(); }
+MOCK(cudaGraphRetainUserObject)(void) { return use_context(); }
 // clang-format on
+
+MOCK(cudaThreadExchangeStreamCaptureMode)(enum cudaStreamCaptureMode *mode) {
+  enum cudaStreamCaptureMode before = mock.mode;
+  mock.mode = *mode;
+  *mode = before;
+  return use_context();
+}
+
+MOCK(cudaStreamGetCaptureInfo)(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+  *status = stream == mock.captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return use_context();
+}
+
+MOCK(cudaUserObjectCreate)(cudaUserObject_t *object, void *data, cudaHostFn_t destroy) {
+  mock.graph_is_gone = destroy;
+  mock.graph_data = data;
+  return make(object);
+}
 
 // An event is the number of launches before it.
 MOCK(cudaEventCreate)(int **event) {
@@ -85,6 +120,10 @@ MOCK(cudaEventCreate)(int **event) {
   *event = malloc(sizeof **event);
   mock.events++;
   return use_context();
+}
+
+MOCK(cudaEventCreateWithFlags)(int **event) {
+  return PASTED(cudaEventCreate)(event);
 }
 
 MOCK(cudaEventRecord)(int *event) {
@@ -123,7 +162,8 @@ MOCK(cudaMemcpyAsync)(void *target, const void *source, size_t bytes) {
   return use_context();
 }
 
-MOCK(cudaStreamSynchronize)(void) {
+MOCK(cudaStreamSynchronize)(cudaStream_t stream) {
+  mock.ruinous_calls += mock.captured && stream == mock.captured;
   if (mock.target) memcpy(mock.target, mock.pinned, UPLOAD_BYTES);
   mock.target = NULL;
   mock.waits++;
@@ -279,6 +319,67 @@ static void a_profile_without_events_fails_at_its_end_and_no_op_does(void **stat
   assert_int_equal(mock.events, 0);
 }
 
+static char streams[2];
+#define HOST_STREAM(index) ((cudaStream_t)&streams[index])
+
+static void a_new_stream_waits_for_the_old_one(void **state) {
+  gk_context *cx = new_context();
+  for (int turn = 0; turn < 4; turn++) {
+    OK(gk_set_stream(cx, GPU(0), HOST_STREAM(turn % 2)));
+    assert_ptr_equal(mock.waiting, HOST_STREAM(turn % 2));
+  }
+  assert_int_equal(mock.waits, 0);
+
+  mock.waiting = NULL;
+  mock.captured = HOST_STREAM(0);
+  OK(gk_set_stream(cx, GPU(0), HOST_STREAM(0)));
+  OK(gk_set_stream(cx, GPU(0), HOST_STREAM(1)));
+  assert_null(mock.waiting);
+  mock.captured = NULL;
+  gk_context_release(cx);
+}
+
+static void *exp_of(gk_context *cx, const gk_tensor *x) {
+  gk_tensor *y = NULL;
+  OK(gk_unary(cx, GK_EXP, x, &y, NULL));
+  void *data = gk_tensor_data(y);
+  RELEASE(y);
+  return data;
+}
+
+// The capture has begun before gk first opens the GPU.
+static void the_hosts_graph_keeps_gks_memory_and_the_context(void **state) {
+  gk_context *cx = new_context();
+  gk_tensor *x;
+  gk_graph *graph;
+  float value;
+  mock.captured = HOST_STREAM(0);
+  OK(gk_set_stream(cx, GPU(0), mock.captured));
+  OK(gk_empty(cx, GPU(0), GK_F32, SHAPE(1), &x));
+  void *recorded = exp_of(cx, x);
+  FAILS(gk_sync(cx), GK_ERROR_CAPTURE, "sync cannot be captured");
+  FAILS(gk_tensor_read(cx, x, &value, sizeof value), GK_ERROR_CAPTURE, "cannot be captured");
+  FAILS(gk_timer_start(cx, GPU(0), 0), GK_ERROR_CAPTURE, "time cannot be captured");
+  FAILS(gk_capture_begin(cx, GPU(0)), GK_ERROR_CAPTURE, "while the host captures");
+  OK(gk_trim_memory(cx, GPU(0)));
+  RELEASE(new_floats(cx, CPU, SHAPE(1), FLOATS(1)));
+  assert_int_equal(mock.ruinous_calls, 0);
+
+  mock.captured = NULL;
+  assert_ptr_not_equal(exp_of(cx, x), recorded);
+  OK(gk_sync(cx));
+  OK(gk_capture_begin(cx, GPU(0)));
+  FAILS(gk_set_stream(cx, GPU(0), HOST_STREAM(1)), GK_ERROR_CAPTURE, "while gk records it");
+  OK(gk_capture_end(cx, &graph));
+  gk_graph_release(graph);
+  RELEASE(x);
+  int allocations = mock.allocations;
+  gk_context_release(cx);
+  assert_int_equal(mock.allocations, allocations);
+  mock.graph_is_gone(mock.graph_data);
+  while (mock.allocations > 0) sched_yield();
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test_setup(a_process_on_gpu_1_leaves_gpu_0_alone, reset),
@@ -287,6 +388,8 @@ int main(void) {
       cmocka_unit_test_setup(only_a_write_from_pinned_memory_waits, reset),
       cmocka_unit_test_setup(a_profile_reads_the_gpus_clock_and_no_op_waits, reset),
       cmocka_unit_test_setup(a_profile_without_events_fails_at_its_end_and_no_op_does, reset),
+      cmocka_unit_test_setup(a_new_stream_waits_for_the_old_one, reset),
+      cmocka_unit_test_setup(the_hosts_graph_keeps_gks_memory_and_the_context, reset),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
