@@ -61,7 +61,7 @@ add_custom_command(
           -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
   DEPENDS embed.cmake ${modules} ${program_modules})
 
-add_executable(gk_program ${program} ${CMAKE_CURRENT_BINARY_DIR}/program_sources.c)
+add_executable(gk_program ${program} embed/require.c ${CMAKE_CURRENT_BINARY_DIR}/program_sources.c)
 add_executable(gk::program ALIAS gk_program)
 target_include_directories(gk_program PRIVATE .)
 target_link_libraries(gk_program PRIVATE gk_lua PkgConfig::GK_EDIT)

@@ -69,9 +69,10 @@ add_dependencies(repl_test gk_program)
 target_link_libraries(options_test PRIVATE gk_lua ${CMAKE_DL_LIBS})
 target_compile_definitions(options_test PRIVATE GK_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
-target_link_libraries(embedding_test PRIVATE gk_lua)
-target_link_libraries(old_lua_test PRIVATE gk_lua)
-target_link_libraries(threads_test PRIVATE gk_lua)
+foreach(name calls embedding old_lua sharing threads values)
+  target_link_libraries(${name}_test PRIVATE gk_lua)
+endforeach()
+target_include_directories(interop_test PRIVATE ../core)
 target_include_directories(interop_test SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_include_directories(threads_test SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 set_tests_properties(threads_test PROPERTIES TIMEOUT 120)  # if a cancel is lost, it never ends

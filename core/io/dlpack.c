@@ -1,7 +1,7 @@
 // Exchanging tensors by DLPack.
-#include <dlpack/dlpack.h>
 #include <stdlib.h>
 
+#include "io/dlpack_versioned.h"
 #include "runtime/op.h"
 
 #define DL_BOOL 6  // kDLBool, which headers before 0.8 lack
@@ -83,15 +83,14 @@ static DLTensor describe(gk_tensor *t) {
                     .strides = t->stride};
 }
 
-// Memory for the struct that exports `t`, or NULL.
-static void *begin_export(op_frame *op, const gk_tensor *t, bool has_flags, size_t size) {
-  if (!op_input(op, "the tensor", t, ALL_TYPES) ||
-      !OP_REQUIRE(op, has_flags || !t->storage->read_only,
-                  "the tensor is read-only, which only the versioned struct can say")) {
-    return NULL;
-  }
-  void *managed = malloc(size);
-  if (!managed) op_fail(op, GK_ERROR_MEMORY, "out of host memory");
+static bool is_read_only(const gk_tensor *t) {
+  return t->storage->read_only || tensor_is_shared(t);
+}
+
+// Memory for the struct that exports a tensor, or NULL.
+static void *begin_export(op_frame *op, size_t size) {
+  void *managed = op_ok(op) ? malloc(size) : NULL;
+  if (op_ok(op) && !managed) op_fail(op, GK_ERROR_MEMORY, "out of host memory");
   return managed;
 }
 
@@ -102,7 +101,12 @@ static void delete_exported(DLManagedTensor *managed) {
 
 gk_status gk_tensor_to_dlpack(gk_context *cx, const gk_tensor *t, DLManagedTensor **out) {
   op_frame op = op_begin(cx, "to_dlpack");
-  *out = begin_export(&op, t, false, sizeof **out);
+  if (op_input(&op, "the tensor", t, ALL_TYPES) && is_read_only(t)) {
+    gk_tensor *copy = op_temporary(&op, t->dtype, t->shape);
+    op_copy(&op, copy, t);
+    t = copy;
+  }
+  *out = begin_export(&op, sizeof **out);
   if (*out) {
     gk_tensor *retained = gk_tensor_retain(t);
     **out = (DLManagedTensor){describe(retained), retained, delete_exported};
@@ -111,8 +115,6 @@ gk_status gk_tensor_to_dlpack(gk_context *cx, const gk_tensor *t, DLManagedTenso
 }
 
 // ---- The versioned struct ----
-
-#ifdef DLPACK_MAJOR_VERSION
 
 static void release_imported_versioned(void *owner) {
   struct DLManagedTensorVersioned *managed = owner;
@@ -140,36 +142,15 @@ static void delete_exported_versioned(struct DLManagedTensorVersioned *managed) 
 gk_status gk_tensor_to_dlpack_versioned(gk_context *cx, const gk_tensor *t,
                                         struct DLManagedTensorVersioned **out) {
   op_frame op = op_begin(cx, "to_dlpack");
-  *out = begin_export(&op, t, true, sizeof **out);
+  *out = op_input(&op, "the tensor", t, ALL_TYPES) ? begin_export(&op, sizeof **out) : NULL;
   if (*out) {
     gk_tensor *retained = gk_tensor_retain(t);
     **out = (struct DLManagedTensorVersioned){
         .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
         .manager_ctx = retained,
         .deleter = delete_exported_versioned,
-        .flags = t->storage->read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
+        .flags = is_read_only(t) ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
         .dl_tensor = describe(retained)};
   }
   return op_end(&op);
 }
-
-#else
-
-static gk_status refuse_versioned(gk_context *cx, const char *what) {
-  return context_fail(cx, GK_ERROR_DEVICE,
-                      "%s: gk was built with a DLPack header that has no versioned struct", what);
-}
-
-gk_status gk_tensor_from_dlpack_versioned(gk_context *cx, struct DLManagedTensorVersioned *managed,
-                                          gk_tensor **out) {
-  *out = NULL;
-  return refuse_versioned(cx, "from_dlpack");
-}
-
-gk_status gk_tensor_to_dlpack_versioned(gk_context *cx, const gk_tensor *t,
-                                        struct DLManagedTensorVersioned **out) {
-  *out = NULL;
-  return refuse_versioned(cx, "to_dlpack");
-}
-
-#endif

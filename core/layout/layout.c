@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "gk/bindings.h"
 #include "layout/selection.h"
 
 gk_layout *gk_layout_retain(const gk_layout *layout) {
@@ -19,6 +20,10 @@ void gk_layout_release(gk_layout *layout) {
   selection_free(layout->selection);
   gk_tensor_release(layout->tables);
   layout_unwatch(layout);
+}
+
+gk_context *gk_layout_context(const gk_layout *layout) {
+  return gk_tensor_context(layout->tables);
 }
 
 gk_layout *layout_watch(const gk_layout *layout) {

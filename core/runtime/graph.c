@@ -139,6 +139,12 @@ gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
   if (cx->recording) {
     return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph cannot run inside a recording");
   }
+  for (size_t i = 0; i < graph->count; i++) {
+    if (graph->retained[i].written && graph->retained[i].storage->shares > 0) {
+      return context_fail(cx, GK_ERROR_ARGUMENT,
+                          "capture: the graph writes to a tensor that another context shares");
+    }
+  }
   profile_call profiled = profile_enter(cx);
   gk_status status = graph->before_launch ? graph->before_launch(cx) : GK_OK;
   if (status == GK_OK) status = launch(graph);

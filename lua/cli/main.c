@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "bind/runtime/warnings.h"
+#include "embed/require.h"
 #include "embed/source.h"
 #include "gk/bindings.h"
 #include "gk_lua.h"
@@ -101,6 +102,7 @@ static void open_libraries(lua_State *L, const command_line *line) {
   lua_pushcfunction(L, show_warning);
   lua_setfield(L, LUA_REGISTRYINDEX, SHOW_WARNING_KEY);
   luaL_openlibs(L);
+  add_beside_searcher(L, "t");
   luaL_requiref(L, "gk", luaopen_gk, 1);
   lua_getglobal(L, "os");
   lua_getfield(L, -1, "exit");

@@ -48,18 +48,34 @@ gk_status gk_host_return(gk_host_call *host_call, gk_value value) {
   return status;
 }
 
-// Upvalues: the registration, and the name.
+// Takes the function's name and then its arguments. Returns those, the array that they have become,
+// and what keeps it valid.
+static int read_arguments(lua_State *L) {
+  int count = lua_gettop(L) - 1;
+  gk_value *arguments = lua_newuserdatauv(L, (size_t)count * sizeof *arguments, 0);
+  read_values(L, 2, count, arguments, (value_place){"argument", 1, lua_touserdata(L, 1)});
+  return count + 2;
+}
+
+// Upvalues: the registration, and the name. No error may skip the return of the arguments' handles,
+// or a script that catches it in a loop would pile them up.
 static int call_host(lua_State *L) {
   const registration *r = lua_touserdata(L, lua_upvalueindex(1));
   gk_context *cx = gk_lua_context(L);
   if (!cx) return luaL_error(L, "%s: the Lua state is closing", r->name);
+  gk_interpreter *lua = interpreter_of(L);
+  gk_handle *outer = lua->borrowed;
   int count = lua_gettop(L);
-  gk_value *arguments = lua_newuserdatauv(L, (size_t)count * sizeof *arguments, 0);
-  for (int i = 0; i < count; i++) {
-    arguments[i] = read_value(L, i + 1, (value_place){"argument", i + 1, r->name});
-  }
+  lua_pushcfunction(L, read_arguments);
+  lua_pushlightuserdata(L, (void *)r->name);
+  lua_rotate(L, 1, 2);
+  bool was_read = lua_pcall(L, count + 1, LUA_MULTRET, 0) == LUA_OK;
   gk_host_call c = {.L = L, .name = r->name};
-  if (r->function(&c, arguments, count, r->data) == GK_OK && !c.has_failed) return c.results;
+  bool succeeded = was_read && r->function(&c, lua_touserdata(L, -2), count, r->data) == GK_OK;
+  return_handles(L, lua->borrowed, outer);
+  lua->borrowed = outer;
+  if (!was_read) return lua_error(L);
+  if (succeeded && !c.has_failed) return c.results;
   lua_settop(L, 0);
   return luaL_error(L, "%s: %s", r->name, c.has_failed ? c.message : gk_last_error(cx));
 }

@@ -1,13 +1,11 @@
-// The ready-made interpreter: making its Lua state, and what the host asks of it.
+// The ready-made interpreter: making its Lua state, and ending it.
 #include "embed/interpreter.h"
 
 #include <lualib.h>
 #include <stdlib.h>
 
 #include "bind/runtime/version.h"
-#include "embed/source.h"
-
-// ---- The state ----
+#include "embed/require.h"
 
 // With no block, `old_size` is a type code.
 static void *allocate(void *owner, void *block, size_t old_size, size_t size) {
@@ -55,6 +53,7 @@ static int furnish(lua_State *L) {
   if (options->no_process) sandbox(L, "deny_process");
   if (options->no_files) sandbox(L, "deny_files");
   if (options->no_debug) sandbox(L, "deny_debug");
+  if (!options->no_files) add_beside_searcher(L, chunk_mode(L));
   if (options->cancellable) watch_for_cancel(L);
   return 0;
 }
@@ -72,7 +71,8 @@ gk_status gk_interpreter_create_sized(gk_context *cx, const gk_interpreter_optio
   if (!lua) return GK_ERROR_MEMORY;
   lua->options = given;
   lua->message = "";
-  lua->L = lua_newstate(allocate, lua);
+  lua->handles = open_handles(cx);
+  lua->L = lua->handles ? lua_newstate(allocate, lua) : NULL;
   if (!lua->L || run_task(lua, furnish, cx) != GK_OK) {
     gk_interpreter_close(lua);
     return GK_ERROR_MEMORY;
@@ -85,6 +85,7 @@ void gk_interpreter_close(gk_interpreter *lua) {
   if (!lua) return;
   lua->activity = RUNNING;  // finalizers may call the host
   if (lua->L) lua_close(lua->L);
+  close_handles(lua);
   free(lua->message_copy);
   free(lua->traceback);
   free(lua);
@@ -96,98 +97,6 @@ static int collect(lua_State *L) {
 }
 
 gk_status gk_interpreter_collect(gk_interpreter *lua) {
-  if (lua->activity == IDLE) lua_settop(lua->L, 0);
+  if (lua->activity == IDLE) drop_results(lua);
   return run_task(lua, collect, NULL);
-}
-
-// ---- Scripts ----
-
-typedef struct {
-  const char *name, *source;
-  size_t length;
-} script;
-
-static const char *chunk_mode(lua_State *L) {
-  return interpreter_of(L)->options.no_bytecode ? "t" : "bt";
-}
-
-// Runs the chunk on top of the stack, or raises the error that loading has left there.
-static int run_loaded(lua_State *L, int outcome) {
-  gk_interpreter *lua = interpreter_of(L);
-  lua->blame = outcome == LUA_ERRFILE ? GK_ERROR_FILE : GK_ERROR_SCRIPT;
-  if (outcome != LUA_OK) return lua_error(L);
-  lua_call(L, 0, 0);
-  return 0;
-}
-
-static int run_source(lua_State *L) {
-  const script *s = lua_touserdata(L, 1);
-  if (!s->name || !s->source) return luaL_error(L, "%s is missing", s->name ? "source" : "name");
-  const char *chunk_name = lua_pushfstring(L, "=%s", s->name);
-  return run_loaded(L, load_source(L, s->source, s->length, chunk_name, chunk_mode(L)));
-}
-
-static int run_file(lua_State *L) {
-  const char *path = lua_touserdata(L, 1);
-  if (!path) return luaL_error(L, "path is missing");
-  return run_loaded(L, luaL_loadfilex(L, path, chunk_mode(L)));
-}
-
-gk_status gk_interpreter_run(gk_interpreter *lua, const char *name, const char *source,
-                             size_t length) {
-  return run_task(lua, run_source, &(script){name, source, length});
-}
-
-gk_status gk_interpreter_run_file(gk_interpreter *lua, const char *path) {
-  return run_task(lua, run_file, (void *)path);
-}
-
-// ---- Calls ----
-
-typedef struct {
-  const char *function;
-  const gk_value *arguments;
-  gk_value *results;
-  int argument_count, result_count;
-} request;
-
-static void check_list(lua_State *L, const char *role, const gk_value *values, int count) {
-  if (count < 0) luaL_error(L, "%s_count is %d, which is negative", role, count);
-  if (count > 0 && !values) luaL_error(L, "the %ss are missing", role);
-}
-
-static void push_function(lua_State *L, const char *name) {
-  if (!name) luaL_error(L, "function is missing");
-  if (lua_getglobal(L, name) == LUA_TFUNCTION) return;
-  if (luaL_getmetafield(L, -1, "__call") == LUA_TNIL) {
-    luaL_error(L, "the global \"%s\" must be a function, got %s", name, describe(L, -1));
-  }
-  lua_pop(L, 1);
-}
-
-static int call_function(lua_State *L) {
-  const request *r = lua_touserdata(L, 1);
-  check_list(L, "argument", r->arguments, r->argument_count);
-  check_list(L, "result", r->results, r->result_count);
-  push_function(L, r->function);
-  for (int i = 0; i < r->argument_count; i++) {
-    push_value(L, &r->arguments[i], (value_place){"argument", i + 1, r->function});
-  }
-  interpreter_of(L)->blame = GK_ERROR_SCRIPT;
-  lua_call(L, r->argument_count, LUA_MULTRET);
-  int returned = lua_gettop(L) - 1;
-  luaL_checkstack(L, LUA_MINSTACK, "too many results");
-  for (int i = 0; i < r->result_count; i++) {
-    value_place place = {"result", i + 1, r->function};
-    r->results[i] = i < returned ? read_value(L, 2 + i, place) : (gk_value){0};
-  }
-  return returned;
-}
-
-gk_status gk_interpreter_call(gk_interpreter *lua, const char *function, const gk_value *arguments,
-                              int argument_count, gk_value *results, int result_count) {
-  request r = {function, arguments, results, argument_count, result_count};
-  gk_status status = run_task(lua, call_function, &r);
-  for (int i = 0; status != GK_OK && results && i < result_count; i++) results[i] = (gk_value){0};
-  return status;
 }

@@ -29,8 +29,8 @@ static bool *was_stopped(lua_State *thread) {
 }
 
 // It runs before every call too, so a script that catches the error can start no new pcall,
-// coroutine or op. Lua takes this very text for a memory error, which skips the handlers of xpcall.
-// They would run inside the hook, where nothing could stop them.
+// coroutine or op. A memory error skips the handlers of xpcall, which would run inside the hook,
+// where nothing could stop them.
 static void stop_if_cancelled(lua_State *L, lua_Debug *event) {
   gk_interpreter *lua = interpreter_of(L);
   if (atomic_load_explicit(&lua->activity, memory_order_relaxed) != CANCELLED) return;
@@ -39,8 +39,7 @@ static void stop_if_cancelled(lua_State *L, lua_Debug *event) {
     keep_traceback(L, 0);
   }
   *was_stopped(L) = L != lua->L;  // new threads copy the main one's mark
-  lua_pushliteral(L, "not enough memory");
-  lua_error(L);
+  raise_memory_error(L);
 }
 
 // coroutine.close, which leaves a marked coroutine as it is. Upvalue: the original.
@@ -88,15 +87,36 @@ bool gk_interpreter_cancel(gk_interpreter *lua) {
 
 // ---- Errors ----
 
-// The message handler. It turns the error into a string.
-static int explain(lua_State *L) {
-  if (interpreter_of(L)->blame == GK_ERROR_SCRIPT) keep_traceback(L, 1);
+static int push_message(lua_State *L) {
   if (lua_isstring(L, 1) || luaL_getmetafield(L, 1, "__tostring") != LUA_TNIL) {
     luaL_tolstring(L, 1, NULL);
-  } else {
+    return 1;
+  }
+  lua_pushliteral(L, "message");
+  if (!lua_istable(L, 1) || lua_rawget(L, 1) != LUA_TSTRING) {
     lua_pushfstring(L, "the script raised %s as an error", describe(L, 1));
   }
   return 1;
+}
+
+// The message handler. It keeps a text for the error, and leaves the error itself as it is. If
+// __tostring fails, the text is that failure's.
+static int explain(lua_State *L) {
+  gk_interpreter *lua = interpreter_of(L);
+  if (lua->blame == GK_ERROR_SCRIPT) keep_traceback(L, 1);
+  if (lua_type(L, 1) == LUA_TSTRING) return 1;
+  lua_pushcfunction(L, push_message);
+  lua_pushvalue(L, 1);
+  lua_pcall(L, 1, 1, 0);
+  replace_text(&lua->message_copy, lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : NULL);
+  lua_settop(L, 1);
+  return 1;
+}
+
+// Returns what keeps the converted error valid.
+static int convert_error(lua_State *L) {
+  interpreter_of(L)->error_value = read_error_value(L, 1);
+  return 2;
 }
 
 static gk_status fail(gk_interpreter *lua, gk_status status, const char *literal) {
@@ -104,12 +124,26 @@ static gk_status fail(gk_interpreter *lua, gk_status status, const char *literal
   return status;
 }
 
-// The error is on top of the stack.
+// The error is all that the stack holds. Its value stays nil if there is no memory to convert it.
 static gk_status take_error(gk_interpreter *lua, int outcome) {
-  if (outcome == LUA_ERRMEM) return fail(lua, GK_ERROR_MEMORY, "Lua is out of memory");
-  bool is_text = lua_type(lua->L, -1) == LUA_TSTRING;
-  replace_text(&lua->message_copy, is_text ? lua_tostring(lua->L, -1) : NULL);
+  lua_State *L = lua->L;
+  if (outcome == LUA_ERRMEM) {
+    // Lua's emergency collection runs no finalizers, so dead tensors would keep the heap full.
+    drop_results(lua);
+    lua_gc(L, LUA_GCCOLLECT);
+    return fail(lua, GK_ERROR_MEMORY, "Lua is out of memory");
+  }
+  if (lua_type(L, 1) == LUA_TSTRING) replace_text(&lua->message_copy, lua_tostring(L, 1));
+  if (lua->blame == GK_ERROR_SCRIPT) {
+    lua_pushcfunction(L, convert_error);
+    lua_insert(L, 1);
+    lua_pcall(L, 1, 2, 0);
+  }
   return fail(lua, lua->blame, lua->message_copy ? lua->message_copy : "the message is lost");
+}
+
+gk_value gk_interpreter_error_value(const gk_interpreter *lua) {
+  return lua->error_value;
 }
 
 const char *gk_interpreter_error(const gk_interpreter *lua) {
@@ -134,20 +168,34 @@ static int call_task(lua_State *L, lua_CFunction task, void *data) {
   return outcome;
 }
 
+void drop_results(gk_interpreter *lua) {
+  gk_handle *borrowed = lua->borrowed;
+  lua->borrowed = NULL;
+  lua->error_value = (gk_value){0};
+  lua_settop(lua->L, 0);
+  return_handles(lua->L, borrowed, NULL);
+}
+
 gk_status run_task(gk_interpreter *lua, lua_CFunction task, void *data) {
   if (lua->activity != IDLE) {
     return fail(lua, GK_ERROR_ARGUMENT, "the interpreter is busy: a script is running in it");
   }
   replace_text(&lua->traceback, NULL);
   if (!lua_checkstack(lua->L, 3)) lua_settop(lua->L, 0);
+  return_handles(lua->L, NULL, NULL);  // so that the task can collect what the host has released
+  gk_handle *previous = lua->borrowed;
+  lua->borrowed = NULL;
+  lua->error_value = (gk_value){0};
   lua->blame = GK_ERROR_ARGUMENT;
   lua->is_unwinding = false;
   lua->activity = RUNNING;
   int outcome = call_task(lua->L, task, data);
-  bool was_cancelled = atomic_exchange(&lua->activity, IDLE) == CANCELLED;
-  if (outcome == LUA_OK && !was_cancelled) return GK_OK;
-  gk_status status =
-      was_cancelled ? fail(lua, GK_ERROR_CANCELLED, CANCELLED_MESSAGE) : take_error(lua, outcome);
-  lua_settop(lua->L, 0);
+  return_handles(lua->L, previous, NULL);
+  gk_status status = outcome == LUA_OK ? GK_OK : take_error(lua, outcome);
+  if (atomic_exchange(&lua->activity, IDLE) == CANCELLED) {
+    lua->error_value = (gk_value){0};
+    status = fail(lua, GK_ERROR_CANCELLED, CANCELLED_MESSAGE);
+  }
+  if (status != GK_OK && lua->error_value.kind == GK_VALUE_NIL) drop_results(lua);
   return status;
 }

@@ -1,4 +1,4 @@
-// Values on their way between the host and Lua's stack.
+// Making and inspecting a gk_value. Nothing here touches Lua.
 #include <string.h>
 
 #include "embed/interpreter.h"
@@ -24,54 +24,62 @@ gk_value gk_tensor_value(const gk_tensor *tensor) {
   return (gk_value){.kind = GK_VALUE_TENSOR, .tensor = (gk_tensor *)tensor};
 }
 
-static void refuse(lua_State *L, value_place place, const char *reason) {
-  lua_pushfstring(L, "%s %d of %s %s", place.role, place.position, place.function, reason);
-  lua_error(L);
+gk_value gk_layout_value(const gk_layout *layout) {
+  return (gk_value){.kind = GK_VALUE_LAYOUT, .layout = (gk_layout *)layout};
 }
 
-void push_value(lua_State *L, const gk_value *value, value_place place) {
-  luaL_checkstack(L, LUA_MINSTACK, "too many values");
+gk_value gk_sparse_value(const gk_sparse *sparse) {
+  return (gk_value){.kind = GK_VALUE_SPARSE, .sparse = (gk_sparse *)sparse};
+}
+
+gk_value gk_array_value(const gk_value *items, size_t length) {
+  return (gk_value){.kind = GK_VALUE_ARRAY, .object = {.items = items}, .length = length};
+}
+
+gk_value gk_table_value(const gk_field *fields, size_t length) {
+  return (gk_value){.kind = GK_VALUE_TABLE, .object = {.fields = fields}, .length = length};
+}
+
+gk_value gk_handle_value(const gk_handle *handle) {
+  return (gk_value){.kind = GK_VALUE_HANDLE, .object = {.handle = (gk_handle *)handle}};
+}
+
+// A host's table is in no order. Of a repeated key the last value counts, as it does in Lua.
+gk_value gk_value_field(gk_value table, const char *key) {
+  if (table.kind != GK_VALUE_TABLE || !table.object.fields || !key) return (gk_value){0};
+  size_t length = strlen(key);
+  for (size_t i = table.length; i-- > 0;) {
+    const gk_value *found = &table.object.fields[i].key;
+    if (found->kind == GK_VALUE_STRING && found->length == length && found->string &&
+        memcmp(found->string, key, length) == 0) {
+      return table.object.fields[i].value;
+    }
+  }
+  return (gk_value){0};
+}
+
+const char *flaw_of(const gk_value *value) {
+  bool is_empty = has_contents(value) && value->length == 0;
   switch (value->kind) {
-    case GK_VALUE_NIL: lua_pushnil(L); return;
-    case GK_VALUE_BOOLEAN: lua_pushboolean(L, value->boolean); return;
-    case GK_VALUE_NUMBER:
-      value->number.is_integer ? lua_pushinteger(L, value->number.integer)
-                               : lua_pushnumber(L, value->number.real);
-      return;
-    case GK_VALUE_STRING:
-      if (!value->string) refuse(L, place, "is a NULL string");
-      lua_pushlstring(L, value->string, value->length);
-      return;
-    case GK_VALUE_TENSOR:
-      if (!value->tensor) refuse(L, place, "is a NULL tensor");
-      if (gk_tensor_context(value->tensor) != gk_lua_context(L)) {
-        refuse(L, place, "belongs to another context");
-      }
-      gk_lua_push_tensor(L, value->tensor);
-      return;
-    default: refuse(L, place, lua_pushfstring(L, "has the unknown kind %d", (int)value->kind));
+    case GK_VALUE_NIL:
+    case GK_VALUE_BOOLEAN:
+    case GK_VALUE_NUMBER: return NULL;
+    case GK_VALUE_STRING: return value->string ? NULL : "is a NULL string";
+    case GK_VALUE_TENSOR: return value->tensor ? NULL : "is a NULL tensor";
+    case GK_VALUE_LAYOUT: return value->layout ? NULL : "is a NULL layout";
+    case GK_VALUE_SPARSE: return value->sparse ? NULL : "is a NULL sparse tensor";
+    case GK_VALUE_ARRAY: return is_empty || value->object.items ? NULL : "has NULL items";
+    case GK_VALUE_TABLE: return is_empty || value->object.fields ? NULL : "has NULL fields";
+    case GK_VALUE_HANDLE: return value->object.handle ? NULL : "is a NULL handle";
+    default: return "has the unknown kind %d";
   }
 }
 
-static gk_tensor *read_tensor(lua_State *L, int index, value_place place) {
-  gk_tensor *t = gk_lua_to_tensor(L, index);
-  if (t) return t;
-  if (to_handle(L, index, &TENSOR_HANDLE)) refuse(L, place, "is a tensor that has been freed");
-  refuse(L, place,
-         lua_pushfstring(L, "must be nil, a boolean, a number, a string or a tensor, got %s",
-                         describe(L, index)));
-  return NULL;
-}
-
-gk_value read_value(lua_State *L, int index, value_place place) {
-  gk_value text = {.kind = GK_VALUE_STRING};
-  switch (lua_type(L, index)) {
-    case LUA_TNIL: return (gk_value){0};
-    case LUA_TBOOLEAN: return gk_boolean_value(lua_toboolean(L, index));
-    case LUA_TNUMBER:
-      return lua_isinteger(L, index) ? gk_integer_value(lua_tointeger(L, index))
-                                     : gk_real_value(lua_tonumber(L, index));
-    case LUA_TSTRING: text.string = lua_tolstring(L, index, &text.length); return text;
-    default: return gk_tensor_value(read_tensor(L, index, place));
+const gk_context *context_of(const gk_value *value) {
+  switch (value->kind) {
+    case GK_VALUE_TENSOR: return gk_tensor_context(value->tensor);
+    case GK_VALUE_LAYOUT: return gk_layout_context(value->layout);
+    case GK_VALUE_SPARSE: return gk_tensor_context(gk_sparse_blocks(value->sparse));
+    default: return NULL;
   }
 }

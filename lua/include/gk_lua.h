@@ -64,8 +64,8 @@ struct gk_value {
     gk_sparse *sparse;
 
     // A table from Lua comes with its contents and with a handle. If a value has a handle, Lua gets
-    // that very table back; if not, a new one. Where a table contains itself, or lies more than
-    // GK_MAX_DEPTH deep, it comes as GK_VALUE_HANDLE.
+    // that very table back; if not, a new one. Where a table contains itself, or would nest tables
+    // more than GK_MAX_DEPTH deep, it comes as GK_VALUE_HANDLE. So does a freed tensor in a table.
     struct {
       gk_handle *handle;
       const gk_value *items;   // `length` of them, in an array

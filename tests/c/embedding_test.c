@@ -4,35 +4,7 @@
 #include <lualib.h>
 #include <stdio.h>
 
-#include "gk_lua.h"
-#include "support.h"
-
-// These two expect the interpreter to be called lua.
-#define RUNS(source)                                                          \
-  do {                                                                        \
-    if (run(lua, source) != GK_OK) fail_msg("%s", gk_interpreter_error(lua)); \
-  } while (0)
-
-#define RAISES(call, status, text)                    \
-  do {                                                \
-    assert_int_equal(call, status);                   \
-    assert_contains(gk_interpreter_error(lua), text); \
-  } while (0)
-
-static void assert_contains(const char *whole, const char *part) {
-  if (!strstr(whole, part)) fail_msg("\"%s\" is not in: %s", part, whole);
-}
-
-static gk_interpreter *start(gk_context *cx, gk_interpreter_options options) {
-  gk_interpreter *lua;
-  OK(gk_set_default_device(cx, CPU));
-  assert_int_equal(gk_interpreter_create(cx, &options, &lua), GK_OK);
-  return lua;
-}
-
-static gk_status run(gk_interpreter *lua, const char *source) {
-  return gk_interpreter_run(lua, "test", source, strlen(source));
-}
+#include "interpreter.h"
 
 static void values_make_the_round_trip(void **state) {
   gk_context *cx = *state;
@@ -87,8 +59,6 @@ static void errors_leave_it_usable(void **state) {
   RAISES(gk_interpreter_call(lua, "absent", NULL, 0, NULL, 0), GK_ERROR_ARGUMENT,
          "\"absent\" must be a function, got nil");
   assert_string_equal(gk_interpreter_traceback(lua), "");
-  RAISES(gk_interpreter_call(lua, "list", NULL, 0, &result, 1), GK_ERROR_SCRIPT,
-         "result 1 of list");
   RAISES(gk_interpreter_call(lua, "stale", NULL, 0, &result, 1), GK_ERROR_SCRIPT, "has been freed");
   RAISES(gk_interpreter_call(lua, "list", &nothing, 1, NULL, 0), GK_ERROR_ARGUMENT, "NULL tensor");
   RAISES(gk_interpreter_call(lua, "list", NULL, -1, NULL, 0), GK_ERROR_ARGUMENT, "is negative");
@@ -121,7 +91,8 @@ static void scripts_call_the_host(void **state) {
       "local y, word = coroutine.wrap(negate)(gk.ones{1}) assert(y:item() == -1 and word == "
       "'done')");
   RAISES(run(lua, "negate(1)"), GK_ERROR_SCRIPT, "test:1: negate: 100% wrong");
-  RAISES(run(lua, "negate({})"), GK_ERROR_SCRIPT, "argument 1 of negate must be");
+  RAISES(run(lua, "local t = gk.ones{1} t:free() negate(t)"), GK_ERROR_SCRIPT,
+         "argument 1 of negate is a tensor that has been freed");
   RAISES(run(lua, "negate(gk.ones({1}, {dtype = 'f64'}))"), GK_ERROR_SCRIPT, "is f64");
   RAISES(run(lua, "reenter()"), GK_ERROR_SCRIPT, "the interpreter is busy");
   RUNS("last = setmetatable({}, {__gc = reenter})");

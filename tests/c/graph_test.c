@@ -65,6 +65,26 @@ static void a_replay_overwrites_its_own_results(void **state) {
   RELEASE(x);
 }
 
+static void a_replay_cannot_write_to_a_shared_tensor(void **state) {
+  static backend table;
+  gk_context *cx = *state, *guest;
+  gk_tensor *x = new_floats(cx, CPU, SHAPE(1), FLOATS(1)), *y = relu(cx, x, NULL), *read, *written;
+  gk_graph *graph;
+  lend_graphs(cx, &table);
+  OK(gk_capture_begin(cx, CPU));
+  OK(gk_copy(cx, y, x));
+  OK(gk_capture_end(cx, &graph));
+  OK(gk_context_spawn(cx, &guest));
+  assert_int_equal(gk_tensor_share(guest, x, &read), GK_OK);
+  OK(gk_graph_launch(cx, graph));
+  assert_int_equal(gk_tensor_share(guest, y, &written), GK_OK);
+  FAILS(gk_graph_launch(cx, graph), GK_ERROR_ARGUMENT, "another context shares");
+  RELEASE(read, written, x, y);
+  OK(gk_graph_launch(cx, graph));
+  gk_graph_release(graph);
+  gk_context_release(guest);
+}
+
 // Writing the layout's grid stands for what each launch would do.
 static void a_recorded_layout_is_fetched_after_every_launch(void **state) {
   static backend table;
@@ -95,6 +115,7 @@ static void a_recorded_layout_is_fetched_after_every_launch(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {CONTEXT_TEST(a_replay_overwrites_its_own_results),
+                                     CONTEXT_TEST(a_replay_cannot_write_to_a_shared_tensor),
                                      CONTEXT_TEST(a_recorded_layout_is_fetched_after_every_launch)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

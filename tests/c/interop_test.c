@@ -1,6 +1,5 @@
 // Lent buffers, DLPack, the host's stream and the memory ceiling.
-#include <dlpack/dlpack.h>
-
+#include "io/dlpack_versioned.h"
 #include "support.h"
 
 #define GPU ((gk_device){GK_CUDA, 0})
@@ -134,27 +133,48 @@ static void dlpack_checks_what_it_is_given(void **state) {
   FAILS(gk_tensor_from_dlpack(cx, NULL, &t), GK_ERROR_ARGUMENT, "is missing");
 }
 
-static void read_only_needs_the_versioned_struct(void **state) {
-  gk_context *cx = *state;
-  float data[] = {1, 2};
-  gk_tensor *t = lend(cx, (gk_buffer){data, CPU, GK_F32, SHAPE(2), .read_only = true});
+// The plain struct gets a copy, which the consumer may write to. The versioned one gets the flag.
+static void assert_exported_read_only(gk_context *cx, const gk_tensor *t) {
   DLManagedTensor *plain;
-  FAILS(gk_tensor_to_dlpack(cx, t, &plain), GK_ERROR_ARGUMENT, "is read-only");
+  OK(gk_tensor_to_dlpack(cx, t, &plain));
+  assert_memory_equal(plain->dl_tensor.data, ((float[]){1, 2}), 2 * sizeof(float));
+  *(float *)plain->dl_tensor.data = 9;
+  plain->deleter(plain);
+
   struct DLManagedTensorVersioned *managed;
-#ifdef DLPACK_MAJOR_VERSION
   gk_tensor *back;
   OK(gk_tensor_to_dlpack_versioned(cx, t, &managed));
+  assert_int_equal(managed->flags, DLPACK_FLAG_BITMASK_READ_ONLY);
   managed->version.major++;
   FAILS(gk_tensor_from_dlpack_versioned(cx, managed, &back), GK_ERROR_ARGUMENT, "major version");
   managed->version.major--;
   OK(gk_tensor_from_dlpack_versioned(cx, managed, &back));
+  assert_ptr_equal(gk_tensor_data(back), gk_tensor_data(t));
   assert_floats(cx, back, FLOATS(1, 2));
   FAILS(gk_fill(cx, back, gk_real(0)), GK_ERROR_ARGUMENT, "is read-only");
   RELEASE(back);
-#else
-  FAILS(gk_tensor_to_dlpack_versioned(cx, t, &managed), GK_ERROR_DEVICE, "no versioned struct");
-#endif
-  RELEASE(t);
+}
+
+static void read_only_tensors_leave_by_dlpack(void **state) {
+  gk_context *cx = *state, *other;
+  float data[] = {1, 7, 2};
+  gk_tensor *lent =
+      lend(cx, (gk_buffer){data, CPU, GK_F32, SHAPE(2), STRIDES(2), .read_only = true});
+  assert_exported_read_only(cx, lent);
+
+  gk_tensor *own = new_floats(cx, CPU, SHAPE(2), FLOATS(1, 2)), *share;
+  OK(gk_context_spawn(cx, &other));
+  assert_int_equal(gk_tensor_share(other, own, &share), GK_OK);
+  assert_exported_read_only(cx, own);
+  assert_exported_read_only(other, share);
+  RELEASE(lent, share);
+  gk_context_release(other);
+
+  struct DLManagedTensorVersioned *managed;
+  OK(gk_tensor_to_dlpack_versioned(cx, own, &managed));
+  assert_int_equal(managed->flags, 0);
+  managed->deleter(managed);
+  RELEASE(own);
 }
 
 static void the_ceiling_bounds_every_limit(void **state) {
@@ -231,7 +251,7 @@ int main(void) {
       CONTEXT_TEST(wrong_buffers_stay_with_the_host),
       CONTEXT_TEST(dlpack_carries_every_dtype_and_strides),
       CONTEXT_TEST(dlpack_checks_what_it_is_given),
-      CONTEXT_TEST(read_only_needs_the_versioned_struct),
+      CONTEXT_TEST(read_only_tensors_leave_by_dlpack),
       CONTEXT_TEST(the_ceiling_bounds_every_limit),
       CONTEXT_TEST(the_cpu_has_no_stream),
       CONTEXT_TEST(a_graph_keeps_a_loan_on_the_hosts_stream),

@@ -5,8 +5,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "gk_lua.h"
-#include "support.h"
+#include "interpreter.h"
 
 #define THREADS 6
 #define ROUNDS 20
@@ -97,6 +96,76 @@ static void contexts_come_and_go_in_any_order(void **state) {
   assert_int_equal(loans, 0);
 }
 
+// ---- Handles and shares ----
+
+#define HANDLES 500
+
+static void *release_handles(void *list) {
+  for (int i = 0; i < HANDLES; i++) gk_handle_release(((gk_handle **)list)[i]);
+  return NULL;
+}
+
+// Every thread has a reference to every handle, and the interpreter works or closes meanwhile.
+static void handles_are_released_on_any_thread(void **state) {
+  for (int round = 0; round < 4; round++) {
+    gk_interpreter *lua = start(*state, (gk_interpreter_options){0});
+    RUNS(
+        "alive = setmetatable({}, {__mode = 'k'})\n"
+        "function new() local t = {} alive[t] = true return t end");
+    gk_handle *list[HANDLES];
+    for (int i = 0; i < HANDLES; i++) {
+      list[i] = eval(lua, "new()").object.handle;
+      for (int thread = 0; thread < THREADS; thread++) gk_handle_retain(list[i]);
+    }
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++) {
+      assert_int_equal(pthread_create(&threads[i], NULL, release_handles, list), 0);
+    }
+    for (int i = 0; i < 20 * round; i++) eval(lua, "new()");
+    bool closes_early = round % 2 == 0;
+    if (closes_early) gk_interpreter_close(lua);
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    if (closes_early) continue;
+    SUCCEEDS(gk_interpreter_collect(lua));
+    RUNS("assert(not next(alive))");
+    gk_interpreter_close(lua);
+  }
+}
+
+static void *use_shares(void *weights) {
+  static const char source[] = "function(weights) return weights.w:sum():item() end";
+  for (int round = 0; round < ROUNDS; round++) {
+    gk_context *cx = NULL;
+    gk_interpreter *lua = NULL;
+    gk_value share = {0}, function, sum;
+    failures += gk_context_create(&cx) != GK_OK || gk_interpreter_create(cx, NULL, &lua) != GK_OK ||
+                gk_value_share(cx, *(gk_value *)weights, &share) != GK_OK ||
+                gk_interpreter_eval(lua, "sum", source, strlen(source), &function) != GK_OK ||
+                gk_interpreter_invoke(lua, function, NULL, &share, 1, &sum, 1) != GK_OK ||
+                sum.number.real != 64;
+    gk_context_release(cx);
+    gk_value_release(&share);
+    gk_interpreter_close(lua);
+  }
+  return NULL;
+}
+
+static void threads_share_one_value_while_its_owner_works(void **state) {
+  gk_context *cx = *state;
+  gk_interpreter *lua = start(cx, (gk_interpreter_options){0});
+  gk_value weights;
+  OK(gk_value_share(cx, eval(lua, "w = gk.ones{8, 8} return {w = w}"), &weights));
+  pthread_t threads[THREADS];
+  for (int i = 0; i < THREADS; i++) {
+    assert_int_equal(pthread_create(&threads[i], NULL, use_shares, &weights), 0);
+  }
+  RUNS("for _ = 1, 1000 do assert((w + w):sum():item() == 128) end");
+  gk_interpreter_close(lua);
+  for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+  gk_value_release(&weights);
+  assert_int_equal(failures, 0);
+}
+
 // ---- Cancelling ----
 
 static atomic_bool has_started;
@@ -110,10 +179,6 @@ static void *cancel_once_started(void *lua) {
   while (!atomic_exchange(&has_started, false)) sched_yield();
   failures += !gk_interpreter_cancel(lua);
   return NULL;
-}
-
-static gk_status run(gk_interpreter *lua, const char *source) {
-  return gk_interpreter_run(lua, "test", source, strlen(source));
 }
 
 static void cancelling_stops_every_loop(void **state) {
@@ -175,6 +240,8 @@ static void cancellable_coroutines_work_as_usual(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(contexts_come_and_go_in_any_order),
+      CONTEXT_TEST(handles_are_released_on_any_thread),
+      CONTEXT_TEST(threads_share_one_value_while_its_owner_works),
       CONTEXT_TEST(cancelling_stops_every_loop),
       CONTEXT_TEST(cancellable_coroutines_work_as_usual),
   };

@@ -46,7 +46,15 @@ host_runs() {
   timeout 120 ./host
 }
 
+# The release's tests expect four things to be refused that now work: a table as a result or as a
+# host function's argument, and both exports by DLPack of a read-only tensor.
+drop_lifted_refusals() {
+  sed -i -e '/"list", NULL, 0, &result/,+1d' -e '/"negate({})"/d' "$release/tests/c/embedding_test.c"
+  sed -i -e '/FAILS(gk_tensor_to_dlpack/d' "$release/tests/c/interop_test.c"
+}
+
 check_hosts() {
+  drop_lifted_refusals
   for name in c_only own_state interpreter; do check host_runs "scripts/hosts/$name.c"; done
   for name in "${PUBLIC_TESTS[@]}"; do check host_runs "tests/c/${name}_test.c"; done
 }

@@ -52,6 +52,8 @@ GK_API const char *gk_take_uncapturable(gk_context *cx);
 GK_API gk_status gk_options_copy(gk_context *cx, const char *what, void *own, size_t own_size,
                                  const void *options, size_t options_size);
 
+GK_API gk_context *gk_layout_context(const gk_layout *layout);
+
 // The elements with col - row = offset + k dilation, for k from -left to right. The caller checks
 // that left and right are at least 0, the dilation at least 1, and the offset within 2^32 of 0.
 GK_API gk_status gk_layout_dilated(gk_context *cx, gk_layout_shape shape, int64_t left,
