@@ -230,6 +230,12 @@ gk_status gk_graph_launch(gk_context *cx, gk_graph *graph) {
   if (cx->recording) {
     return context_fail(cx, GK_ERROR_CAPTURE, "capture: a graph cannot run inside a recording");
   }
+  for (size_t i = 0; i < graph->count; i++) {
+    if (graph->retained[i].written && graph->retained[i].storage->shares > 0) {
+      return context_fail(cx, GK_ERROR_ARGUMENT,
+                          "capture: the graph writes to a tensor that another context shares");
+    }
+  }
   profile_call profiled = profile_enter(cx);
   gk_status status = refuse_host_capture(graph->device);
   if (status == GK_OK && graph->before_launch) status = graph->before_launch(cx);
