@@ -238,8 +238,6 @@ static void the_default_stream_serves_too(void **state) {
   FAILS(gk_tensor_from_buffer(cx, &(gk_buffer){on_host, GPU, GK_F32, SHAPE(2)}, &t),
         GK_ERROR_ARGUMENT, "is not memory of cuda");
   gk_context_release(cx);
-  cx = *state;
-  FAILS(gk_set_stream(cx, GPU, NULL), GK_ERROR_ARGUMENT, "already works on another stream");
 }
 
 int main(void) {

@@ -46,11 +46,12 @@ host_runs() {
   timeout 120 ./host
 }
 
-# The release's tests expect four things to be refused that now work: a table as a result or as a
-# host function's argument, and both exports by DLPack of a read-only tensor.
+# The release's tests expect some things to be refused that now work: a table as a result or as a
+# host function's argument, exports by DLPack of a read-only tensor, and a change of stream.
 drop_lifted_refusals() {
   sed -i -e '/"list", NULL, 0, &result/,+1d' -e '/"negate({})"/d' "$release/tests/c/embedding_test.c"
-  sed -i -e '/FAILS(gk_tensor_to_dlpack/d' "$release/tests/c/interop_test.c"
+  sed -i -e '/FAILS(gk_tensor_to_dlpack/d' -e '/already works on another stream/d' \
+    "$release/tests/c/interop_test.c"
 }
 
 check_hosts() {

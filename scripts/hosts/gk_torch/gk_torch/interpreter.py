@@ -1,0 +1,142 @@
+"""The one Lua interpreter of the process, and the passes of an op on real tensors."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _native
+from .values import TENSOR, Buffer, Error, Layout, LuaValue, Sparse, Template, flatten, unflatten
+
+Source = str | os.PathLike[str]
+Device = torch.device | str | int | None
+
+FOLDER = Path(__file__).parent
+DTYPES = {
+    "f64": torch.float64,
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "i64": torch.int64,
+    "i32": torch.int32,
+    "u8": torch.uint8,
+    "bool": torch.bool,
+}
+
+
+def _allocator(gpu: int) -> Callable[[int], torch.Tensor]:
+    device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+    new_empty: Callable[[int], torch.Tensor]
+    new_empty = torch.empty(0, dtype=torch.uint8, device=device).new_empty
+    return new_empty
+
+
+if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"gk_torch needs PyTorch 2.10 or later, and this is {torch.__version__}")
+
+_functions = _native.start(
+    (FOLDER / "calls.lua").read_bytes(),
+    torch.Tensor.__dlpack_c_exchange_api__,
+    *(torch.Tensor, LuaValue, Layout, Sparse, Buffer, Error),
+    DTYPES,
+    _allocator,
+)
+_CALL, _FORWARD, _BACKWARD = (_functions[name].capsule for name in ("call", "forward", "backward"))
+_EVALUATE, AS_OP = _functions["evaluate"].capsule, _functions["as_op"]
+
+# ---- Scripts ----
+
+
+def run_script(
+    source: Source, arguments: Sequence[Any], device: Device, finish: LuaValue | None = None
+) -> Any:
+    """As `lua`. The result goes through the Lua function `finish`, if there is one."""
+    if isinstance(source, os.PathLike):
+        name, text = f"@{Path(source).absolute()}", Path(source).read_bytes()
+    elif isinstance(source, str):
+        name, text = "=lua", source.encode()
+    else:
+        raise TypeError(f"source must be a string of Lua or a Path, got {source!r:.80}")
+    place = torch.device("cpu" if device is None else device)
+    if place.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be the CPU or a CUDA device, got {place}")
+    gpu = -1
+    if place.type == "cuda":
+        gpu = torch.cuda.current_device() if place.index is None else place.index
+    return _native.call(_EVALUATE, (finish, name, text, *arguments), gpu, None, False)
+
+
+def lua(source: Source, *arguments: Any, device: Device = None) -> Any:
+    """Runs an expression, a chunk or the file at a Path, and gives its first result.
+
+    The arguments are its `...`. Its tensors are made on `device`, or else on that of the first
+    argument that is on a GPU, or else on the CPU. Nothing is differentiated.
+    """
+    return run_script(source, arguments, device)
+
+
+def layout(source: Source, *arguments: Any, device: Device = None) -> Layout:
+    """The layout that a line of Lua gives, as in layout("gk.layout.causal{rows = ...}", 512)."""
+    made = lua(source, *arguments, device=device)
+    if not isinstance(made, Layout):
+        raise TypeError(f"the source must give a layout, got {made!r:.80}")
+    return made
+
+
+def synchronize() -> None:
+    """Waits for gk's work, and raises an Error if a kernel has met a wrong value."""
+    lua("gk.sync()")
+
+
+# ---- Passes. `call` is the op and its arguments, and `tensors` are those that it holds. ----
+
+Seed = torch.Tensor | bool
+
+
+def _addresses(tensors: Sequence[torch.Tensor]) -> int:
+    return hash(tuple([t.data_ptr() for t in tensors]))
+
+
+def plain(call: Sequence[Any], seed: Seed) -> Any:
+    return _native.call(_CALL, tuple(call), -1, seed, False)
+
+
+def forward(
+    call: Sequence[Any], tensors: Sequence[torch.Tensor], seed: Seed
+) -> tuple[Any, torch.Tensor, bool]:
+    """The result, a token that owns the ctx, and whether the ctx holds the result."""
+    passed: tuple[Any, torch.Tensor, bool]
+    passed = _native.call(_FORWARD, (_addresses(tensors), *call), -1, seed, True)
+    return passed
+
+
+def backward(
+    template: Template,
+    tensors: Sequence[torch.Tensor],
+    seed: Seed,
+    token: torch.Tensor,
+    result: Template,
+    dy: Sequence[torch.Tensor | None],
+    wanted: Sequence[bool],
+) -> list[torch.Tensor | None]:
+    """A gradient or None for each tensor.
+
+    A ctx points at its arguments' memory. Where that has moved, as under FSDP or offloading, or the
+    token is only a copy, the forward pass is repeated.
+    """
+    gpu = next((t.device.index for t in tensors if t.is_cuda), -1)
+    nested = dy[0] if result == TENSOR else unflatten(result, iter(dy))
+    request = (_addresses(tensors), nested, wanted)
+    grads = _native.call(_BACKWARD, (token.data_ptr(), *request), gpu, None, False)
+    if grads is None:
+        token = forward(unflatten(template, iter(tensors)), tensors, seed)[1]
+        grads = _native.call(_BACKWARD, (token.data_ptr(), *request), gpu, None, False)
+    return [None if grad is False else grad for grad in grads]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    flatten(value, tensors)
+    return tensors

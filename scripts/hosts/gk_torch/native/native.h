@@ -1,0 +1,73 @@
+// The C part of gk_torch: one interpreter, in PyTorch's memory and on its current stream. It knows
+// PyTorch only through Python and DLPack, so one build serves many versions.
+#ifndef GK_TORCH_NATIVE_H
+#define GK_TORCH_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "gk_lua.h"
+#include "io/dlpack_versioned.h"
+
+// The table of functions that DLPack 1.3 has a tensor type publish. Each returns 0, or sets a
+// Python exception.
+typedef struct {
+  uint32_t major, minor;
+  void *older_table, *allocate;
+  int (*lend)(void *tensor, struct DLManagedTensorVersioned **out);
+  int (*adopt)(struct DLManagedTensorVersioned *managed, void **tensor);
+  int (*describe)(void *tensor, DLTensor *out);
+  int (*current_stream)(DLDeviceType type, int32_t index, void **stream);
+} dlpack_exchange;
+
+// What `start` is given or makes. The classes are those of values.py.
+typedef struct {
+  PyObject *tensor_class, *value_class, *layout_class, *sparse_class, *buffer_class, *error_class;
+  PyObject *dtypes;     // a dict of PyTorch's, by gk's names
+  PyObject *allocator;  // gives a function of a size for a GPU's index, or for -1
+  const dlpack_exchange *exchange;
+  gk_context *cx;
+  gk_interpreter *lua;
+} host_state;
+
+extern host_state host;
+
+// The functions below need the GIL, and fail with a Python exception.
+
+// Raises the context's message unless `status` is GK_OK.
+bool succeeded(gk_status status);
+
+// Puts gk on PyTorch's current stream.
+bool follow_stream(int gpu);
+
+static inline gk_device device_of(int gpu) {
+  return gpu < 0 ? (gk_device){GK_CPU, 0} : (gk_device){GK_CUDA, gpu};
+}
+
+// ---- Memory (memory.c) ----
+
+void use_torch_memory(void);
+
+// A tensor of PyTorch's own. It has the memory of `t` if this call allocated that and has not yet
+// given it away, and else a copy.
+PyObject *tensor_to_python(const gk_tensor *t);
+
+// If an allocation of this call has failed, raises PyTorch's reason and returns true.
+bool raise_allocation_error(void);
+
+// Ends a call. True if gk still holds memory that tensor_to_python has given away.
+bool end_allocations(void);
+
+// ---- Values (values.c) ----
+
+// The value borrows its strings and handles from the object. Free it even after a failure. `gpu`
+// is -1 until a tensor is on one, which then becomes the call's, and gk follows its stream.
+bool value_from_python(PyObject *object, gk_value *out, int *gpu, int depth);
+void free_value(gk_value value);
+
+PyObject *value_to_python(gk_value value);
+
+// What the capsule of a LuaValue holds.
+const gk_value *capsule_value(PyObject *capsule);
+
+#endif
