@@ -7,7 +7,7 @@
 #include "bind/bind.h"
 #include "gk_lua.h"
 
-typedef enum { IDLE, RUNNING, CANCELLED } activity;
+typedef enum { IDLE, RUNNING, CANCELLED, RECOVERING } activity;
 
 typedef struct handle_registry handle_registry;
 

@@ -176,6 +176,25 @@ void drop_results(gk_interpreter *lua) {
   return_handles(lua->L, borrowed, NULL);
 }
 
+// The collection frees what the script's scopes and to-be-closed variables would have.
+static int recover(lua_State *L) {
+  lua_gc(L, LUA_GCCOLLECT);
+  push_source_result(L, "cancelled");
+  lua_getfield(L, -1, "recover");
+  lua_call(L, 0, 0);
+  lua_gc(L, LUA_GCCOLLECT);
+  return 0;
+}
+
+static gk_status end_cancelled(gk_interpreter *lua) {
+  lua->activity = RECOVERING;  // which no further cancel interrupts
+  drop_results(lua);
+  lua_pushcfunction(lua->L, recover);
+  lua_pcall(lua->L, 0, 0, 0);
+  lua->activity = IDLE;
+  return fail(lua, GK_ERROR_CANCELLED, CANCELLED_MESSAGE);
+}
+
 gk_status run_task(gk_interpreter *lua, lua_CFunction task, void *data) {
   if (lua->activity != IDLE) {
     return fail(lua, GK_ERROR_ARGUMENT, "the interpreter is busy: a script is running in it");
@@ -192,9 +211,8 @@ gk_status run_task(gk_interpreter *lua, lua_CFunction task, void *data) {
   int outcome = call_task(lua->L, task, data);
   return_handles(lua->L, previous, NULL);
   gk_status status = outcome == LUA_OK ? GK_OK : take_error(lua, outcome);
-  if (atomic_exchange(&lua->activity, IDLE) == CANCELLED) {
-    lua->error_value = (gk_value){0};
-    status = fail(lua, GK_ERROR_CANCELLED, CANCELLED_MESSAGE);
+  if (!atomic_compare_exchange_strong(&lua->activity, &(int){RUNNING}, IDLE)) {
+    status = end_cancelled(lua);
   }
   if (status != GK_OK && lua->error_value.kind == GK_VALUE_NIL) drop_results(lua);
   return status;

@@ -10,6 +10,13 @@ local open -- of the recording that is under way
 local epoch = 0
 local noted_for = setmetatable({}, { __mode = "k" }) -- by graph
 
+internal.load("cancelled").on(function()
+  for rows in pairs(open and open.row_flags or {}) do
+    rows:forget()
+  end
+  open = nil
+end)
+
 ---Puts every graph so far out of date. It is for a change to tensors that a graph may have reached
 ---in ways that are not noted here, such as a layer's field.
 function guards.invalidate_all()

@@ -220,6 +220,38 @@ static void cancelling_stops_every_loop(void **state) {
   gk_interpreter_close(lua);
 }
 
+static gk_status cancel_now(gk_host_call *call, const gk_value *arguments, int count, void *lua) {
+  gk_interpreter_cancel(lua);
+  return GK_OK;
+}
+
+static void cancelling_leaves_no_layer_running(void **state) {
+  static const char *const stops[] = {
+      "gk.nn.Sequential{gk.nn.Linear(2, 2), Stop()}(gk.ones{1, 2})",
+      "gk.nn.skip_init(function() cancel() return Stop() end)",
+      "gk.profile(function() cancel() print() end)",
+      "gk.models.new{model_type = 'llama', vocab_size = 8, hidden_size = 8, intermediate_size = "
+      "8,\n"
+      "  num_hidden_layers = 1, num_attention_heads = 2}:generate({{1}}, {on_token = cancel, stop "
+      "= {}})",
+  };
+  gk_interpreter *lua = start(*state, (gk_interpreter_options){.cancellable = true});
+  SUCCEEDS(gk_interpreter_register(lua, "cancel", cancel_now, lua));
+  RUNS(
+      "Stop = gk.nn.Module:extend('Stop') function Stop:forward(x) cancel() return -x end\n"
+      "function train()\n"
+      "  local net = gk.nn.Sequential{gk.nn.Linear(2, 2), gk.relu}\n"
+      "  local y, ctx = net:forward(gk.ones{1, 2}) net:backward(ctx, y)\n"
+      "  gk.exp.backward(select(2, gk.exp.forward(y)), y)\n"
+      "end");
+  for (size_t i = 0; i < sizeof stops / sizeof *stops; i++) {
+    RAISES(run(lua, stops[i]), GK_ERROR_CANCELLED, "cancelled");
+    assert_int_equal(gk_live_bytes(*state), 0);
+    RUNS("gk.profile(train)");
+  }
+  gk_interpreter_close(lua);
+}
+
 static void cancellable_coroutines_work_as_usual(void **state) {
   gk_interpreter *lua;
   gk_interpreter_options options = {.cancellable = true};
@@ -243,6 +275,7 @@ int main(void) {
       CONTEXT_TEST(handles_are_released_on_any_thread),
       CONTEXT_TEST(threads_share_one_value_while_its_owner_works),
       CONTEXT_TEST(cancelling_stops_every_loop),
+      CONTEXT_TEST(cancelling_leaves_no_layer_running),
       CONTEXT_TEST(cancellable_coroutines_work_as_usual),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -38,6 +38,10 @@ local stacks = setmetatable({}, {
   end,
 })
 
+internal.load("cancelled").on(function()
+  stacks[running()] = nil
+end)
+
 local function framed(stack, layer, mode, fn, ...)
   local depth = stack.depth + 1
   stack.depth, stack.layers[depth], stack.modes[depth] = depth, layer, mode

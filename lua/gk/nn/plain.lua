@@ -179,6 +179,15 @@ end
 
 -- ---- Whole calls ----
 
+local function set_call(thread, call)
+  open_calls[thread] = call
+  internal.on_forward(next(open_calls) and replace_op_ctx or nil)
+end
+
+internal.load("cancelled").on(function()
+  set_call(coroutine.running(), nil)
+end)
+
 local function forward_of(layer, ...)
   return layer:forward(...)
 end
@@ -189,8 +198,7 @@ local function try_dropping(layer, ...)
   local thread, call = coroutine.running(), { layer = layer }
   local outer_call = open_calls[thread]
   local function close_call()
-    open_calls[thread] = outer_call
-    internal.on_forward(next(open_calls) and replace_op_ctx or nil)
+    set_call(thread, outer_call)
   end
   local results = calls.finally(close_call, function(...)
     open_calls[thread], least_live = call, internal.live_bytes()

@@ -22,6 +22,10 @@ unset.reached = setmetatable({}, WEAK_KEYS)
 local skipping = setmetatable({}, WEAK_KEYS) -- the coroutines that are inside skip_init
 local has_been_used = false
 
+internal.load("cancelled").on(function()
+  skipping[coroutine.running()] = nil
+end)
+
 ---@return boolean
 function unset.is_skipping()
   return skipping[coroutine.running()] == true
