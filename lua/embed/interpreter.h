@@ -94,9 +94,11 @@ static inline bool has_contents(const gk_value *value) {
   return value->kind == GK_VALUE_ARRAY || value->kind == GK_VALUE_TABLE;
 }
 
-// What is wrong with a value of the host's, apart from its contents, or NULL. The text, such as
-// "is a NULL tensor", is a format that may take the kind as an int.
-const char *flaw_of(const gk_value *value);
+// What is wrong with a value of the host's, apart from its contents, such as "is a NULL tensor"; or
+// NULL. The text lasts until the end of the caller's block.
+#define FLAW_BYTES 40
+#define FLAW_OF(value) flaw_of(value, (char[FLAW_BYTES]){0})
+const char *flaw_of(const gk_value *value, char buffer[FLAW_BYTES]);
 
 // The context of a tensor, a layout or a sparse tensor; NULL for other kinds.
 const gk_context *context_of(const gk_value *value);

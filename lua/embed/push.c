@@ -114,8 +114,8 @@ static void push_any(pusher *p, const gk_value *value, const trail *at) {
     }
     return;
   }
-  const char *flaw = flaw_of(value);
-  if (flaw) refuse(p, at, lua_pushfstring(L, flaw, (int)value->kind));
+  const char *flaw = FLAW_OF(value);
+  if (flaw) refuse(p, at, flaw);
   switch (value->kind) {
     case GK_VALUE_NIL: lua_pushnil(L); return;
     case GK_VALUE_BOOLEAN: lua_pushboolean(L, value->boolean); return;

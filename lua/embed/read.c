@@ -153,7 +153,7 @@ static gk_value read_any(reader *r, int index, int depth) {
       return gk_handle_value(borrow_handle(L, index));
     default:
       value = read_object(L, index);
-      if (value.kind == GK_VALUE_NIL || flaw_of(&value)) {
+      if (value.kind == GK_VALUE_NIL || FLAW_OF(&value)) {
         return gk_handle_value(borrow_handle(L, index));
       }
   }

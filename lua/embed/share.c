@@ -29,7 +29,8 @@ typedef struct {
   size_t values, text;
 } extent;
 
-static gk_status refuse(gk_context *cx, int depth, const char *format, ...) {
+__attribute__((format(printf, 3, 4))) static gk_status refuse(gk_context *cx, int depth,
+                                                              const char *format, ...) {
   char message[160];
   int length = snprintf(message, sizeof message, "share: %s ", depth > 0 ? "an item" : "the value");
   va_list arguments;
@@ -50,8 +51,8 @@ static const char *foreign_noun(const gk_context *cx, const gk_value *value) {
 }
 
 static gk_status measure(extent *e, const gk_value *value, int depth) {
-  const char *flaw = flaw_of(value);
-  if (flaw) return refuse(e->cx, depth, flaw, (int)value->kind);
+  const char *flaw = FLAW_OF(value);
+  if (flaw) return refuse(e->cx, depth, "%s", flaw);
   const char *noun = foreign_noun(e->cx, value);
   if (noun) return refuse(e->cx, depth, "is a %s of another context", noun);
   if (value->kind == GK_VALUE_STRING) {
@@ -132,7 +133,7 @@ gk_status gk_value_share(gk_context *cx, gk_value value, gk_value *out) {
     if (!a.values) return gk_set_error(cx, GK_ERROR_MEMORY, "share: out of host memory");
     a.text = (char *)(a.values + e.values);
   }
-  status = copy(&a, &value, out);
+  status = copy(&a, &value, out);  // NOLINT(clang-analyzer-unix.Malloc): `out` points to the block
   if (status != GK_OK) gk_value_release(out);
   return status;
 }

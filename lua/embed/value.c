@@ -1,4 +1,5 @@
 // Making and inspecting a gk_value. Nothing here touches Lua.
+#include <stdio.h>
 #include <string.h>
 
 #include "embed/interpreter.h"
@@ -58,7 +59,7 @@ gk_value gk_value_field(gk_value table, const char *key) {
   return (gk_value){0};
 }
 
-const char *flaw_of(const gk_value *value) {
+const char *flaw_of(const gk_value *value, char buffer[FLAW_BYTES]) {
   bool is_empty = has_contents(value) && value->length == 0;
   switch (value->kind) {
     case GK_VALUE_NIL:
@@ -71,7 +72,9 @@ const char *flaw_of(const gk_value *value) {
     case GK_VALUE_ARRAY: return is_empty || value->object.items ? NULL : "has NULL items";
     case GK_VALUE_TABLE: return is_empty || value->object.fields ? NULL : "has NULL fields";
     case GK_VALUE_HANDLE: return value->object.handle ? NULL : "is a NULL handle";
-    default: return "has the unknown kind %d";
+    default:
+      snprintf(buffer, FLAW_BYTES, "has the unknown kind %d", (int)value->kind);
+      return buffer;
   }
 }
 

@@ -429,11 +429,21 @@ local function stated_limits()
   return names
 end
 
+-- Only a host can reach these, so each has a test in C: its file, and its name.
+local IN_C = {
+  ["nesting of tables between a host and Lua"] = { "values", "a_hosts_mistakes_are_named" },
+  ["a copy by `gk_value_share`"] = { "sharing", "what_cannot_be_shared_is_refused" },
+}
+
 describe("docs/limits.md", function()
   it("states the limits that are tested", function()
     local tested, stated = {}, stated_limits()
     for name in pairs(LIMITS) do
       tested[#tested + 1] = name
+    end
+    for name, test in pairs(IN_C) do
+      local source = scratch.read(("tests/c/%s_test.c"):format(test[1]))
+      tested[#tested + 1] = source:find("TEST(" .. test[2] .. ")", 1, true) and name or nil
     end
     table.sort(tested)
     table.sort(stated)
@@ -454,9 +464,11 @@ support.on_each_device("the limit", function(device)
   end)
 
   for _, name in ipairs(stated_limits()) do
-    it("on " .. name .. " holds", function()
-      gk.scope(LIMITS[name], path)
-    end)
+    if not IN_C[name] then
+      it("on " .. name .. " holds", function()
+        gk.scope(LIMITS[name], path)
+      end)
+    end
   end
 
   it("on the CPU's memory stops a layout early", function()
