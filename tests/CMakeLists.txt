@@ -82,16 +82,19 @@ add_test(NAME layers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c/layers.sh $<TARGET_OB
 add_test(NAME build COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c/build.sh)
 add_test(NAME new_dtype COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c/new_dtype.sh ${CMAKE_C_COMPILER})
 
-# The example hosts check their own results.
-function(add_host name library)
+# The example hosts check their own results, but for the service, which has a spec.
+function(add_host name)
   add_executable(host_${name} ../scripts/hosts/${name}.c)
-  target_link_libraries(host_${name} PRIVATE ${library})
+  target_link_libraries(host_${name} PRIVATE ${ARGN})
   set_target_properties(host_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  add_test(NAME host_${name} COMMAND host_${name})
 endfunction()
 add_host(c_only gk)
 add_host(own_state gk_lua)
 add_host(interpreter gk_lua)
+add_host(service gk_lua Threads::Threads)
+foreach(name c_only own_state interpreter)
+  add_test(NAME host_${name} COMMAND host_${name})
+endforeach()
 
 # Programs written for the release, which come from git's history, must run on this build.
 foreach(part hosts scripts names)
