@@ -315,7 +315,7 @@ static void fill_cols(layout_view *v) {
 static gk_tensor *new_tables(op_frame *op, size_t bytes) {
   device *cpu = host_of(op);
   if (!cpu) return NULL;
-  gk_tensor *tables = tensor_new(cpu, op->name, GK_U8, SHAPE((int64_t)bytes), true);
+  gk_tensor *tables = tensor_new(cpu, op->name, GK_U8, SHAPE((int64_t)bytes), FOR_CACHE);
   if (op_check(op, tables ? GK_OK : GK_ERROR_MEMORY) && tables) memset(tables->data, 0, bytes);
   return tables;
 }

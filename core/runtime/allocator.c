@@ -124,14 +124,16 @@ block *allocator_take(allocator *a, size_t bytes) {
 }
 
 // The lock is never held across the host's functions, which may take locks of their own.
-block *allocator_take_from_host(allocator *a, const gk_allocator *host, size_t bytes,
+block *allocator_take_from_host(allocator *a, const gk_allocator *host, gk_allocation request,
                                 bool *is_misaligned) {
-  if (bytes > MAX_ALLOCATION) return NULL;
-  size_t size = (bytes > 0 ? bytes : 1) + 2 * guard_size(a);
+  if (request.bytes > MAX_ALLOCATION) return NULL;
+  size_t bytes = request.bytes, size = (bytes > 0 ? bytes : 1) + 2 * guard_size(a);
   block *b = a->live + size <= a->limit ? malloc(sizeof *b) : NULL;
   if (!b) return NULL;
-  void *owner = NULL, *stream = a->backend->stream ? a->backend->stream(a->queue) : NULL;
-  char *memory = host->allocate(host->data, size, stream, &owner);
+  if (size != bytes) request = (gk_allocation){size};
+  request.stream = a->backend->stream ? a->backend->stream(a->queue) : NULL;
+  void *owner = NULL;
+  char *memory = host->allocate(host->data, &request, &owner);
   *is_misaligned = (uintptr_t)memory % host_alignment(a) != 0;
   if (!memory || *is_misaligned) {
     if (memory) host->release(host->data, memory, owner);

@@ -63,7 +63,7 @@ void allocator_destroy(allocator *a);
 
 block *allocator_take(allocator *a, size_t bytes);  // NULL if the device or the limit refuses
 // `*is_misaligned` tells whether that is the reason for a NULL.
-block *allocator_take_from_host(allocator *a, const gk_allocator *host, size_t bytes,
+block *allocator_take_from_host(allocator *a, const gk_allocator *host, gk_allocation request,
                                 bool *is_misaligned);
 void allocator_give(allocator *a, block *b);
 void allocator_trim(allocator *a);

@@ -87,10 +87,13 @@ gk_status context_device(gk_context *cx, gk_device id, device **out);
 void device_close(device *dev);
 void device_free_read_slots(device *dev);
 
-// allocator_take, which frees what is cached on the device before it gives up. On NULL, `why` has
-// the reason. A block that is `lasting` never comes from the host's allocator.
+// What a block is for, which decides whether it comes from the host's allocator.
+typedef enum { FOR_RESULT, FOR_TEMPORARY, FOR_CACHE } memory_use;
+
+// Takes a block, and frees what is cached on the device before it gives up. On NULL, `why` has the
+// reason. The request needs no stream.
 #define WHY_SIZE 160
-block *device_take(device *dev, size_t bytes, bool lasting, char why[WHY_SIZE]);
+block *device_take(device *dev, gk_allocation request, memory_use use, char why[WHY_SIZE]);
 
 // Sets the allocator's limit from the chosen one and the context's ceiling.
 void device_apply_limit(device *dev);

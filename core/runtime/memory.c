@@ -61,22 +61,23 @@ gk_status gk_set_allocator(gk_context *cx, gk_device id, const gk_allocator *hos
 }
 
 // The host's allocator knows nothing of a graph that gk records.
-static block *take(device *dev, size_t bytes, bool lasting, bool *is_misaligned) {
+static block *take(device *dev, gk_allocation request, memory_use use, bool *is_misaligned) {
   const gk_allocator *host = &dev->cx->host_allocators[device_slot(dev->id)];
-  if (!host->allocate || lasting || dev->cx->recording) {
-    return allocator_take(&dev->allocator, bytes);
+  bool is_small = use == FOR_TEMPORARY && request.bytes < host->least_temporary;
+  if (!host->allocate || use == FOR_CACHE || is_small || dev->cx->recording) {
+    return allocator_take(&dev->allocator, request.bytes);
   }
-  return allocator_take_from_host(&dev->allocator, host, bytes, is_misaligned);
+  return allocator_take_from_host(&dev->allocator, host, request, is_misaligned);
 }
 
-block *device_take(device *dev, size_t bytes, bool lasting, char why[WHY_SIZE]) {
+block *device_take(device *dev, gk_allocation request, memory_use use, char why[WHY_SIZE]) {
   allocator *a = &dev->allocator;
   bool is_misaligned = false;
-  block *b = take(dev, bytes, lasting, &is_misaligned);
+  block *b = take(dev, request, use, &is_misaligned);
   if (b) return b;
   drop_cached(dev);
   if (dev->cx->host_allocators[device_slot(dev->id)].allocate) allocator_trim(a);
-  b = take(dev, bytes, lasting, &is_misaligned);
+  b = take(dev, request, use, &is_misaligned);
   const double mebibyte = 1 << 20;
   if (is_misaligned) {
     snprintf(why, WHY_SIZE, "the host's allocator for %s must align memory to %zu bytes",
@@ -84,7 +85,7 @@ block *device_take(device *dev, size_t bytes, bool lasting, char why[WHY_SIZE]) 
   } else if (!b) {
     snprintf(why, WHY_SIZE,
              "out of memory on %s: %.1f MiB more are needed, with %.1f of %.1f MiB in use",
-             gk_device_name(dev->id), (double)bytes / mebibyte, (double)a->live / mebibyte,
+             gk_device_name(dev->id), (double)request.bytes / mebibyte, (double)a->live / mebibyte,
              (double)a->limit / mebibyte);
   }
   return b;

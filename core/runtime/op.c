@@ -94,20 +94,20 @@ bool op_target(op_frame *op, const char *name, gk_tensor *t, unsigned types) {
   return admit(op, name, t, types, true) && track(op, ROLE_TARGET, t, NULL);
 }
 
-static gk_tensor *allocate(op_frame *op, gk_dtype dtype, gk_shape shape, bool lasting) {
+static gk_tensor *allocate(op_frame *op, gk_dtype dtype, gk_shape shape, memory_use use) {
   if (!op_valid_shape(op, shape)) return NULL;
   if (dtype_is_quantized(dtype) && !op_quantized_shape(op, "the result", dtype, shape)) return NULL;
-  gk_tensor *t = tensor_new(op->device, op->name, dtype, shape, lasting);
+  gk_tensor *t = tensor_new(op->device, op->name, dtype, shape, use);
   if (!t) op->status = GK_ERROR_MEMORY;
   return t;
 }
 
 gk_tensor *op_temporary(op_frame *op, gk_dtype dtype, gk_shape shape) {
-  return track(op, ROLE_TEMPORARY, allocate(op, dtype, shape, false), NULL);
+  return track(op, ROLE_TEMPORARY, allocate(op, dtype, shape, FOR_TEMPORARY), NULL);
 }
 
 gk_tensor *op_lasting(op_frame *op, gk_dtype dtype, gk_shape shape) {
-  return track(op, ROLE_TEMPORARY, allocate(op, dtype, shape, true), NULL);
+  return track(op, ROLE_TEMPORARY, allocate(op, dtype, shape, FOR_CACHE), NULL);
 }
 
 gk_tensor *op_adopt(op_frame *op, gk_tensor *t) {
@@ -126,7 +126,7 @@ gk_tensor *op_result(op_frame *op, const char *name, gk_tensor **slot, gk_dtype 
     if (direct) return destination;
     op->copies_results = true;
   }
-  return track(op, ROLE_RESULT, allocate(op, dtype, shape, false), slot);
+  return track(op, ROLE_RESULT, allocate(op, dtype, shape, FOR_RESULT), slot);
 }
 
 static bool owns(op_frame *op, const gk_tensor *t) {
@@ -189,7 +189,7 @@ static void *kernel_scratch(void *owner, size_t bytes) {
   op_frame *op = owner;
   allocator *a = &op->device->allocator;
   char why[WHY_SIZE];
-  block *b = device_take(op->device, bytes, false, why);
+  block *b = device_take(op->device, (gk_allocation){bytes}, FOR_TEMPORARY, why);
   if (!b) {
     queue_fail(a->queue, GK_ERROR_MEMORY, "%s", why);
     return NULL;

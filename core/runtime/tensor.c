@@ -22,14 +22,14 @@ size_t gk_dtype_size(gk_dtype dtype) {
 }
 
 // A block for `what`, poisoned if memory is checked. On NULL, the context has a message.
-static block *device_allocate(device *dev, const char *what, size_t bytes, bool lasting) {
+static block *device_allocate(device *dev, const char *what, gk_allocation request, memory_use use) {
   char why[WHY_SIZE];
-  block *b = device_take(dev, bytes, lasting, why);
+  block *b = device_take(dev, request, use, why);
   if (!b) {
     context_fail(dev->cx, GK_ERROR_MEMORY, "%s: %s", what, why);
   } else if (dev->allocator.check == CHECK_GUARDS) {
     dev->backend->enter(dev->queue);
-    dev->backend->poison(dev->queue, &(poison_args){b->data, bytes});
+    dev->backend->poison(dev->queue, &(poison_args){b->data, b->bytes});
     dev->backend->leave(dev->queue);
   }
   return b;
@@ -78,8 +78,10 @@ static size_t bytes_of(gk_dtype dtype, gk_shape shape) {
   return (size_t)shape_numel(shape) * gk_dtype_size(dtype);
 }
 
-gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, bool lasting) {
-  block *b = device_allocate(dev, what, bytes_of(dtype, shape), lasting);
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, memory_use use) {
+  gk_allocation request = {bytes_of(dtype, shape), .dtype = dtype};
+  if (!dtype_is_quantized(dtype)) request.shape = &shape;
+  block *b = device_allocate(dev, what, request, use);
   if (!b) return NULL;
   gk_tensor *t = tensor_over(dev, what, dtype, shape, b->data);
   if (t) {

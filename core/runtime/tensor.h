@@ -45,9 +45,8 @@ static inline void *data_or_null(const gk_tensor *t) {
 void storage_retain(storage *s);
 void storage_release(storage *s);
 
-// A contiguous tensor of a valid shape. On NULL, the context has a message. `lasting` is as for
-// device_take.
-gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, bool lasting);
+// A contiguous tensor of a valid shape. On NULL, the context has a message.
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, memory_use use);
 
 // The same over `data`, in a new storage that has no block.
 gk_tensor *tensor_over(device *dev, const char *what, gk_dtype dtype, gk_shape shape, void *data);

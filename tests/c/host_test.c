@@ -14,9 +14,12 @@ typedef struct {
   size_t skew;
 } pool;
 
-static void *take(void *data, size_t bytes, void *stream, void **owner) {
+static void *take(void *data, const gk_allocation *request, void **owner) {
   pool *p = data;
-  if (p->taken == p->budget || posix_memalign(owner, 64, bytes + p->skew) != 0) return NULL;
+  if (p->taken == p->budget || posix_memalign(owner, 64, request->bytes + p->skew)) return NULL;
+  size_t exact = request->shape ? gk_dtype_size(request->dtype) : request->bytes;
+  for (int i = 0; request->shape && i < request->shape->rank; i++) exact *= request->shape->size[i];
+  assert_int_equal(request->bytes, exact);
   p->live++, p->taken++;
   return (char *)*owner + p->skew;
 }
@@ -60,7 +63,7 @@ static gk_layout *causal(gk_context *cx, int64_t rows) {
 
 static void any_allocation_may_fail_and_no_table_stays_with_the_host(void **state) {
   gk_context *cx = *state;
-  gk_tensor *x = NULL, *y = NULL;
+  gk_tensor *x = NULL, *y = NULL, *other = NULL;
   OK(gk_randn(cx, CPU, GK_F32, SHAPE(1, 2, 70, 8), &x));
   pool p = {0};
   OK(gk_set_allocator(cx, CPU, &(gk_allocator){take, give, &p}));
@@ -70,7 +73,12 @@ static void any_allocation_may_fail_and_no_table_stays_with_the_host(void **stat
     assert_int_equal(p.live, 0);
   }
   assert_true(p.budget > 1 && p.live == 1);
-  RELEASE(x, y);
+
+  p.budget = p.taken + 1;  // for the result
+  OK(gk_set_allocator(cx, CPU, &(gk_allocator){take, give, &p, .least_temporary = SIZE_MAX}));
+  OK(attend(cx, x, layout, &other));
+  assert_int_equal(p.live, 2);
+  RELEASE(x, y, other);
   gk_layout_release(layout);
 }
 

@@ -130,7 +130,7 @@ def test_a_layout_that_is_chosen_from_a_tensor(device):
     q = torch.randn(1, 1, 64, 32, device=device)
     chosen = gk_torch.layout("gk.layout.topk(..., {block = 32, k = 2})", torch.eye(2, device=device))
     halves = q.view(1, 2, 32, 32)
-    wanted = F.scaled_dot_product_attention(halves, halves, halves).view(q.shape)
+    wanted = F.scaled_dot_product_attention(halves, halves, halves).reshape(q.shape)
     assert_near([gk_torch.attention(q, q, q, chosen)], [wanted])
     assert "64" in repr(chosen)
 

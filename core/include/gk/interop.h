@@ -28,15 +28,28 @@ GK_API gk_status gk_poll(gk_context *cx);
 
 // ---- The host's allocator ----
 
+// Later versions may add fields at the end.
 typedef struct {
-  // Memory that is aligned to 256 bytes on a GPU and to 64 on the CPU, or NULL. `stream` is the one
-  // that will use it. What it stores in `*owner` is passed to `release`. It cannot call gk.
-  void *(*allocate)(void *data, size_t bytes, void *stream, void **owner);
+  size_t bytes;  // never 0
+  void *stream;  // that will use the memory
+
+  // If the bytes are exactly those of a tensor with a plain dtype, its form; else `shape` is NULL.
+  const gk_shape *shape;
+  gk_dtype dtype;
+} gk_allocation;
+
+typedef struct {
+  // Memory that is aligned to 256 bytes on a GPU and to 64 on the CPU, or NULL. What it stores in
+  // `*owner` is passed to `release`. It cannot call gk.
+  void *(*allocate)(void *data, const gk_allocation *request, void **owner);
 
   // Called on the thread that lets go of the memory, perhaps while work on it is still queued. It
   // may release objects of gk, and call nothing else in it.
   void (*release)(void *data, void *memory, void *owner);
   void *data;
+
+  // An op's temporaries of fewer bytes come from gk's own cache, which may well be faster.
+  size_t least_temporary;
 } gk_allocator;
 
 // From here on, the device's tensors and scratch memory come from the host, and go back as soon as

@@ -61,27 +61,23 @@ end
 
 ---@class gk_torch.Input a tensor or a sparse tensor among the arguments
 ---@field value gk.Tensor|gk.Sparse
----@field name string for messages
+---@field position integer of the argument that it is, or lies in
 ---@field option string? its key, if it lies in a table of options
 ---@field is_listed boolean it lies in an array
 ---@field is_wanted boolean
 ---@field grad (gk.Tensor|gk.Sparse)?
 
 local IS_FLOAT = { f64 = true, f32 = true, f16 = true, bf16 = true }
+local IS_TENSOR = { tensor = true, sparse = true }
 
-local function is_tensor(value)
-  return gk.type(value) == "tensor" or gk.type(value) == "sparse"
-end
-
----Calls visit(tensor, name, key) in the order of `flatten` in values.py, and of gk.gradcheck.
-local function each_tensor(value, name, key, visit)
-  if is_tensor(value) then
-    visit(value, name, key)
-  elseif type(value) == "table" and not getmetatable(value) then
+---Calls visit(tensor, key) in the order of `flatten` in values.py, and of gk.gradcheck.
+local function each_tensor(value, key, visit)
+  if type(value) == "table" and not getmetatable(value) then
     for _, inner in ipairs(check.sorted_keys(value)) do
-      local step = type(inner) == "string" and "." .. inner or "[" .. inner .. "]"
-      each_tensor(value[inner], name .. step, inner, visit)
+      each_tensor(value[inner], inner, visit)
     end
+  elseif type(value) == "userdata" and IS_TENSOR[gk.type(value)] then
+    visit(value, key)
   end
 end
 
@@ -89,19 +85,20 @@ end
 ---@param wanted boolean[]
 ---@return gk_torch.Input[]
 local function inputs_in(given, wanted)
-  local inputs = {}
-  local function add(value, name, key)
+  local inputs, position = {}, 0
+  local function add(value, key)
     local option = type(key) == "string" and key or nil
     inputs[#inputs + 1] = {
       value = value,
-      name = name,
+      position = position,
       option = option,
       is_listed = key ~= nil and not option,
       is_wanted = wanted[#inputs + 1],
     }
   end
   for i = 1, given.n do
-    each_tensor(given[i], "argument " .. i, nil, add)
+    position = i
+    each_tensor(given[i], nil, add)
   end
   return inputs
 end
@@ -115,7 +112,7 @@ end
 ---@param ... any what a backward pass has returned
 local function pair_in_order(inputs, ...)
   local grads = {}
-  each_tensor({ ... }, "", nil, function(grad)
+  each_tensor({ ... }, nil, function(grad)
     grads[#grads + 1] = grad
   end)
   for _, input in ipairs(inputs) do
@@ -129,7 +126,7 @@ local function pair_in_order(inputs, ...)
   for _, input in ipairs(inputs) do
     if input.is_wanted and not input.grad then
       local format = "%s requires a gradient, but there is none of its shape %s"
-      check.fail("backward", format, input.name, check.shape_text(input.value:shape()))
+      check.fail("backward", format, input.option or "argument " .. input.position, check.shape_text(input.value:shape()))
     end
   end
 end
@@ -216,7 +213,7 @@ local function forward_with(record, addresses, op, ...)
   local y, ctx = op.forward(...)
   deliver(y)
   record.op, record.ctx, record.given, record.addresses = op, ctx, table.pack(...), addresses
-  return record.given, ctx, type(ctx) == "function" and upvalues_of(ctx)
+  return ctx, type(ctx) == "function" and upvalues_of(ctx), ...
 end
 
 local function forward(record)
@@ -225,8 +222,8 @@ end
 
 ---@param key integer
 function calls.forward(key)
-  local record = { op = false, ctx = false, given = false, addresses = 0, last = 0 }
-  record.first = internal.handle_count()
+  local first = internal.handle_count()
+  local record = { op = nil, ctx = nil, given = nil, addresses = 0, first = first, last = 0 }
   gk.scope(forward, record)
   records[key], record.last = record, internal.handle_count()
 end

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import _native
-from .values import TENSOR, Buffer, Error, Layout, LuaValue, Sparse, Template, flatten, unflatten
+from .values import TENSOR, Buffer, Error, Layout, LuaValue, Sparse, Template, unflatten
 
 Source = str | os.PathLike[str]
 Device = torch.device | str | int | None
@@ -26,10 +26,10 @@ DTYPES = {
 }
 
 
-def _allocator(gpu: int) -> Callable[[int], torch.Tensor]:
+def _allocator(gpu: int, dtype: str) -> Callable[..., torch.Tensor]:
     device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-    new_empty: Callable[[int], torch.Tensor]
-    new_empty = torch.empty(0, dtype=torch.uint8, device=device).new_empty
+    new_empty: Callable[..., torch.Tensor]
+    new_empty = torch.empty(0, dtype=DTYPES[dtype], device=device).new_empty
     return new_empty
 
 
@@ -39,11 +39,11 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 _functions = _native.start(
     (FOLDER / "calls.lua").read_bytes(),
     torch.Tensor.__dlpack_c_exchange_api__,
-    *(torch.Tensor, LuaValue, Layout, Sparse, Buffer, Error),
+    *(torch.Tensor, torch.nn.Parameter, LuaValue, Layout, Sparse, Buffer, Error),
     DTYPES,
     _allocator,
 )
-_CALL, _FORWARD, _BACKWARD = (_functions[name].capsule for name in ("call", "forward", "backward"))
+CALL, FORWARD, _BACKWARD = (_functions[name].capsule for name in ("call", "forward", "backward"))
 _EVALUATE, AS_OP = _functions["evaluate"].capsule, _functions["as_op"]
 
 # ---- Scripts ----
@@ -65,7 +65,7 @@ def run_script(
     gpu = -1
     if place.type == "cuda":
         gpu = torch.cuda.current_device() if place.index is None else place.index
-    return _native.call(_EVALUATE, (finish, name, text, *arguments), gpu, None, False)
+    return _native.call(_EVALUATE, (finish, name, text, *arguments), gpu, None)
 
 
 def lua(source: Source, *arguments: Any, device: Device = None) -> Any:
@@ -90,26 +90,20 @@ def synchronize() -> None:
     lua("gk.sync()")
 
 
-# ---- Passes. `call` is the op and its arguments, and `tensors` are those that it holds. ----
+# ---- Passes. The template is that of the op and its arguments. ----
 
 Seed = torch.Tensor | bool
 
 
-def _addresses(tensors: Sequence[torch.Tensor]) -> int:
-    return hash(tuple([t.data_ptr() for t in tensors]))
-
-
-def plain(call: Sequence[Any], seed: Seed) -> Any:
-    return _native.call(_CALL, tuple(call), -1, seed, False)
+def plain(template: Template, tensors: Sequence[torch.Tensor], seed: Seed) -> Any:
+    return _native.call(CALL, tuple(unflatten(template, iter(tensors))), -1, seed)
 
 
 def forward(
-    call: Sequence[Any], tensors: Sequence[torch.Tensor], seed: Seed
-) -> tuple[Any, torch.Tensor, bool]:
-    """The result, a token that owns the ctx, and whether the ctx holds the result."""
-    passed: tuple[Any, torch.Tensor, bool]
-    passed = _native.call(_FORWARD, (_addresses(tensors), *call), -1, seed, True)
-    return passed
+    template: Template, tensors: Sequence[torch.Tensor], seed: Seed
+) -> tuple[Any, torch.Tensor]:
+    """The result, and a token that owns the ctx."""
+    return _native.saving(tuple(unflatten(template, iter(tensors))), tuple(tensors), seed)
 
 
 def backward(
@@ -128,15 +122,9 @@ def backward(
     """
     gpu = next((t.device.index for t in tensors if t.is_cuda), -1)
     nested = dy[0] if result == TENSOR else unflatten(result, iter(dy))
-    request = (_addresses(tensors), nested, wanted)
-    grads = _native.call(_BACKWARD, (token.data_ptr(), *request), gpu, None, False)
+    request = (_native.addresses(tuple(tensors)), nested, wanted)
+    grads = _native.call(_BACKWARD, (token.data_ptr(), *request), gpu, None)
     if grads is None:
-        token = forward(unflatten(template, iter(tensors)), tensors, seed)[1]
-        grads = _native.call(_BACKWARD, (token.data_ptr(), *request), gpu, None, False)
+        token = forward(template, tensors, seed)[1]
+        grads = _native.call(_BACKWARD, (token.data_ptr(), *request), gpu, None)
     return [None if grad is False else grad for grad in grads]
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    tensors: list[torch.Tensor] = []
-    flatten(value, tensors)
-    return tensors

@@ -8,27 +8,29 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from . import eager, interpreter, traced
 from .interpreter import Device, Seed, Source
-from .values import LuaValue, Sparse, flatten
+from .values import LuaValue, Sparse, tensors_in
 
 Fake = Callable[..., Any]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_compiling
+_is_autocasting = torch._C._is_any_autocast_enabled
+_count_modes = torch._C._len_torch_dispatch_stack
 
 
 def cast(x: Any) -> Any:
     """A float tensor, dense or sparse, in the dtype that autocast gives a matrix product."""
+    if not _is_autocasting():
+        return x
     if isinstance(x, Sparse):
         return Sparse(cast(x.blocks), x.layout)
-    if not isinstance(x, torch.Tensor):
+    if not isinstance(x, torch.Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
         return x
     kind = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
-def _device(tensors: list[torch.Tensor]) -> torch.device:
-    return ([t.device for t in tensors if not t.is_cpu] + [torch.device("cpu")])[0]
+def _device(call: tuple[Any, ...]) -> torch.device:
+    return ([t.device for t in tensors_in(call) if not t.is_cpu] + [torch.device("cpu")])[0]
 
 
 def apply(call: tuple[Any, ...], is_random: bool, fake: Fake | None) -> Any:
@@ -37,20 +39,12 @@ def apply(call: tuple[Any, ...], is_random: bool, fake: Fake | None) -> Any:
     One that draws gets its generator's state from PyTorch's, as an input. So it follows
     torch.manual_seed, and draws the same when it is recomputed.
     """
-    tensors: list[torch.Tensor] = []
-    template = flatten(call, tensors)
-    seed: Seed = is_random and torch.randint(1 << 60, (2,), device=_device(tensors))
-    is_traced, needs_grad = torch.compiler.is_compiling(), False
-    if not is_traced:
-        is_traced = torch._C._len_torch_dispatch_stack() > 0 and get_proxy_mode() is not None
-        for t in tensors:
-            is_traced = is_traced or type(t) not in _PLAIN or t.is_meta
-            needs_grad = needs_grad or t.requires_grad
-    if is_traced:
-        return traced.trace(call, _device(tensors), seed, None if fake is None else fake(*call[1:]))
-    if needs_grad and torch.is_grad_enabled():
-        return eager.differentiable(call, template, tensors, seed)
-    return interpreter.plain(call, seed)
+    seed: Seed = is_random and torch.randint(1 << 60, (2,), device=_device(call))
+    if not _is_compiling() and not (_count_modes() and get_proxy_mode()):
+        result = eager.apply(call, seed)
+        if result is not NotImplemented:
+            return result
+    return traced.trace(call, _device(call), seed, None if fake is None else fake(*call[1:]))
 
 
 class Op:

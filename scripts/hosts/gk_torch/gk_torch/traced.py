@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import interpreter
 from .interpreter import Seed
-from .values import Error, LuaValue, Template, flatten, keys_in, unflatten
+from .values import Error, LuaValue, Template, flatten, keys_in, tensors_in, unflatten
 
 Tensors = list[torch.Tensor]
 Form = tuple[tuple[str, int], ...]  # of each result: its dtype and its number of axes
@@ -64,7 +64,7 @@ def _laid_out(t: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 
 def _as_promised(call: str, geometry: Sequence[int], result: Any) -> Tensors:
-    results, promises = interpreter.tensors_in(result), _promises(call, geometry)
+    results, promises = tensors_in(result), _promises(call, geometry)
     got, promised = [(t.dtype, tuple(t.shape)) for t in results], [p[:2] for p in promises]
     if got != promised:
         raise Error(f"the op gave {got}, but was traced as giving {promised}")
@@ -73,13 +73,13 @@ def _as_promised(call: str, geometry: Sequence[int], result: Any) -> Tensors:
 
 def _call(call: str, inputs: Tensors, geometry: Sequence[int], device: torch.device) -> Tensors:
     tensors, seed = _split_seed(call, inputs)
-    result = interpreter.plain(unflatten(_parse(call)[0], iter(tensors)), seed)
+    result = interpreter.plain(_parse(call)[0], tensors, seed)
     return _as_promised(call, geometry, result)
 
 
 def _forward(call: str, inputs: Tensors, geometry: Sequence[int], device: torch.device) -> Tensors:
     tensors, seed = _split_seed(call, inputs)
-    result, token, _ = interpreter.forward(unflatten(_parse(call)[0], iter(tensors)), tensors, seed)
+    result, token = interpreter.forward(_parse(call)[0], tensors, seed)
     return [*_as_promised(call, geometry, result), token]
 
 
@@ -146,7 +146,7 @@ torch.library.register_autograd("gk::forward", _differentiate, setup_context=_sa
 
 def _outline(result: Any, like: Callable[[torch.Tensor], torch.Tensor]) -> tuple[Any, ...]:
     results: Tensors = []
-    template = flatten(result, results, by_key=True)
+    template = flatten(result, results)
     form = tuple([(_dtype_name(t), t.dim()) for t in results])
     return template, form, tuple([n for t in results for n in (*t.shape, *like(t).stride())])
 
@@ -160,9 +160,7 @@ def _run_on_zeros(call: str) -> tuple[Any, ...]:
             for dtype, sizes, strides, device in specs
         ]
         try:
-            result = interpreter.plain(
-                unflatten(template, iter(inputs)), inputs[-1] if is_seeded else False
-            )
+            result = interpreter.plain(template, inputs, inputs[-1] if is_seeded else False)
             interpreter.synchronize()
         except Error as error:
             advice = "To trace the op, it was run on zeros. If it cannot take them, give it `fake`"
@@ -179,14 +177,14 @@ def _probe(template: Template, is_seeded: bool, specs: Template) -> tuple[Any, .
 
 def _spec(t: torch.Tensor) -> tuple[Any, ...]:
     """Its sizes become constants of the graph."""
-    sizes, strides = flatten(list(t.shape), [], True), flatten(list(t.stride()), [], True)
+    sizes, strides = flatten(list(t.shape), []), flatten(list(t.stride()), [])
     return _dtype_name(t), sizes[1:], strides[1:], str(t.device) if not t.is_meta else "cpu"
 
 
 def trace(call: tuple[Any, ...], device: torch.device, seed: Seed, expected: Any) -> Any:
     """`expected` has the results' shapes, dtypes and strides. With None, the op is run for them."""
     inputs: Tensors = []
-    template = flatten(call, inputs, by_key=True)
+    template = flatten(call, inputs)
     is_seeded = isinstance(seed, torch.Tensor)
     if is_seeded:
         inputs.append(seed)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 Self = TypeVar("Self", bound="LuaValue")
 
@@ -76,44 +77,37 @@ class Buffer(NamedTuple):
 
 # ---- Templates ----
 #
-# A template is a value with its tensors taken out. Each tuple in it starts with a tag, and it holds
-# nothing that JSON cannot, but for LuaValues where they are not named by key.
+# A template is a value with its tensors taken out. Each tuple in it starts with a tag. Those that
+# `flatten` makes are for tracing, and can be written as JSON; native/eager.c makes its own.
 
 Template = Any
 TENSOR = ("tensor",)
-_CONSTANTS = (bool, int, float, str, type(None))
 
 
-def _constant(value: Any) -> Any:
-    """Under torch.compile a number may be symbolic. It becomes a constant of the graph."""
-    if isinstance(value, (torch.SymBool, torch.SymInt, torch.SymFloat, bool, int, float)):
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
+def flatten(value: Any, tensors: list[torch.Tensor]) -> Template:
+    """Appends the value's tensors, those of a dict in the order of its keys.
 
+    A symbolic number becomes a constant of the graph.
+    """
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return TENSOR
+    if isinstance(value, LuaValue):
+        return "layout" if isinstance(value, Layout) else "lua", value.key
+    if isinstance(value, (tuple, list)):
+        tag = "sparse" if type(value) is Sparse else "buffer" if type(value) is Buffer else "list"
+        return (tag, *[flatten(item, tensors) for item in value])
+    if isinstance(value, dict):
+        return ("dict", *[(key, flatten(value[key], tensors)) for key in sorted(value)])
+    if isinstance(value, (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)):
         return guard_scalar(value)
     return value
 
 
-def _position(key: Any) -> tuple[bool, Any]:
-    return isinstance(key, str), key
-
-
-def flatten(value: Any, tensors: list[torch.Tensor], by_key: bool = False) -> Template:
-    """Appends the value's tensors, those of a dict in the order of its keys."""
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return TENSOR
-    if isinstance(value, _CONSTANTS) and not by_key:
-        return value
-    if isinstance(value, LuaValue):
-        tag = "layout" if isinstance(value, Layout) else "lua"
-        return (tag, value.key) if by_key else value
-    if isinstance(value, (tuple, list)):
-        tag = "sparse" if type(value) is Sparse else "buffer" if type(value) is Buffer else "list"
-        return (tag, *[flatten(item, tensors, by_key) for item in value])
-    if isinstance(value, dict):
-        keys = sorted(value, key=_position) if len(value) > 1 else value
-        return ("dict", *[(key, flatten(value[key], tensors, by_key)) for key in keys])
-    return _constant(value) if by_key else value
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    flatten(value, tensors)
+    return tensors
 
 
 def unflatten(template: Template, tensors: Iterator[Any]) -> Any:

@@ -1,20 +1,25 @@
-// gk's memory is vectors of bytes that PyTorch allocates. A result becomes a tensor over the same
-// storage, so PyTorch can resize it, record streams on it and account for it like any other.
+// gk's memory is tensors that PyTorch allocates. A result is such a tensor itself, so PyTorch can
+// resize it, record streams on it and account for it like any other.
 #include "native.h"
 
 #define MAX_GPUS 16
+#define DTYPES (GK_BOOL + 1)
+
+// A tensor costs PyTorch about 2 us, and the ops' small tables of indices would add up.
+#define LEAST_TEMPORARY (32 << 10)
 
 typedef struct block {
-  PyObject *bytes;  // NULL once gk has let go
+  PyObject *tensor;  // NULL once gk has let go
   const char *data;
   size_t size;
+  gk_dtype dtype;
   bool is_listed, is_given;
   struct block *next;
 } block;
 
 // The GIL guards these.
 static block *listed;  // the blocks of the call in progress
-static PyObject *allocators[1 + MAX_GPUS];
+static PyObject *allocators[1 + MAX_GPUS][DTYPES];
 static struct {
   PyObject *type, *value, *traceback;
 } failure;
@@ -30,24 +35,42 @@ static bool is_current(int gpu, void *stream) {
   return false;
 }
 
-// The size is a multiple of every dtype's.
-static block *new_block(PyObject **allocator, size_t bytes, void *stream) {
-  int gpu = (int)(allocator - allocators) - 1;
-  if (!is_current(gpu, stream)) return NULL;
-  if (!*allocator) *allocator = PyObject_CallFunction(host.allocator, "i", gpu);
-  size_t size = (bytes + 7) / 8 * 8;
-  PyObject *vector = *allocator ? PyObject_CallFunction(*allocator, "n", (Py_ssize_t)size) : NULL;
+static PyObject *integers(const int64_t *values, int count) {
+  PyObject *tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; i++) {
+    PyObject *item = PyLong_FromLongLong(values[i]);
+    if (!item || PyTuple_SetItem(tuple, i, item) != 0) Py_CLEAR(tuple);
+  }
+  return tuple;
+}
+
+static PyObject *new_empty(int gpu, gk_dtype dtype, const gk_shape *shape) {
+  PyObject **allocator = &allocators[1 + gpu][dtype];
+  if (!*allocator) {
+    *allocator = PyObject_CallFunction(host.allocator, "is", gpu, gk_dtype_name(dtype));
+  }
+  PyObject *sizes = *allocator ? integers(shape->size, shape->rank) : NULL;
+  PyObject *tensor = sizes ? PyObject_CallFunctionObjArgs(*allocator, sizes, NULL) : NULL;
+  Py_XDECREF(sizes);
+  return tensor;
+}
+
+static block *new_block(int gpu, const gk_allocation *request) {
+  if (!is_current(gpu, request->stream)) return NULL;
+  gk_shape words = {1, {(int64_t)(request->bytes + 7) / 8}};
+  gk_dtype dtype = request->shape ? request->dtype : GK_I64;
+  PyObject *tensor = new_empty(gpu, dtype, request->shape ? request->shape : &words);
   DLTensor described;
   block *b = NULL;
-  if (vector && host.exchange->describe(vector, &described) == 0) {
+  if (tensor && host.exchange->describe(tensor, &described) == 0) {
     b = malloc(sizeof *b);
     if (!b) PyErr_NoMemory();
   }
   if (!b) {
-    Py_XDECREF(vector);
+    Py_XDECREF(tensor);
     return NULL;
   }
-  *b = (block){vector, described.data, size, .is_listed = true, .next = listed};
+  *b = (block){tensor, described.data, request->bytes, dtype, .is_listed = true, .next = listed};
   return listed = b;
 }
 
@@ -58,29 +81,31 @@ static void forget_failure(void) {
 }
 
 // gk frees what it can after a failure and tries again, so the exception is only put aside.
-static void *allocate(void *allocator, size_t bytes, void *stream, void **owner) {
+static void *allocate(void *gpu, const gk_allocation *request, void **owner) {
   PyGILState_STATE gil = PyGILState_Ensure();
   forget_failure();
-  block *b = *owner = new_block(allocator, bytes, stream);
+  block *b = *owner = new_block(*(const int *)gpu, request);
   if (!b) PyErr_Fetch(&failure.type, &failure.value, &failure.traceback);
   PyGILState_Release(gil);
   return b ? (void *)b->data : NULL;
 }
 
-static void release(void *allocator, void *memory, void *owner) {
+static void release(void *gpu, void *memory, void *owner) {
   if (!Py_IsInitialized()) return;
   PyGILState_STATE gil = PyGILState_Ensure();
   block *b = owner;
-  PyObject *bytes = b->bytes;
-  b->bytes = NULL;
+  PyObject *tensor = b->tensor;
+  b->tensor = NULL;
   if (!b->is_listed) free(b);
-  Py_DECREF(bytes);
+  Py_DECREF(tensor);
   PyGILState_Release(gil);
 }
 
 void use_torch_memory(void) {
+  static int gpus[1 + MAX_GPUS];
   for (int gpu = -1; gpu < MAX_GPUS; gpu++) {
-    gk_allocator allocator = {allocate, release, &allocators[1 + gpu]};
+    gpus[1 + gpu] = gpu;
+    gk_allocator allocator = {allocate, release, &gpus[1 + gpu], LEAST_TEMPORARY};
     gk_set_allocator(host.cx, device_of(gpu), &allocator);
   }
 }
@@ -92,17 +117,26 @@ bool raise_allocation_error(void) {
   return true;
 }
 
-bool end_allocations(void) {
-  bool is_held = false;
+// A result will own its autograd node, and that the ctx, so the ctx must not own the result itself.
+static bool hold_alias(block *b) {
+  PyObject *result = b->tensor, *alias = PyObject_CallMethodObjArgs(result, names.detach, NULL);
+  if (!alias) return false;
+  Py_DECREF(b->tensor ? result : alias);
+  if (b->tensor) b->tensor = alias;
+  return true;
+}
+
+bool end_allocations(bool *is_held) {
+  bool is_sound = !PyErr_Occurred();
   while (listed) {
     block *b = listed;
+    if (is_sound && b->is_given && b->tensor) is_sound = *is_held = hold_alias(b);
     listed = b->next;
-    is_held |= b->is_given && b->bytes;
     b->is_listed = false;
-    if (!b->bytes) free(b);
+    if (!b->tensor) free(b);
   }
   forget_failure();
-  return is_held;
+  return is_sound;
 }
 
 // ---- Results ----
@@ -110,50 +144,56 @@ bool end_allocations(void) {
 static block *unused_block(const gk_tensor *t) {
   uintptr_t data = (uintptr_t)gk_tensor_data(t);
   block *b = listed;
-  while (b && !(b->bytes && data - (uintptr_t)b->data < b->size)) b = b->next;
+  while (b && !(b->tensor && data - (uintptr_t)b->data < b->size)) b = b->next;
   return b && !b->is_given ? b : NULL;
 }
 
-static PyObject *integers(const int64_t *values, int count) {
-  PyObject *tuple = PyTuple_New(count);
-  for (int i = 0; tuple && i < count; i++) {
-    PyObject *item = PyLong_FromLongLong(values[i]);
-    if (!item || PyTuple_SetItem(tuple, i, item) != 0) Py_CLEAR(tuple);
+static bool has_form_of(const DLTensor *described, const gk_tensor *t) {
+  const gk_shape *shape = gk_tensor_shape(t);
+  bool is_alike = described->data == gk_tensor_data(t) && described->ndim == shape->rank;
+  for (int axis = 0; is_alike && axis < shape->rank; axis++) {
+    is_alike = described->shape[axis] == shape->size[axis] &&
+               (shape->size[axis] == 1 || described->strides[axis] == gk_tensor_strides(t)[axis]);
   }
-  return tuple;
+  return is_alike;
 }
 
-// Autograd does not count a change of dtype as a view, so the result may be changed in place.
-static PyObject *give_block(block *b, const gk_tensor *t, PyObject *dtype) {
-  static PyObject *view, *as_strided;
-  if (!view) view = PyUnicode_InternFromString("view");
-  if (!as_strided) as_strided = PyUnicode_InternFromString("as_strided_");
+// Autograd counts neither step as a view, so the result may be changed in place.
+static PyObject *restrided(const block *b, const gk_tensor *t) {
+  gk_dtype dtype = gk_tensor_dtype(t);
   const gk_shape *shape = gk_tensor_shape(t);
-  size_t bytes = (size_t)((const char *)gk_tensor_data(t) - b->data);
-  PyObject *sizes = integers(shape->size, shape->rank);
-  PyObject *strides = integers(gk_tensor_strides(t), shape->rank);
-  PyObject *offset = PyLong_FromSize_t(bytes / gk_dtype_size(gk_tensor_dtype(t)));
-  bool is_ready = view && as_strided && sizes && strides && offset;
-  b->is_given = true;
-  PyObject *flat = is_ready ? PyObject_CallMethodObjArgs(b->bytes, view, dtype, NULL) : NULL;
+  PyObject *typed = dtype == b->dtype
+                        ? Py_NewRef(b->tensor)
+                        : PyObject_CallMethod(b->tensor, "view", "O",
+                                              PyDict_GetItemString(host.dtypes, gk_dtype_name(dtype)));
+  if (!typed) return NULL;
+  size_t offset = (size_t)((const char *)gk_tensor_data(t) - b->data) / gk_dtype_size(dtype);
   PyObject *result =
-      flat ? PyObject_CallMethodObjArgs(flat, as_strided, sizes, strides, offset, NULL) : NULL;
-  Py_XDECREF(flat);
-  Py_XDECREF(sizes);
-  Py_XDECREF(strides);
-  Py_XDECREF(offset);
+      PyObject_CallMethod(typed, "as_strided_", "NNn", integers(shape->size, shape->rank),
+                          integers(gk_tensor_strides(t), shape->rank), (Py_ssize_t)offset);
+  Py_DECREF(typed);
   return result;
 }
 
+static PyObject *give_block(block *b, const gk_tensor *t) {
+  DLTensor described;
+  if (host.exchange->describe(b->tensor, &described) != 0) return NULL;
+  b->is_given = true;
+  bool is_it = b->dtype == gk_tensor_dtype(t) && has_form_of(&described, t);
+  return is_it ? Py_NewRef(b->tensor) : restrided(b, t);
+}
+
 PyObject *tensor_to_python(const gk_tensor *t) {
-  const char *name = gk_dtype_name(gk_tensor_dtype(t));
-  PyObject *dtype = PyDict_GetItemString(host.dtypes, name);
-  if (!dtype) return PyErr_Format(host.error_class, "PyTorch has no dtype for a %s result", name);
+  gk_dtype dtype = gk_tensor_dtype(t);
+  if (gk_dtype_is_quantized(dtype)) {
+    return PyErr_Format(host.error_class, "PyTorch has no dtype for a %s result",
+                        gk_dtype_name(dtype));
+  }
   block *b = unused_block(t);
-  if (b) return give_block(b, t, dtype);
+  if (b) return give_block(b, t);
   gk_tensor *copy = NULL;
-  if (!succeeded(gk_cast(host.cx, t, gk_tensor_dtype(t), &copy, NULL))) return NULL;
-  PyObject *result = give_block(unused_block(copy), copy, dtype);
+  if (!succeeded(gk_cast(host.cx, t, dtype, &copy, NULL))) return NULL;
+  PyObject *result = give_block(unused_block(copy), copy);
   gk_tensor_release(copy);
   return result;
 }

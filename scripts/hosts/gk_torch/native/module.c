@@ -7,6 +7,7 @@
 #include "gk/layer_bindings.h"
 
 host_state host;
+python_names names;
 
 static bool raise_error(const char *message, const char *traceback) {
   if (raise_allocation_error()) return false;
@@ -92,8 +93,7 @@ static PyObject *token_to_python(token *t) {
       .deleter = delete_token,
       .dl_tensor = {&t->byte, {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &t->size, &t->size}};
   void *tensor = NULL;
-  if (host.exchange->adopt(&t->managed, &tensor) != 0) bury(t);
-  return tensor;
+  return host.exchange->adopt(&t->managed, &tensor) == 0 ? tensor : NULL;
 }
 
 // ---- Calls ----
@@ -126,7 +126,7 @@ static bool seed_generator(PyObject *seed, int *gpu) {
 
 static bool run(const gk_value *function, PyObject *given, int gpu, PyObject *seed,
                 const token *t) {
-  bool is_seeded = PyObject_TypeCheck(seed, (PyTypeObject *)host.tensor_class);
+  bool is_seeded = is_a(seed, host.tensor_class);
   if ((gpu >= 0 && !follow_stream(gpu)) || !value_from_python(given, &arguments, &gpu, 0) ||
       (is_seeded && !seed_generator(seed, &gpu)) || !succeeded(gk_poll(host.cx)) ||
       !succeeded(gk_set_default_device(host.cx, device_of(gpu)))) {
@@ -142,32 +142,35 @@ static bool run(const gk_value *function, PyObject *given, int gpu, PyObject *se
           raise_error("the op draws random numbers, so make it with random=True", ""));
 }
 
-// call(function, arguments, gpu, seed, saves): see _native.pyi.
-static PyObject *call(PyObject *module, PyObject *const *given, Py_ssize_t count) {
-  if (count != 5 || !PyTuple_CheckExact(given[1])) {
-    return PyErr_Format(PyExc_TypeError, "call takes 5 arguments, of which the second is a tuple");
-  }
-  const gk_value *function = capsule_value(given[0]);
-  int gpu = (int)PyLong_AsLong(given[2]);
-  if (!function || PyErr_Occurred()) return NULL;
-  token *t = given[4] == Py_True ? calloc(1, sizeof *t) : NULL;
-  if (given[4] == Py_True && !t) return PyErr_NoMemory();
+PyObject *call_lua(const gk_value *function, PyObject *given, int gpu, PyObject *seed,
+                   PyObject **token_out, bool *is_held) {
+  token *t = token_out ? calloc(1, sizeof *t) : NULL;
+  if (token_out && !t) return PyErr_NoMemory();
   if (!take_lock()) {
     free(t);
     return NULL;
   }
-  PyObject *result = run(function, given[1], gpu, given[3], t) ? value_to_python(delivered) : NULL;
+  PyObject *result = run(function, given, gpu, seed, t) ? value_to_python(delivered) : NULL;
   gk_value_release(&delivered);
   free_value(arguments);
   arguments = (gk_value){0};
-  PyObject *is_held = end_allocations() ? Py_True : Py_False;
-  if (t && result) {
-    result = Py_BuildValue("NNO", result, token_to_python(t), is_held);
-  } else if (t) {
+  if (!end_allocations(is_held)) Py_CLEAR(result);
+  if (t && result) *token_out = token_to_python(t);
+  if (t && !(result && *token_out)) {
     bury(t);
+    Py_CLEAR(result);
   }
   give_lock();
   return result;
+}
+
+static PyObject *call(PyObject *module, PyObject *given) {
+  PyObject *capsule, *tuple, *seed;
+  int gpu;
+  bool is_held;
+  if (!PyArg_ParseTuple(given, "OO!iO", &capsule, &PyTuple_Type, &tuple, &gpu, &seed)) return NULL;
+  const gk_value *function = capsule_value(capsule);
+  return function ? call_lua(function, tuple, gpu, seed, NULL, &is_held) : NULL;
 }
 
 // ---- Starting ----
@@ -193,7 +196,7 @@ static PyObject *start(PyObject *module, PyObject *given) {
   PyObject *exchange;
   const char *source;
   Py_ssize_t length;
-  if (!PyArg_ParseTuple(given, "y#OOOOOOOOO", &source, &length, &exchange, &host.tensor_class,
+  if (!PyArg_ParseTuple(given, "y#OOOOOOOOOO", &source, &length, &exchange, &host.tensor_class, &host.parameter_class,
                         &host.value_class, &host.layout_class, &host.sparse_class,
                         &host.buffer_class, &host.error_class, &host.dtypes, &host.allocator)) {
     return NULL;
@@ -208,10 +211,17 @@ static PyObject *start(PyObject *module, PyObject *given) {
   return start_lua(source, (size_t)length);
 }
 
-PyMODINIT_FUNC PyInit__native(void) {  // NOLINT(bugprone-reserved-identifier)
+PyMODINIT_FUNC PyInit__native(void) {
   static PyMethodDef functions[] = {{"start", start, METH_VARARGS},
-                                    {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL},
+                                    {"call", call, METH_VARARGS},
+                                    {"start_eager", start_eager, METH_VARARGS},
+                                    {"apply", (PyCFunction)(void (*)(void))apply, METH_FASTCALL},
+                                    {"forward", forward, METH_VARARGS},
+                                    {"saving", saving, METH_VARARGS},
+                                    {"addresses", addresses, METH_O},
                                     {0}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "gk_torch._native", NULL, -1, functions};
+#define MAKE_NAME(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
+  NAMES(MAKE_NAME)
   return PyModule_Create(&module);
 }

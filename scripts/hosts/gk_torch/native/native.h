@@ -20,17 +20,35 @@ typedef struct {
   int (*current_stream)(DLDeviceType type, int32_t index, void **stream);
 } dlpack_exchange;
 
-// What `start` is given or makes. The classes are those of values.py.
+// What `start` is given or makes. The classes are PyTorch's, and those of values.py.
 typedef struct {
+  PyObject *parameter_class;
   PyObject *tensor_class, *value_class, *layout_class, *sparse_class, *buffer_class, *error_class;
-  PyObject *dtypes;     // a dict of PyTorch's, by gk's names
-  PyObject *allocator;  // gives a function of a size for a GPU's index, or for -1
+  PyObject *dtypes;  // a dict of PyTorch's, by gk's names
+  PyObject *allocator;  // for a GPU's index or -1, and a dtype's name, gives a function of a shape
   const dlpack_exchange *exchange;
   gk_context *cx;
   gk_interpreter *lua;
 } host_state;
 
 extern host_state host;
+
+// Strings that the module makes once.
+// clang-format off
+#define NAMES(X) \
+  X(buffer) X(capsule) X(detach) X(dict) X(is_meta) X(list) X(request) X(requires_grad) \
+  X(sparse) X(to_save)
+// clang-format on
+#define NAME_FIELD(name) PyObject *name;
+typedef struct {
+  NAMES(NAME_FIELD)
+} python_names;
+
+extern python_names names;
+
+static inline bool is_a(PyObject *object, PyObject *class) {
+  return PyObject_TypeCheck(object, (PyTypeObject *)class);
+}
 
 // The functions below need the GIL, and fail with a Python exception.
 
@@ -44,6 +62,21 @@ static inline gk_device device_of(int gpu) {
   return gpu < 0 ? (gk_device){GK_CPU, 0} : (gk_device){GK_CUDA, gpu};
 }
 
+// ---- Calls (module.c) ----
+
+// Calls a function of calls.lua, as `call` in _native.pyi describes. With a `token`, the function
+// saves a record, which that then owns, and `is_held` tells whether it holds the result's memory.
+PyObject *call_lua(const gk_value *function, PyObject *arguments, int gpu, PyObject *seed,
+                   PyObject **token, bool *is_held);
+
+// ---- Eager calls (eager.c): see _native.pyi ----
+
+PyObject *start_eager(PyObject *module, PyObject *given);
+PyObject *apply(PyObject *module, PyObject *const *given, Py_ssize_t count);
+PyObject *forward(PyObject *module, PyObject *given);
+PyObject *saving(PyObject *module, PyObject *given);
+PyObject *addresses(PyObject *module, PyObject *tensors);
+
 // ---- Memory (memory.c) ----
 
 void use_torch_memory(void);
@@ -55,8 +88,9 @@ PyObject *tensor_to_python(const gk_tensor *t);
 // If an allocation of this call has failed, raises PyTorch's reason and returns true.
 bool raise_allocation_error(void);
 
-// Ends a call. True if gk still holds memory that tensor_to_python has given away.
-bool end_allocations(void);
+// Ends a call, and sets `*is_held` if gk still holds memory that tensor_to_python has given away.
+// It fails if the call has.
+bool end_allocations(bool *is_held);
 
 // ---- Values (values.c) ----
 
@@ -64,6 +98,7 @@ bool end_allocations(void);
 // is -1 until a tensor is on one, which then becomes the call's, and gk follows its stream.
 bool value_from_python(PyObject *object, gk_value *out, int *gpu, int depth);
 void free_value(gk_value value);
+bool check_depth(int depth);
 
 PyObject *value_to_python(gk_value value);
 

@@ -3,10 +3,6 @@
 
 #define CAPSULE_NAME "gk_torch.value"
 
-static bool is_a(PyObject *object, PyObject *class) {
-  return PyObject_TypeCheck(object, (PyTypeObject *)class);
-}
-
 const gk_value *capsule_value(PyObject *capsule) {
   return PyCapsule_GetPointer(capsule, CAPSULE_NAME);
 }
@@ -32,9 +28,7 @@ static bool lend(PyObject *tensor, bool read_only, gk_value *out, int *gpu) {
 }
 
 static bool from_lua_value(PyObject *object, gk_value *out) {
-  static PyObject *name;
-  if (!name) name = PyUnicode_InternFromString("capsule");
-  PyObject *capsule = name ? PyObject_GetAttr(object, name) : NULL;
+  PyObject *capsule = PyObject_GetAttr(object, names.capsule);
   const gk_value *value = capsule ? capsule_value(capsule) : NULL;
   if (value) *out = *value;
   Py_XDECREF(capsule);
@@ -120,6 +114,12 @@ static bool from_number(PyObject *number, gk_value *out) {
   return false;
 }
 
+bool check_depth(int depth) {
+  if (depth < GK_MAX_DEPTH) return true;
+  PyErr_Format(PyExc_ValueError, "an argument is nested more than %d deep", GK_MAX_DEPTH);
+  return false;
+}
+
 bool value_from_python(PyObject *object, gk_value *out, int *gpu, int depth) {
   *out = (gk_value){0};
   if (object == Py_None) return true;
@@ -130,10 +130,7 @@ bool value_from_python(PyObject *object, gk_value *out, int *gpu, int depth) {
   if (is_a(object, host.tensor_class)) return lend(object, true, out, gpu);
   if (is_a(object, host.value_class)) return from_lua_value(object, out);
   if (PyUnicode_Check(object) || PyBytes_Check(object)) return from_string(object, out);
-  if (depth >= GK_MAX_DEPTH) {
-    PyErr_Format(PyExc_ValueError, "an argument is nested more than %d deep", GK_MAX_DEPTH);
-    return false;
-  }
+  if (!check_depth(depth)) return false;
   if (is_a(object, host.sparse_class)) return from_sparse(object, out, gpu);
   if (is_a(object, host.buffer_class)) return lend(PyTuple_GetItem(object, 0), false, out, gpu);
   if (PyTuple_Check(object)) return from_tuple(object, out, gpu, depth);
