@@ -22,16 +22,14 @@ IMPLEMENTATIONS = ["grouped_mm", "gk"]
 BATCH, LENGTH = 4, 2048
 
 
-def host_microseconds(call: Callable[[], object]) -> float:
-    """The median of 21 runs of 200 calls, too few to fill the GPU's queue. Results are dropped."""
-    runs = []
-    for _ in range(21):
-        torch.cuda.synchronize()
+def host_microseconds(call: Callable[[], object], with_autograd: bool) -> float:
+    """Over 200 calls, too few to fill the GPU's queue. It includes dropping each result."""
+    torch.cuda.synchronize()
+    with torch.set_grad_enabled(with_autograd):
         start = time.perf_counter()
         for _ in range(200):
             call()
-        runs.append((time.perf_counter() - start) / 200 * 1e6)
-    return statistics.median(runs)
+        return (time.perf_counter() - start) / 200 * 1e6
 
 
 def time_calls() -> None:
@@ -47,13 +45,17 @@ def time_calls() -> None:
         "gmm": lambda: gk_torch.gmm(a, b, sizes),
         "attention": lambda: gk_torch.attention(q, q, q),
         "GroupNorm": lambda: norm(image),
+        "torch relu": lambda: a.relu(),
         "torch grouped_mm": lambda: torch.nn.functional.grouped_mm(a, b, offs=ends),
     }
+    runs: dict[str, list[list[float]]] = {name: [] for name in calls}
+    for _ in range(51):
+        for name, call in calls.items():
+            runs[name].append([host_microseconds(call, mode) for mode in (False, True)])
     print(f"{'host us':20}{'no_grad':>10}{'autograd':>10}")
-    for name, call in calls.items():
-        with torch.no_grad():
-            plain = host_microseconds(call)
-        print(f"{name:20}{plain:10.1f}{host_microseconds(call):10.1f}", flush=True)
+    for name, pairs in runs.items():
+        plain, recorded = map(statistics.median, zip(*pairs, strict=True))
+        print(f"{name:20}{plain:10.1f}{recorded:10.1f}", flush=True)
 
 
 def new_model(name: str) -> Any:

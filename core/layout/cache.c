@@ -68,7 +68,8 @@ static bool is_stale(const cache_entry *e) {
   for (int i = 0; i < KEY_LAYOUTS; i++) {
     if (is_gone(e->name.key.other[i])) return true;
   }
-  return is_gone(e->derived) || (e->recording != 0 && e->recording != recording_number(e->name.device));
+  return is_gone(e->derived) ||
+         (e->recording != 0 && e->recording != recording_number(e->name.device));
 }
 
 static bool same_name(const entry_name *a, const entry_name *b) {

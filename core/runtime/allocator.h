@@ -26,8 +26,8 @@ typedef struct pool pool;
 
 typedef struct block {
   void *data;
-  size_t bytes, size;  // asked for, and taken from the device
-  pool *pool;          // NULL if it is from the host's allocator
+  size_t bytes, size;         // asked for, and taken from the device
+  pool *pool;                 // NULL if it is from the host's allocator
   struct block *next;         // links the free list; while the block is in use, its user's to set
   struct block *next_member;  // of a private pool
   uint64_t *version;          // the write counter of the storage that uses the block, or NULL

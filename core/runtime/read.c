@@ -84,9 +84,9 @@ static gk_pending_read *start(op_frame *op, const gk_tensor *t) {
 
 gk_status gk_start_read(gk_context *cx, const gk_tensor *t, gk_pending_read **out) {
   op_frame op = op_begin(cx, "start_read");
-  bool is_sound =
-      op_check(&op, refuse_capture(cx, op.name)) && op_input(&op, "t", t, INTEGER_TYPES) &&
-      op_check(&op, refuse_capture_on(op.device, op.name));
+  bool is_sound = op_check(&op, refuse_capture(cx, op.name)) &&
+                  op_input(&op, "t", t, INTEGER_TYPES) &&
+                  op_check(&op, refuse_capture_on(op.device, op.name));
   const gk_tensor *integers = is_sound ? op_as(&op, t, GK_I64) : NULL;
   gk_pending_read *read = integers ? start(&op, integers) : NULL;
   gk_status status = op_end(&op);

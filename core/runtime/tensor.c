@@ -22,7 +22,8 @@ size_t gk_dtype_size(gk_dtype dtype) {
 }
 
 // A block for `what`, poisoned if memory is checked. On NULL, the context has a message.
-static block *device_allocate(device *dev, const char *what, gk_allocation request, memory_use use) {
+static block *device_allocate(device *dev, const char *what, gk_allocation request,
+                              memory_use use) {
   char why[WHY_SIZE];
   block *b = device_take(dev, request, use, why);
   if (!b) {
@@ -78,7 +79,8 @@ static size_t bytes_of(gk_dtype dtype, gk_shape shape) {
   return (size_t)shape_numel(shape) * gk_dtype_size(dtype);
 }
 
-gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, memory_use use) {
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape,
+                      memory_use use) {
   gk_allocation request = {bytes_of(dtype, shape), .dtype = dtype};
   if (!dtype_is_quantized(dtype)) request.shape = &shape;
   block *b = device_allocate(dev, what, request, use);

@@ -15,7 +15,7 @@ typedef struct storage {
   uint64_t version;  // counts writes in place, so that a backward pass can notice them
   bool read_only;
   struct storage *lender;  // if this is a share of another context's storage
-  atomic_int shares;  // in other contexts; while there are any, it cannot be written to
+  atomic_int shares;       // in other contexts; while there are any, it cannot be written to
   uint64_t recording;  // the number of the latest graph to retain it, and its index in that list
   size_t recording_place;
 } storage;
@@ -46,7 +46,8 @@ void storage_retain(storage *s);
 void storage_release(storage *s);
 
 // A contiguous tensor of a valid shape. On NULL, the context has a message.
-gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape, memory_use use);
+gk_tensor *tensor_new(device *dev, const char *what, gk_dtype dtype, gk_shape shape,
+                      memory_use use);
 
 // The same over `data`, in a new storage that has no block.
 gk_tensor *tensor_over(device *dev, const char *what, gk_dtype dtype, gk_shape shape, void *data);

@@ -44,10 +44,10 @@ endforeach()
 
 # ---- Scripts, definitions for editors, and the manual ----
 
-# The shell scripts, which have no such ending, work on a checkout only.
+# The shell scripts, which have no such ending, work on a checkout only. So does gk_torch's build.
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/scripts/ DESTINATION ${scripts_dir}
         FILES_MATCHING REGEX "\\.(lua|py|c|cpp|h|json)$"
-        PATTERN package EXCLUDE PATTERN __pycache__ EXCLUDE)
+        PATTERN package EXCLUDE PATTERN gk_torch EXCLUDE PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/lua/meta DESTINATION ${CMAKE_INSTALL_DATADIR}/gk)
 # The parts written in Lua carry their own annotations. Only editors read this copy, whose folder
 # has another name so that they do not take it for the module.

@@ -51,7 +51,8 @@ static void tensors_go_back_to_the_allocator_that_made_them(void **state) {
   assert_true(memory.live == 0 && memory.reserved == 0);
 }
 
-static gk_status attend(gk_context *cx, const gk_tensor *x, const gk_layout *layout, gk_tensor **y) {
+static gk_status attend(gk_context *cx, const gk_tensor *x, const gk_layout *layout,
+                        gk_tensor **y) {
   return gk_attention(cx, x, x, x, layout, NULL, y, NULL);
 }
 
@@ -187,6 +188,32 @@ static void the_hosts_graph_keeps_what_it_needs(void **state) {
   CU("cuStreamDestroy_v2", stream, 0, 0);
 }
 
+static void square(gk_context *cx, gk_tensor *x) {
+  OK(gk_matmul(cx, x, x, NULL, &x, NULL));
+}
+
+static void other_contexts_may_come_and_go_during_a_capture(void **state) {
+  gk_context *cx = *state, *other;
+  need_gpu(cx);
+  gk_tensor *x = new_floats(cx, GPU, SHAPE(1, 1), FLOATS(3));
+  gk_graph *graph;
+  OK(gk_capture_begin(cx, GPU));
+  for (int turn = 0; turn < 2; turn++) {
+    OK(gk_context_spawn(cx, &other));
+    gk_tensor *y = new_floats(other, GPU, SHAPE(1, 1), FLOATS(2));
+    square(other, y);
+    assert_floats(other, y, FLOATS(4));
+    RELEASE(y);
+    gk_context_release(other);
+    square(cx, x);
+  }
+  OK(gk_capture_end(cx, &graph));
+  OK(gk_graph_launch(cx, graph));
+  assert_floats(cx, x, FLOATS(81));
+  gk_graph_release(graph);
+  RELEASE(x);
+}
+
 static void polling_reports_a_wrong_value_once(void **state) {
   gk_context *cx = *state;
   OK(gk_poll(cx));
@@ -211,6 +238,7 @@ int main(void) {
       CONTEXT_TEST(wrong_allocators_and_limits_are_reported),
       CONTEXT_TEST(work_keeps_its_order_across_streams),
       CONTEXT_TEST(the_hosts_graph_keeps_what_it_needs),
+      CONTEXT_TEST(other_contexts_may_come_and_go_during_a_capture),
       CONTEXT_TEST(polling_reports_a_wrong_value_once),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

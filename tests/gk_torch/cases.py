@@ -1,4 +1,4 @@
-"""One table of cases serves every way of calling: gk's function, plain PyTorch's, and the inputs."""
+"""The cases for every way of calling: gk's function, plain PyTorch's, and their inputs."""
 
 import functools
 import math
@@ -41,7 +41,10 @@ def results_and_gradients(function, inputs):
 
 
 def in_double(inputs):
-    return [t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in inputs]
+    return [
+        t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+        for t in inputs
+    ]
 
 
 def assert_near(got, wanted, dtype=torch.float32):

@@ -136,7 +136,9 @@ def test_random_ops_follow_pytorchs_generator(device):
     again = checkpoint(DROPOUT, x, 0.5, use_reentrant=False)
     assert torch.equal(first, again) and not torch.equal(first, second)
     assert torch.equal(torch.autograd.grad(again.sum(), x)[0], first)
-    both = torch.compile(lambda: [DROPOUT(x, 0.5), DROPOUT(x, 0.5)], fullgraph=True, backend="aot_eager")()
+    both = torch.compile(
+        lambda: [DROPOUT(x, 0.5), DROPOUT(x, 0.5)], fullgraph=True, backend="aot_eager"
+    )()
     assert not torch.equal(*both)
     with pytest.raises(gk_torch.Error, match="random=True"):
         gk_torch.Op("gk.dropout")(x, 0.5)

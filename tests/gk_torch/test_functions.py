@@ -3,8 +3,8 @@
 import pytest
 import torch
 from cases import CASES, assert_near, in_double, make_inputs, results_and_gradients
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -49,9 +49,15 @@ def test_without_gradients(case, device, mode):
 
 @every_case
 def test_autocast(case, device):
-    inputs = [t.bfloat16().float().detach().requires_grad_() if t.requires_grad else t for t in make_inputs(case, device)]
+    inputs = [
+        t.bfloat16().float().detach().requires_grad_() if t.requires_grad else t
+        for t in make_inputs(case, device)
+    ]
     got = results_and_gradients(torch.autocast(device, torch.bfloat16)(case.ours), inputs)
-    assert (got[0].dtype, got[-1].dtype) == (torch.bfloat16 if case.is_cast else torch.float32, torch.float32)
+    assert (got[0].dtype, got[-1].dtype) == (
+        torch.bfloat16 if case.is_cast else torch.float32,
+        torch.float32,
+    )
     assert_near(got, results_and_gradients(case.plain, in_double(inputs)), torch.bfloat16)
 
 

@@ -15,7 +15,13 @@ def test_group_sorts_as_pytorch_does(device, shape):
     rows, info = gk_torch.group(x, ids, 5)
     ids_sorted, ids_indices = ids.flatten().sort(stable=True)
     got = [rows, info.ids_sorted, info.ids_indices, info.batch_sizes, gk_torch.ungroup(rows, info)]
-    wanted = [x.view(-1, 6)[ids_indices], ids_sorted, ids_indices, ids_sorted.bincount(minlength=5), x]
+    wanted = [
+        x.view(-1, 6)[ids_indices],
+        ids_sorted,
+        ids_indices,
+        ids_sorted.bincount(minlength=5),
+        x,
+    ]
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
     assert info.shape == shape
     with pytest.raises(ValueError, match="x has shape"):
@@ -54,7 +60,9 @@ def test_group_norm(device, memory_format, affine):
     ours.load_state_dict(plain.state_dict())
     x = torch.randn(2, 16, 5, 3, device=device).to(memory_format=memory_format).requires_grad_()
     got = results_and_gradients(lambda t, *_: ours(t), [x, *ours.parameters()])
-    wanted = results_and_gradients(lambda t, *_: F.silu(plain(t.contiguous())), [x, *plain.parameters()])
+    wanted = results_and_gradients(
+        lambda t, *_: F.silu(plain(t.contiguous())), [x, *plain.parameters()]
+    )
     assert_near(got, wanted)
     assert got[0].stride() == x.stride()
     with pytest.raises(ValueError, match="got 'relu'"):
@@ -83,7 +91,9 @@ def new_model(name, implementation, device):
     kind, fields = MODELS[name]
     config = transformers.AutoConfig.for_model(kind, **SMALL, **fields)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation=implementation
+    )
     for key, parameter in model.named_parameters():
         if key.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.2)
@@ -92,7 +102,10 @@ def new_model(name, implementation, device):
 
 def loss_and_gradients(model, ids):
     loss = model(ids, labels=ids, use_cache=False).loss
-    return [loss, torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])]
+    return [
+        loss,
+        torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))]),
+    ]
 
 
 @pytest.mark.parametrize("name", MODELS)

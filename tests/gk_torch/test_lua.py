@@ -113,7 +113,11 @@ def test_a_missing_gradient_is_an_error(device):
 
 
 def test_tracing_an_op_that_cannot_take_zeros_needs_a_fake(device):
-    given = torch.ones(4, 8, device=device), torch.ones(2, 8, 3, device=device), torch.tensor([1, 3], device=device)
+    given = (
+        torch.ones(4, 8, device=device),
+        torch.ones(2, 8, 3, device=device),
+        torch.tensor([1, 3], device=device),
+    )
 
     def traced(**options):
         op = gk_torch.Op("gk.gmm", **options)
@@ -128,7 +132,9 @@ def test_tracing_an_op_that_cannot_take_zeros_needs_a_fake(device):
 
 def test_a_layout_that_is_chosen_from_a_tensor(device):
     q = torch.randn(1, 1, 64, 32, device=device)
-    chosen = gk_torch.layout("gk.layout.topk(..., {block = 32, k = 2})", torch.eye(2, device=device))
+    chosen = gk_torch.layout(
+        "gk.layout.topk(..., {block = 32, k = 2})", torch.eye(2, device=device)
+    )
     halves = q.view(1, 2, 32, 32)
     wanted = F.scaled_dot_product_attention(halves, halves, halves).reshape(q.shape)
     assert_near([gk_torch.attention(q, q, q, chosen)], [wanted])

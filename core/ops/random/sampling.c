@@ -45,8 +45,7 @@ gk_status gk_dropout(gk_context *cx, const gk_tensor *x, double p, gk_tensor **y
   }
   // Nothing is allocated after the draw, so a call that is repeated for lack of memory draws once.
   if (mask) {
-    OP_DRAW(&op, DRAW_BERNOULLI, mask->data, GK_BOOL, gk_tensor_numel(x),
-           .threshold = (float)p);
+    OP_DRAW(&op, DRAW_BERNOULLI, mask->data, GK_BOOL, gk_tensor_numel(x), .threshold = (float)p);
   }
   drop(&op, out, x, mask, scale);
   return op_end(&op);
@@ -81,8 +80,7 @@ static void invert_sums(op_frame *op, const weight_rows *w, gk_tensor *y) {
   op_cumsum(op, sums, op_as(op, w->work, GK_I64), w->axis, false);
   if (!op_ok(op)) return;
   const gk_tensor *totals = op_view(op, sums, w->length - 1, w->largest->shape, sums->stride);
-  OP_DRAW(op, DRAW_INTEGERS, points->data, GK_I64, gk_tensor_numel(y),
-         INT64_C(1) << FRACTION_BITS);
+  OP_DRAW(op, DRAW_INTEGERS, points->data, GK_I64, gk_tensor_numel(y), INT64_C(1) << FRACTION_BITS);
   OP_MAP(op, INTEGER_SHARE, points, {totals}, {points});
   OP_RUN(op, search, w->rows, w->length, shape_last(y->shape), sums->data, points->data, y->data);
 }

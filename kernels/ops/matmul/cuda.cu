@@ -7,6 +7,7 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "cuda/cuda.cuh"
@@ -17,7 +18,6 @@
 
 #define FUNCTIONS(X)                       \
   X(cublasCreate_v2)                       \
-  X(cublasDestroy_v2)                      \
   X(cublasGetStatusString)                 \
   X(cublasSetMathMode)                     \
   X(cublasSetStream_v2)                    \
@@ -44,8 +44,15 @@ struct cublas {
 #undef FIELD
   cublasHandle_t handle;
   void *workspace;
-  cudaStream_t stream;  // the handle's
+  cudaStream_t stream;         // the handle's
+  unsigned long long context;  // the id of its CUDA context, which no later one has
+  cublas *next_idle;
 };
+
+// Destroying a handle waits for the whole GPU, which ruins every capture in the process. So one
+// that a closed device leaves behind waits here for the next.
+cublas *idle_handles;
+pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
 
 gk_status check(queue *q, const cublas *blas, cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return GK_OK;
@@ -71,14 +78,13 @@ gk_status follow_stream(queue *q, cublas *blas) {
 }
 
 gk_status start(queue *q, cublas *blas) {
-  relaxed_capture relaxed;
-  if (!load(blas)) {
+  if (!blas->handle && !load(blas)) {
     return queue_fail(q, GK_ERROR_DEVICE, "cuBLAS is needed; add its folder to LD_LIBRARY_PATH: %s",
                       dlerror());
   }
   TRY(cuda_check(q, cudaMalloc(&blas->workspace, WORKSPACE_BYTES)));
-  cublasHandle_t handle;
-  TRY(check(q, blas, blas->cublasCreate_v2(&handle)));
+  cublasHandle_t handle = blas->handle;
+  if (!handle) TRY(check(q, blas, blas->cublasCreate_v2(&handle)));
   blas->handle = handle;
   TRY(follow_stream(q, blas));
   return check(q, blas,
@@ -87,14 +93,34 @@ gk_status start(queue *q, cublas *blas) {
 
 void close_blas(void *state) {
   cublas *blas = static_cast<cublas *>(state);
-  if (blas->handle) blas->cublasDestroy_v2(blas->handle);
   cudaFree(blas->workspace);
-  free(blas);
+  blas->workspace = nullptr;
+  pthread_mutex_lock(&idle_lock);
+  blas->next_idle = idle_handles;
+  idle_handles = blas;
+  pthread_mutex_unlock(&idle_lock);
+}
+
+// An idle one of this CUDA context, or else a zeroed one.
+cublas *take_blas(unsigned long long context) {
+  pthread_mutex_lock(&idle_lock);
+  cublas **link = &idle_handles;
+  while (*link && (*link)->context != context) link = &(*link)->next_idle;
+  cublas *blas = *link;
+  if (blas) *link = blas->next_idle;
+  pthread_mutex_unlock(&idle_lock);
+  return blas ? blas : static_cast<cublas *>(calloc(1, sizeof *blas));
 }
 
 gk_status open_blas(queue *q) {
-  cublas *blas = static_cast<cublas *>(calloc(1, sizeof *blas));
+  relaxed_capture relaxed;
+  void *get_id;
+  TRY(cuda_check(q, cudaGetDriverEntryPointByVersion("cuCtxGetId", &get_id, 12000, 0, nullptr)));
+  unsigned long long context = 0;
+  reinterpret_cast<int (*)(void *, unsigned long long *)>(get_id)(cuda_of(q)->context, &context);
+  cublas *blas = take_blas(context);
   if (!blas) return queue_fail(q, GK_ERROR_MEMORY, "out of host memory");
+  blas->context = context;
   gk_status status = start(q, blas);
   if (status == GK_OK) {
     cuda_of(q)->blas = blas;

@@ -34,12 +34,12 @@ static struct {
   int event_waits;      // calls of cudaEventSynchronize
   bool refuses_events;  // cudaEventCreate fails
 
-  cudaStream_t waiting;          // the latest stream to wait for an event
-  cudaStream_t captured;         // by the host, or NULL
+  cudaStream_t waiting;   // the latest stream to wait for an event
+  cudaStream_t captured;  // by the host, or NULL
   enum cudaStreamCaptureMode mode;
-  int ruinous_calls;             // which that capture does not allow
+  int ruinous_calls;  // which that capture does not allow
   void (*graph_is_gone)(void *data), *graph_data;
-  atomic_int allocations;        // that exist
+  atomic_int allocations;  // that exist
 } mock;
 
 static context *current(void) {

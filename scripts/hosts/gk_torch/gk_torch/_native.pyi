@@ -5,10 +5,14 @@ from torch import Tensor
 
 from .values import LuaValue
 
-def start(source: bytes, exchange: object, /, *classes_and_allocator: object) -> dict[str, LuaValue]:
+def start(
+    source: bytes, exchange: object, /, *classes_and_allocator: object
+) -> dict[str, LuaValue]:
     """Makes the interpreter, and gives the functions of `source`, which is calls.lua."""
 
-def call(function: object, arguments: tuple[Any, ...], gpu: int, seed: Tensor | bool | None, /) -> Any:
+def call(
+    function: object, arguments: tuple[Any, ...], gpu: int, seed: Tensor | bool | None, /
+) -> Any:
     """Calls one of those, by its capsule, and gives what it delivers.
 
     With a `gpu` of -1, the default device is that of the first argument on a GPU, or the CPU.
@@ -30,7 +34,7 @@ def apply(call: tuple[Any, ...], seed: Tensor | bool, /) -> Any:
     """Calls an op, under autograd if need be. Fake tensors and the like give NotImplemented."""
 
 def forward(ctx: Any, request: list[Any], /, *tensors: Tensor) -> Any:
-    """Of the autograd function. `ctx.request` gets the templates of result and call, and the seed."""
+    """Of the autograd function. `ctx.request` gets the result's template, the call's, the seed."""
 
 def saving(
     call: tuple[Any, ...], tensors: tuple[Tensor, ...], seed: Tensor | bool, /

@@ -2,6 +2,7 @@
 --
 -- Each function takes its arguments from `arguments()` and gives its result to `deliver`, both of
 -- native/module.c. It does so inside a scope, so that Lua keeps none of PyTorch's memory.
+local gk = require("gk")
 local internal = debug.getregistry()["gk.internal"]
 local check = internal.load("check")
 local protocol = internal.load("protocol")
@@ -126,7 +127,12 @@ local function pair_in_order(inputs, ...)
   for _, input in ipairs(inputs) do
     if input.is_wanted and not input.grad then
       local format = "%s requires a gradient, but there is none of its shape %s"
-      check.fail("backward", format, input.option or "argument " .. input.position, check.shape_text(input.value:shape()))
+      check.fail(
+        "backward",
+        format,
+        input.option or "argument " .. input.position,
+        check.shape_text(input.value:shape())
+      )
     end
   end
 end

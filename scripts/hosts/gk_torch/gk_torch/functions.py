@@ -6,24 +6,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .op import Op, cast
+from .op import Op, apply, cast
 from .values import Layout
 
 # ---- Grouped GEMM ----
 
 
-def _gmm_fake(a: Tensor, b: Tensor, sizes: Any, options: dict[str, Any]) -> Tensor:
-    return a.new_empty((a.shape[0], b.shape[-2 if options["trans_b"] else -1]))
+def _gmm_fake(a: Tensor, b: Tensor, sizes: Any, options: dict[str, Any] | None = None) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[-2 if options and "trans_b" in options else -1]))
 
 
-_gmm = Op("gk.gmm", fake=_gmm_fake)
+_gmm = Op("gk.gmm")
 
 
 def gmm(
     a: Tensor, b: Tensor, batch_sizes: Tensor | Sequence[int], trans_b: bool = False, **options: Any
 ) -> Tensor:
     """Multiplies each group's rows of a [rows, K] by its matrix in b [G, K, N], or [G, N, K]."""
-    return _gmm(cast(a), cast(b), batch_sizes, trans_b=trans_b, **options)
+    if trans_b:
+        options["trans_b"] = True
+    call = (_gmm.op, cast(a), cast(b), batch_sizes)
+    return apply((*call, options) if options else call, False, _gmm_fake)
 
 
 def _group_gemm_fake(problems: Any, options: dict[str, Any] | None = None) -> Any:
@@ -88,7 +91,9 @@ class PermuteRows(torch.autograd.Function):
 def group(x: Tensor, ids: Tensor, n_groups: int) -> tuple[Tensor, GroupInfo]:
     """Sorts the rows of x [..., K] by their ids [...], and keeps equal ones in order."""
     if x.shape[: ids.dim()] != ids.shape:
-        raise ValueError(f"x has shape {list(x.shape)}, which does not start with that of ids, {list(ids.shape)}")
+        raise ValueError(
+            f"x has shape {list(x.shape)}, which does not start with that of ids, {list(ids.shape)}"
+        )
     info = GroupInfo(ids.shape, *_sort(ids, n_groups))
     rows = x.reshape((ids.numel(), *x.shape[ids.dim() :]))
     return PermuteRows.apply(rows, info.ids_indices, info.inverse), info
@@ -115,7 +120,7 @@ _experts, _moe = Op("gk.experts", fake=_like_first), Op("gk.moe", fake=_like_fir
 def experts(
     x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, **options: Any
 ) -> Tensor:
-    """SwiGLU experts up [E, 2H, D] and down [E, D, H], under the routing ids and weights [..., k]."""
+    """SwiGLU experts up [E, 2H, D] and down [E, D, H], routed by ids and weights [..., k]."""
     return _experts(cast(x), ids, weights, cast(up), cast(down), **options)
 
 
@@ -165,7 +170,9 @@ def group_norm(
     return _group_norm(x, num_groups, weight, bias, eps=eps, act=act, format="nchw")
 
 
-_gather_lse = Op("gk.gather_lse", fake=lambda x, *rest: x.new_empty(x.shape[0], dtype=torch.float32))
+_gather_lse = Op(
+    "gk.gather_lse", fake=lambda x, *rest: x.new_empty(x.shape[0], dtype=torch.float32)
+)
 
 
 def gather_lse(x: Tensor, y: Tensor, a: Tensor, b: Tensor, scale: float, **options: Any) -> Tensor:

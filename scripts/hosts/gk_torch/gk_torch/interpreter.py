@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -11,7 +11,7 @@ from . import _native
 from .values import TENSOR, Buffer, Error, Layout, LuaValue, Sparse, Template, unflatten
 
 Source = str | os.PathLike[str]
-Device = torch.device | str | int | None
+Device: TypeAlias = torch.device | str | int | None
 
 FOLDER = Path(__file__).parent
 DTYPES = {
@@ -92,7 +92,7 @@ def synchronize() -> None:
 
 # ---- Passes. The template is that of the op and its arguments. ----
 
-Seed = torch.Tensor | bool
+Seed: TypeAlias = torch.Tensor | bool
 
 
 def plain(template: Template, tensors: Sequence[torch.Tensor], seed: Seed) -> Any:

@@ -1,6 +1,7 @@
 -- Makes an op of a layer, whose parameters and buffers PyTorch then owns. The op's arguments are
 -- those tensors, whether it is training, and the layer's own. Between calls the layer holds
 -- placeholders, which take no memory.
+local gk = require("gk")
 local internal = debug.getregistry()["gk.internal"]
 local check = internal.load("check")
 local gradients = internal.load("nn/gradients")

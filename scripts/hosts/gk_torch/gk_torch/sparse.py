@@ -22,7 +22,9 @@ def to_dense(s: Sparse, fill: float = 0) -> Tensor:
     return _to_dense(s, fill=fill)
 
 
-def matmul(a: Tensor | Sparse, b: Tensor | Sparse, layout: Layout | None = None, **options: Any) -> Any:
+def matmul(
+    a: Tensor | Sparse, b: Tensor | Sparse, layout: Layout | None = None, **options: Any
+) -> Any:
     """The batched product. It is sparse if a layout is given or both factors are, else dense."""
     return _matmul(a, b, layout=layout, **options)
 

@@ -123,7 +123,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
 def _differentiate(ctx: Any, dy: Tensors) -> tuple[Any, ...]:
     saved, count = list(ctx.saved_tensors), len(ctx.wanted)
     grads = iter(torch.ops.gk.backward(ctx.call, saved[:count], saved[count:], dy[:-1], ctx.wanted))
-    return None, [next(grads) if is_wanted else None for is_wanted in ctx.wanted], ctx.no_geometry, None
+    return (
+        None,
+        [next(grads) if is_wanted else None for is_wanted in ctx.wanted],
+        ctx.no_geometry,
+        None,
+    )
 
 
 def _define(name: str, schema: str, real: Any, fake: Any, *tags: torch.Tag) -> None:

@@ -26,7 +26,7 @@ class Error(RuntimeError):
 
 
 class LuaValue:
-    """Stands for a value that stays in Lua, such as a function. A compiled graph names it by key."""
+    """A value that stays in Lua, such as a function. A compiled graph names it by its key."""
 
     by_key: "weakref.WeakValueDictionary[str, LuaValue]" = weakref.WeakValueDictionary()
     _numbers = itertools.count(1)

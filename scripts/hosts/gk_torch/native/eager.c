@@ -92,7 +92,8 @@ static PyObject *save_record(PyObject *call, PyObject *hash, PyObject *seed, PyO
   for (Py_ssize_t i = 0; arguments && i <= PyTuple_Size(call); i++) {
     PyTuple_SetItem(arguments, i, Py_NewRef(i == 0 ? hash : PyTuple_GetItem(call, i - 1)));
   }
-  PyObject *result = arguments ? call_lua(eager.forward, arguments, -1, seed, token, is_held) : NULL;
+  PyObject *result =
+      arguments ? call_lua(eager.forward, arguments, -1, seed, token, is_held) : NULL;
   Py_XDECREF(arguments);
   Py_XDECREF(hash);
   return result;

@@ -20,9 +20,7 @@ typedef struct block {
 // The GIL guards these.
 static block *listed;  // the blocks of the call in progress
 static PyObject *allocators[1 + MAX_GPUS][DTYPES];
-static struct {
-  PyObject *type, *value, *traceback;
-} failure;
+static struct { PyObject *type, *value, *traceback; } failure;
 
 // PyTorch's memory is safe only on the stream that was current when it was allocated.
 static bool is_current(int gpu, void *stream) {
@@ -162,10 +160,11 @@ static bool has_form_of(const DLTensor *described, const gk_tensor *t) {
 static PyObject *restrided(const block *b, const gk_tensor *t) {
   gk_dtype dtype = gk_tensor_dtype(t);
   const gk_shape *shape = gk_tensor_shape(t);
-  PyObject *typed = dtype == b->dtype
-                        ? Py_NewRef(b->tensor)
-                        : PyObject_CallMethod(b->tensor, "view", "O",
-                                              PyDict_GetItemString(host.dtypes, gk_dtype_name(dtype)));
+  PyObject *typed =
+      dtype == b->dtype
+          ? Py_NewRef(b->tensor)
+          : PyObject_CallMethod(b->tensor, "view", "O",
+                                PyDict_GetItemString(host.dtypes, gk_dtype_name(dtype)));
   if (!typed) return NULL;
   size_t offset = (size_t)((const char *)gk_tensor_data(t) - b->data) / gk_dtype_size(dtype);
   PyObject *result =

@@ -196,9 +196,10 @@ static PyObject *start(PyObject *module, PyObject *given) {
   PyObject *exchange;
   const char *source;
   Py_ssize_t length;
-  if (!PyArg_ParseTuple(given, "y#OOOOOOOOOO", &source, &length, &exchange, &host.tensor_class, &host.parameter_class,
-                        &host.value_class, &host.layout_class, &host.sparse_class,
-                        &host.buffer_class, &host.error_class, &host.dtypes, &host.allocator)) {
+  if (!PyArg_ParseTuple(given, "y#OOOOOOOOOO", &source, &length, &exchange, &host.tensor_class,
+                        &host.parameter_class, &host.value_class, &host.layout_class,
+                        &host.sparse_class, &host.buffer_class, &host.error_class, &host.dtypes,
+                        &host.allocator)) {
     return NULL;
   }
   Py_INCREF(given);
@@ -221,7 +222,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                                     {"addresses", addresses, METH_O},
                                     {0}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "gk_torch._native", NULL, -1, functions};
-#define MAKE_NAME(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
+#define MAKE_NAME(name) \
+  if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
   NAMES(MAKE_NAME)
   return PyModule_Create(&module);
 }

@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
   PyObject *parameter_class;
   PyObject *tensor_class, *value_class, *layout_class, *sparse_class, *buffer_class, *error_class;
-  PyObject *dtypes;  // a dict of PyTorch's, by gk's names
+  PyObject *dtypes;     // a dict of PyTorch's, by gk's names
   PyObject *allocator;  // for a GPU's index or -1, and a dtype's name, gives a function of a shape
   const dlpack_exchange *exchange;
   gk_context *cx;

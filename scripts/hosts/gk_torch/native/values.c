@@ -95,8 +95,8 @@ static bool from_dict(PyObject *dict, gk_value *out, int *gpu, int depth) {
 
 static bool from_string(PyObject *string, gk_value *out) {
   Py_ssize_t length = PyBytes_Check(string) ? PyBytes_Size(string) : 0;
-  const char *text = PyBytes_Check(string) ? PyBytes_AsString(string)
-                                           : PyUnicode_AsUTF8AndSize(string, &length);
+  const char *text =
+      PyBytes_Check(string) ? PyBytes_AsString(string) : PyUnicode_AsUTF8AndSize(string, &length);
   if (text) *out = (gk_value){GK_VALUE_STRING, .string = text, (size_t)length};
   return text;
 }
