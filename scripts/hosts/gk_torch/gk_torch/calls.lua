@@ -61,12 +61,12 @@ end
 -- ---- Pairing gradients with arguments ----
 
 ---@class gk_torch.Input a tensor or a sparse tensor among the arguments
----@field value gk.Tensor|gk.Sparse
+---@field value any
 ---@field position integer of the argument that it is, or lies in
 ---@field option string? its key, if it lies in a table of options
 ---@field is_listed boolean it lies in an array
 ---@field is_wanted boolean
----@field grad (gk.Tensor|gk.Sparse)?
+---@field grad any
 
 local IS_FLOAT = { f64 = true, f32 = true, f16 = true, bf16 = true }
 local IS_TENSOR = { tensor = true, sparse = true }
@@ -130,7 +130,7 @@ local function pair_in_order(inputs, ...)
       check.fail(
         "backward",
         format,
-        input.option or "argument " .. input.position,
+        input.option or ("argument " .. input.position),
         check.shape_text(input.value:shape())
       )
     end
@@ -254,8 +254,8 @@ local function backward()
   local inputs, grads = inputs_in(record.given, wanted), {}
   find_gradients(record.op, record.ctx, dy, inputs)
   for i, input in ipairs(inputs) do
-    local grad = input.is_wanted and input.grad or false
-    grads[i] = gk.type(grad) == "sparse" and grad:blocks() or grad
+    local grad = input.is_wanted and input.grad
+    grads[i] = gk.type(grad) == "sparse" and input.grad:blocks() or grad or false
   end
   deliver(grads)
 end
