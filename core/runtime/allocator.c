@@ -124,8 +124,8 @@ block *allocator_take(allocator *a, size_t bytes) {
 }
 
 // The lock is never held across the host's functions, which may take locks of their own.
-block *allocator_take_from_host(allocator *a, const gk_allocator *host, gk_allocation request,
-                                bool *is_misaligned) {
+block *allocator_take_from_host(allocator *a, const gk_allocator_options *host,
+                                gk_allocation request, bool *is_misaligned) {
   if (request.bytes > MAX_ALLOCATION) return NULL;
   size_t bytes = request.bytes, size = (bytes > 0 ? bytes : 1) + 2 * guard_size(a);
   block *b = a->live + size <= a->limit ? malloc(sizeof *b) : NULL;

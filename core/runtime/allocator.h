@@ -31,7 +31,7 @@ typedef struct block {
   struct block *next;         // links the free list; while the block is in use, its user's to set
   struct block *next_member;  // of a private pool
   uint64_t *version;          // the write counter of the storage that uses the block, or NULL
-  gk_allocator host;
+  gk_allocator_options host;
   void *host_owner;
 } block;
 
@@ -63,8 +63,8 @@ void allocator_destroy(allocator *a);
 
 block *allocator_take(allocator *a, size_t bytes);  // NULL if the device or the limit refuses
 // `*is_misaligned` tells whether that is the reason for a NULL.
-block *allocator_take_from_host(allocator *a, const gk_allocator *host, gk_allocation request,
-                                bool *is_misaligned);
+block *allocator_take_from_host(allocator *a, const gk_allocator_options *host,
+                                gk_allocation request, bool *is_misaligned);
 void allocator_give(allocator *a, block *b);
 void allocator_trim(allocator *a);
 

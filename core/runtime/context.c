@@ -129,15 +129,13 @@ gk_status gk_sync(gk_context *cx) {
 }
 
 // A kernel may be writing the record, which is why reporting it takes a sync.
-gk_status gk_poll(gk_context *cx) {
-  for (int slot = 0; slot < DEVICE_SLOTS; slot++) {
-    device *dev = cx->devices[slot];
-    if (!dev || *(volatile int *)&dev->queue->fault->kind == FAULT_NONE) continue;
-    gk_status status = follow_host_capture(dev);
-    if (status != GK_OK) return status;
-    if (!cx->recording && !dev->host_graph) return device_sync(dev, "poll");
-  }
-  return GK_OK;
+gk_status gk_poll(gk_context *cx, gk_device id) {
+  int slot = device_slot(id);
+  if (slot < 0) return refuse_device(cx, id);
+  device *dev = cx->devices[slot];
+  if (!dev || *(volatile int *)&dev->queue->fault->kind == FAULT_NONE) return GK_OK;
+  gk_status status = follow_host_capture(dev);
+  return status != GK_OK || recording_number(dev) ? status : device_sync(dev, "poll");
 }
 
 // ---- Options of another version's size: see gk/options.h ----

@@ -41,8 +41,8 @@ struct gk_context {
   uint64_t spawned;       // contexts, since it was seeded
   size_t memory_ceiling;  // or 0
   atomic_size_t lent_bytes;
-  gk_allocator host_allocators[DEVICE_SLOTS];  // zeroed where gk's own serves
-  uint64_t draws;                              // see gk_draw_count
+  gk_allocator_options host_allocators[DEVICE_SLOTS];  // zeroed where gk's own serves
+  uint64_t draws;                                      // see gk_draw_count
   gk_graph *recording;
   uint64_t recordings;       // numbers the graphs
   const char *uncapturable;  // see gk_take_uncapturable

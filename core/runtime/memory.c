@@ -49,20 +49,25 @@ static void drop_cached(const device *dev) {
   if (cx->drop_cached) cx->drop_cached(dev);
 }
 
-gk_status gk_set_allocator(gk_context *cx, gk_device id, const gk_allocator *host) {
+gk_status gk_set_allocator_sized(gk_context *cx, gk_device id, const gk_allocator_options *options,
+                                 size_t options_size) {
+  gk_allocator_options host = {0};
+  gk_status status =
+      gk_options_copy(cx, "set_allocator", &host, sizeof host, options, options_size);
+  if (status != GK_OK) return status;
   int slot = device_slot(id);
   if (slot < 0) return refuse_device(cx, id);
-  if (host && !(host->allocate && host->release)) {
+  if (options && !(host.allocate && host.release)) {
     return context_fail(cx, GK_ERROR_ARGUMENT, "set_allocator: %s is missing",
-                        host->allocate ? "release" : "allocate");
+                        host.allocate ? "release" : "allocate");
   }
-  cx->host_allocators[slot] = host ? *host : (gk_allocator){0};
+  cx->host_allocators[slot] = host;
   return GK_OK;
 }
 
 // The host's allocator knows nothing of a graph that gk records.
 static block *take(device *dev, gk_allocation request, memory_use use, bool *is_misaligned) {
-  const gk_allocator *host = &dev->cx->host_allocators[device_slot(dev->id)];
+  const gk_allocator_options *host = &dev->cx->host_allocators[device_slot(dev->id)];
   bool is_small = use == FOR_TEMPORARY && request.bytes < host->least_temporary;
   if (!host->allocate || use == FOR_CACHE || is_small || dev->cx->recording) {
     return allocator_take(&dev->allocator, request.bytes);

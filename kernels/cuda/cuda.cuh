@@ -29,7 +29,9 @@ struct cuda_queue {
   void *context, *outer_context;  // this device's CUcontext, and the thread's before `enter`
   int (*get_context)(void **context), (*set_context)(void *context);  // the driver's
   cudaStream_t stream, own_stream;  // the first may be the host's, and even the null one
-  cudaEvent_t started, stopped, switched;
+  cudaEvent_t started, stopped;
+  cudaEvent_t switched[2];  // a change of stream outside a capture, and inside one
+  bool owes_wait;           // for switched[0], which a capture could not wait for
   bool capturing;           // for gk or for the host
   bool reads_pageable;      // the GPU shares the CPU's page tables, as on Grace Hopper
   bool hopper;              // the sm_90a kernels may run

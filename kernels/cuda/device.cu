@@ -105,28 +105,43 @@ void *stream_of(queue *q) {
   return cuda_of(q)->stream;
 }
 
+uint64_t host_capture(queue *q) {
+  cuda_queue *cuda = cuda_of(q);
+  const uint64_t id = capture_of(cuda->stream);
+  cuda->capturing = id != 0;
+  if (cuda->owes_wait && !id) {
+    cuda->owes_wait = cudaStreamWaitEvent(cuda->stream, cuda->switched[0]) != cudaSuccess;
+  }
+  return id;
+}
+
+// The null stream is out of bounds while a stream that synchronises with it is captured.
+bool is_usable(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  if (stream || cudaStreamIsCapturing(stream, &status) == cudaSuccess) return true;
+  cudaGetLastError();  // or the next launch could report it
+  return false;
+}
+
 // The cache of memory, the layouts' tables and the kernels' counters rely on one order of all
-// work. Nothing can order a capture against what lies outside it. gk can still wait for its own
-// stream, which holds the set-up if the device has only just been opened.
+// work. A capture cannot wait for what lies outside it, so the first work after it does. gk's own
+// stream may hold the device's set-up, which the graph needs too, so that one is waited for.
 gk_status set_stream(queue *q, void *stream) {
   cuda_queue *cuda = cuda_of(q);
   const cudaStream_t from = cuda->stream, to = static_cast<cudaStream_t>(stream);
-  const uint64_t left = capture_of(from);
-  if (left == capture_of(to)) {
-    TRY(cuda_check(q, cudaEventRecord(cuda->switched, from)));
-    TRY(cuda_check(q, cudaStreamWaitEvent(to, cuda->switched)));
+  const uint64_t left = host_capture(q), entered = capture_of(to);
+  if (left == entered) {
+    TRY(cuda_check(q, cudaEventRecord(cuda->switched[left != 0], from)));
+    TRY(cuda_check(q, cudaStreamWaitEvent(to, cuda->switched[left != 0])));
   } else if (!left && from == cuda->own_stream) {
     relaxed_capture relaxed;
     TRY(cuda_check(q, cudaStreamSynchronize(from)));
+  } else if (!left && is_usable(from)) {
+    TRY(cuda_check(q, cudaEventRecord(cuda->switched[0], from)));
+    cuda->owes_wait = true;
   }
   cuda->stream = to;
   return GK_OK;
-}
-
-uint64_t host_capture(queue *q) {
-  const uint64_t id = capture_of(cuda_of(q)->stream);
-  cuda_of(q)->capturing = id != 0;
-  return id;
 }
 
 // A user object calls its function even if the graph does not take it, so that one is left alone.
@@ -201,7 +216,9 @@ gk_status acquire(cuda_queue *cuda) {
   context_scope current(q);
   TRY(cuda_check(q, cudaStreamCreateWithFlags(&cuda->own_stream, cudaStreamNonBlocking)));
   cuda->stream = cuda->own_stream;
-  TRY(cuda_check(q, cudaEventCreateWithFlags(&cuda->switched, cudaEventDisableTiming)));
+  for (cudaEvent_t &event : cuda->switched) {
+    TRY(cuda_check(q, cudaEventCreateWithFlags(&event, cudaEventDisableTiming)));
+  }
   TRY(cuda_check(q, cudaEventCreate(&cuda->started)));
   TRY(cuda_check(q, cudaEventCreate(&cuda->stopped)));
   TRY(cuda_check(q, cudaHostAlloc(&q->fault, sizeof *q->fault, cudaHostAllocMapped)));
@@ -228,7 +245,9 @@ void close_device(queue *q) {
     cudaFreeHost(q->fault);
     if (cuda->started) cudaEventDestroy(cuda->started);
     if (cuda->stopped) cudaEventDestroy(cuda->stopped);
-    if (cuda->switched) cudaEventDestroy(cuda->switched);
+    for (cudaEvent_t event : cuda->switched) {
+      if (event) cudaEventDestroy(event);
+    }
     cudaStreamDestroy(cuda->own_stream);
   }
   free(cuda);

@@ -137,6 +137,7 @@ struct handle {
     void *object;
     gk_tensor *tensor;
     gk_saved *saved;
+    uint64_t start;  // of an owner: see handle.c
   };
   const handle_kind *kind;
   bool freed, collected;

@@ -80,8 +80,9 @@ static void push_fields(pusher *p, const gk_value *table, const trail *at) {
 static void push_contents(pusher *p, const gk_value *value, const trail *at) {
   lua_State *L = p->c.L;
   luaL_checkstack(L, LUA_MINSTACK, "too many values");
-  if (at->depth == GK_MAX_DEPTH) {
-    refuse(p, &(trail){0}, lua_pushfstring(L, "nests tables more than %d deep", GK_MAX_DEPTH));
+  if (at->depth == GK_MAX_VALUE_DEPTH) {
+    refuse(p, &(trail){0},
+           lua_pushfstring(L, "nests tables more than %d deep", GK_MAX_VALUE_DEPTH));
   }
   if (value->length > INT_MAX) {
     refuse(p, at, lua_pushfstring(L, "has the length %I", (lua_Integer)value->length));

@@ -118,9 +118,9 @@ static gk_value read_table(reader *r, int table, int depth) {
   lua_rawget(L, r->anchors);
   const converted_table *t = lua_touserdata(L, -1);
   lua_pop(L, 1);
-  if (!t && depth == GK_MAX_DEPTH) return gk_handle_value(borrow_handle(L, table));
+  if (!t && depth == GK_MAX_VALUE_DEPTH) return gk_handle_value(borrow_handle(L, table));
   if (!t) t = convert_table(r, table, depth);
-  if (depth + t->height > GK_MAX_DEPTH) return gk_handle_value(t->value.object.handle);
+  if (depth + t->height > GK_MAX_VALUE_DEPTH) return gk_handle_value(t->value.object.handle);
   if (depth + t->height > r->deepest) r->deepest = depth + t->height;
   return t->value;
 }

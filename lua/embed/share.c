@@ -62,7 +62,7 @@ static gk_status measure(extent *e, const gk_value *value, int depth) {
     e->text += value->length + 1;
   }
   if (!has_contents(value)) return GK_OK;
-  if (depth == GK_MAX_DEPTH) return refuse(e->cx, 0, "nests tables more than %d deep", depth);
+  if (depth == GK_MAX_VALUE_DEPTH) return refuse(e->cx, 0, "nests tables more than %d deep", depth);
   if (value->length > MOST_VALUES || (e->values += places_of(value)) > MOST_VALUES) {
     return refuse(e->cx, 0, "holds more than %zu values", MOST_VALUES);
   }

@@ -65,7 +65,8 @@ struct gk_value {
 
     // A table from Lua comes with its contents and with a handle. If a value has a handle, Lua gets
     // that very table back; if not, a new one. Where a table contains itself, or would nest tables
-    // more than GK_MAX_DEPTH deep, it comes as GK_VALUE_HANDLE. So does a freed tensor in a table.
+    // more than GK_MAX_VALUE_DEPTH deep, it comes as GK_VALUE_HANDLE. So does a freed tensor in a
+    // table.
     struct {
       gk_handle *handle;
       const gk_value *items;   // `length` of them, in an array
@@ -80,7 +81,7 @@ struct gk_field {
   gk_value key, value;
 };
 
-#define GK_MAX_DEPTH 64
+#define GK_MAX_VALUE_DEPTH 64
 
 GK_API gk_value gk_boolean_value(bool boolean);
 GK_API gk_value gk_integer_value(int64_t integer);

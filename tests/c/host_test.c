@@ -35,7 +35,7 @@ static void tensors_go_back_to_the_allocator_that_made_them(void **state) {
   gk_context *cx = *state;
   pool p = {.budget = -1};
   gk_tensor *own = new_floats(cx, CPU, SHAPE(2), FLOATS(1, 2)), *y = NULL;
-  OK(gk_set_allocator(cx, CPU, &(gk_allocator){take, give, &p}));
+  OK(gk_set_allocator(cx, CPU, &(gk_allocator_options){take, give, &p}));
   OK(gk_unary(cx, GK_NEG, own, &y, NULL));
   assert_floats(cx, y, FLOATS(-1, -2));
   assert_int_equal(p.live, 1);
@@ -67,7 +67,7 @@ static void any_allocation_may_fail_and_no_table_stays_with_the_host(void **stat
   gk_tensor *x = NULL, *y = NULL, *other = NULL;
   OK(gk_randn(cx, CPU, GK_F32, SHAPE(1, 2, 70, 8), &x));
   pool p = {0};
-  OK(gk_set_allocator(cx, CPU, &(gk_allocator){take, give, &p}));
+  OK(gk_set_allocator(cx, CPU, &(gk_allocator_options){take, give, &p}));
   gk_layout *layout = causal(cx, 70);
   for (; attend(cx, x, layout, &y) != GK_OK; p = (pool){.budget = p.budget + 1}) {
     assert_non_null(strstr(gk_last_error(cx), "attention: out of memory on cpu"));
@@ -76,7 +76,8 @@ static void any_allocation_may_fail_and_no_table_stays_with_the_host(void **stat
   assert_true(p.budget > 1 && p.live == 1);
 
   p.budget = p.taken + 1;  // for the result
-  OK(gk_set_allocator(cx, CPU, &(gk_allocator){take, give, &p, .least_temporary = SIZE_MAX}));
+  OK(gk_set_allocator(cx, CPU,
+                      &(gk_allocator_options){take, give, &p, .least_temporary = SIZE_MAX}));
   OK(attend(cx, x, layout, &other));
   assert_int_equal(p.live, 2);
   RELEASE(x, y, other);
@@ -87,9 +88,10 @@ static void wrong_allocators_and_limits_are_reported(void **state) {
   gk_context *cx = *state;
   gk_tensor *t;
   pool p = {.budget = -1, .skew = 8};
-  FAILS(gk_set_allocator(cx, CPU, &(gk_allocator){take}), GK_ERROR_ARGUMENT, "release is missing");
+  FAILS(gk_set_allocator(cx, CPU, &(gk_allocator_options){take}), GK_ERROR_ARGUMENT,
+        "release is missing");
   FAILS(gk_set_allocator(cx, (gk_device){GK_CPU, 1}, NULL), GK_ERROR_ARGUMENT, "index 1");
-  OK(gk_set_allocator(cx, CPU, &(gk_allocator){take, give, &p}));
+  OK(gk_set_allocator(cx, CPU, &(gk_allocator_options){take, give, &p}));
   FAILS(gk_empty(cx, CPU, GK_F32, SHAPE(4), &t), GK_ERROR_MEMORY, "must align memory to 64 bytes");
   assert_int_equal(p.live, 0);
   p = (pool){.budget = -1};
@@ -216,7 +218,7 @@ static void other_contexts_may_come_and_go_during_a_capture(void **state) {
 
 static void polling_reports_a_wrong_value_once(void **state) {
   gk_context *cx = *state;
-  OK(gk_poll(cx));
+  OK(gk_poll(cx, GPU));
   need_gpu(cx);
   gk_tensor *ids = NULL;
   gk_groups *groups;
@@ -225,8 +227,8 @@ static void polling_reports_a_wrong_value_once(void **state) {
   OK(gk_groups_create(cx, ids, 4, &groups));
   OK(gk_get_stream(cx, GPU, &stream));
   CU("cuStreamSynchronize", stream, 0, 0);
-  FAILS(gk_poll(cx), GK_ERROR_DATA, "holds 4, outside 0 .. 3");
-  OK(gk_poll(cx));
+  FAILS(gk_poll(cx, GPU), GK_ERROR_DATA, "holds 4, outside 0 .. 3");
+  OK(gk_poll(cx, GPU));
   gk_groups_release(groups);
   RELEASE(ids);
 }

@@ -12,6 +12,7 @@
 // Where each struct's last field ended in its first release.
 #define OPTIONS(X)                               \
   X(gk_adamw_options, clip, 32)                  \
+  X(gk_allocator_options, least_temporary, 32)   \
   X(gk_attention_options, per, 28)               \
   X(gk_cross_entropy_options, ignore_index, 16)  \
   X(gk_decode_options, skip_special, 8)          \
@@ -74,6 +75,7 @@ enum { OPTIONS(FIRST_SIZE) };
   X(gk_save_npz, gk_npz_options, cx, NULL, NULL, 0, options)                                       \
   X(gk_selected_attention, gk_selected_attention_options, cx, NULL, NULL, NULL, NULL, options,     \
     NULL, NULL)                                                                                    \
+  X(gk_set_allocator, gk_allocator_options, cx, CPU, options)                                      \
   X(gk_std, gk_reduce_options, cx, NULL, 1, options, NULL, NULL)                                   \
   X(gk_swiglu_with, gk_swiglu_options, cx, NULL, options, NULL, NULL)                              \
   X(gk_text_stream_create, gk_decode_options, cx, NULL, options, &(gk_text_stream *){0})           \

@@ -57,11 +57,11 @@ static void cycles_repeats_and_depth_are_bounded(void **state) {
   assert_ptr_equal(item(tree, 0).object.items, item(tree, 1).object.items);
 
   RUNS("chain = {{}} for i = 2, 1000 do chain[i] = {chain[i - 1]} end");
-  assert_int_equal(depth_of(eval(lua, "chain[1000]")), GK_MAX_DEPTH);
+  assert_int_equal(depth_of(eval(lua, "chain[1000]")), GK_MAX_VALUE_DEPTH);
   gk_value chain = eval(lua, "chain");  // each link is first met near the top
   for (size_t i = 0; i < chain.length; i++)
-    assert_in_range(depth_of(item(chain, i)), 1, GK_MAX_DEPTH - 1);
-  assert_int_equal(depth_of(item(chain, GK_MAX_DEPTH - 2)), GK_MAX_DEPTH - 1);
+    assert_in_range(depth_of(item(chain, i)), 1, GK_MAX_VALUE_DEPTH - 1);
+  assert_int_equal(depth_of(item(chain, GK_MAX_VALUE_DEPTH - 2)), GK_MAX_VALUE_DEPTH - 1);
 
   RUNS("big = {} for i = 1, 1 << 17 do big[i] = i end function get() return big end");
   gk_value big;
@@ -135,11 +135,11 @@ static void a_hosts_mistakes_are_named(void **state) {
     RAISES(gk_interpreter_call(lua, "print", arguments, 2, NULL, 0), GK_ERROR_ARGUMENT,
            cases[i].message);
   }
-  gk_value nest[GK_MAX_DEPTH + 1] = {gk_array_value(NULL, 0)};
-  for (int i = 1; i <= GK_MAX_DEPTH; i++) nest[i] = gk_array_value(&nest[i - 1], 1);
-  assert_int_equal(depth_of(CALL("assert", nest[GK_MAX_DEPTH - 1])), GK_MAX_DEPTH);
-  RAISES(gk_interpreter_call(lua, "assert", &nest[GK_MAX_DEPTH], 1, NULL, 0), GK_ERROR_ARGUMENT,
-         "64 deep");
+  gk_value nest[GK_MAX_VALUE_DEPTH + 1] = {gk_array_value(NULL, 0)};
+  for (int i = 1; i <= GK_MAX_VALUE_DEPTH; i++) nest[i] = gk_array_value(&nest[i - 1], 1);
+  assert_int_equal(depth_of(CALL("assert", nest[GK_MAX_VALUE_DEPTH - 1])), GK_MAX_VALUE_DEPTH);
+  RAISES(gk_interpreter_call(lua, "assert", &nest[GK_MAX_VALUE_DEPTH], 1, NULL, 0),
+         GK_ERROR_ARGUMENT, "64 deep");
   gk_interpreter_close(stranger);
   gk_interpreter_close(lua);
   gk_context_release(other);

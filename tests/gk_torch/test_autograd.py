@@ -1,6 +1,8 @@
 """What PyTorch expects of any function: its checks, its memory, its errors, and its threads."""
 
 import concurrent.futures
+import multiprocessing
+import time
 
 import gk_torch
 import pytest
@@ -43,7 +45,7 @@ def test_a_result_may_be_changed_unless_backward_needs_it(device):
 
 def test_backward_twice_needs_retain_graph_and_there_is_no_second_order(device):
     a, b, sizes = gmm_inputs(device)
-    loss = gk_torch.gmm(a, b, sizes).square().sum()
+    loss = gk_torch.gmm(a, b, sizes).sum()
     (first,) = torch.autograd.grad(loss, a, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         first.sum().backward()
@@ -180,7 +182,7 @@ def test_an_error_has_gks_message_and_loses_nothing(device, no_collector):
     with pytest.raises(gk_torch.Error, match='unknown option "acts"'):
         gk_torch.gmm(a, b, sizes, acts="relu")
     with pytest.raises(TypeError, match="gk cannot take {1}"):
-        gk_torch.gmm(a, b, {1})
+        gk_torch.gmm(a, b, sizes, bias={1})
     assert held_bytes(device) == before
     with pytest.raises(gk_torch.Error, match="no dtype"):
         gk_torch.gmm(a, b, sizes.short())
@@ -212,3 +214,37 @@ def test_threads_take_turns(device):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for got in pool.map(lambda _: results_and_gradients(case.ours, inputs), range(200)):
             assert all(map(torch.equal, got, wanted))
+
+
+def test_a_child_of_a_fork_can_use_the_cpu(device):
+    """Even if the parent has used a GPU, and another of its threads is inside gk."""
+    gk_torch.gmm(*gmm_inputs(device))
+    relu, x = gk_torch.Op("gk.relu"), torch.ones(3)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(gk_torch.lua, "local start = os.clock() repeat until os.clock() > start + 0.3")
+        time.sleep(0.05)
+        child = multiprocessing.get_context("fork").Process(target=relu, args=(x,), daemon=True)
+        child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_what_is_not_supported_says_so():
+    exp, x = gk_torch.Op("gk.exp"), torch.ones(3)
+    with pytest.raises(NotImplementedError, match="torch.func"):
+        torch.func.grad(lambda t: exp(t).sum())(x)
+    with pytest.raises(NotImplementedError, match="torch.jit.trace"):
+        torch.jit.trace(lambda t: exp(t), x)
+    with (
+        pytest.raises(NotImplementedError, match="forward-mode"),
+        torch.autograd.forward_ad.dual_level(),
+    ):
+        exp(torch.autograd.forward_ad.make_dual(x, x))
+
+
+def test_graphs_may_be_dropped_in_any_order(device, no_collector):
+    x, exp = torch.randn(4, device=device, requires_grad=True), gk_torch.Op("gk.exp")
+    before, ys = held_bytes(device), {i: exp(x * i) for i in range(50)}
+    for i in torch.randperm(50).tolist():
+        assert_near(torch.autograd.grad(ys.pop(i).sum(), x), [i * (x * i).exp()])
+    assert held_bytes(device) == before

@@ -4,6 +4,7 @@ import copy
 import random
 
 import gk_torch
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,9 +93,9 @@ def test_an_op_may_keep_constants_and_have_a_closure_as_its_ctx(device):
         return {
           forward = function(x)
             local y = (x * gain):exp()
-            return y, function(dy) return dy * y * gain end
+            return y, { finish = function(dy) return dy * y * gain end }
           end,
-          backward = function(ctx, dy) return ctx(dy) end,
+          backward = function(ctx, dy) return ctx.finish(dy) end,
         }""",
         device=device,
     )
@@ -106,10 +107,67 @@ def test_an_op_may_keep_constants_and_have_a_closure_as_its_ctx(device):
 def test_a_missing_gradient_is_an_error(device):
     x = torch.ones(3, device=device, requires_grad=True)
     op = gk_torch.Op("{forward = function(x) return x * 2 end, backward = function() end}")
-    with pytest.raises(gk_torch.Error, match=r"argument 1 requires a gradient.* \[3\]"):
+    with pytest.raises(gk_torch.Error, match="argument 1 requires a gradient"):
         op(x).sum().backward()
     with pytest.raises(gk_torch.Error, match="plain function, which has no backward"):
         gk_torch.Op("function(x) return x * 2 end")(x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "results", "owner"),
+    [
+        ("a, b", "nil, dy", "b"),
+        ("a, b", "dy", "a"),
+        ("a, b", "dy, false", "a"),
+        ("n, a, b", "nil, dy, nil", "a"),
+        ("n, a, b", "nil, dy", "b"),
+        ("n, a, b", "nil, nil, dy", "b"),
+        ("n, a, b", "dy", "a"),
+    ],
+)
+def test_a_gradient_may_be_left_out(arguments, results, owner):
+    op = gk_torch.Op(
+        f"{{forward = function({arguments}) return a + b end,"
+        f" backward = function(_, dy) return {results} end}}"
+    )
+
+    def gradient(wanted):
+        given = {"n": 3} | {key: torch.ones(2, requires_grad=key == wanted) for key in "ab"}
+        return torch.autograd.grad(op(*map(given.get, arguments.split(", "))).sum(), given[wanted])
+
+    assert gradient(owner)[0].tolist() == [1, 1]
+    with pytest.raises(gk_torch.Error, match="requires a gradient"):
+        gradient("ab".replace(owner, ""))
+
+
+def test_a_gradient_of_the_wrong_shape_is_an_error():
+    op = gk_torch.Op("{forward = gk.exp.forward, backward = function(_, dy) return dy:sum() end}")
+    with pytest.raises(gk_torch.Error, match=r"for each of {\[3\]}, but gave {\[\]}"):
+        op(torch.ones(3, requires_grad=True)).sum().backward()
+
+
+def test_only_tensors_may_depend_on_the_data_of_a_traced_op():
+    class Subclass(torch.Tensor):
+        pass
+
+    op, x = gk_torch.Op("function(x) return { x * 2, x:sum():item() } end"), torch.ones(3)
+    assert op(x)[1] == op(x.as_subclass(Subclass))[1] == 3
+    chosen = gk_torch.Op(
+        "function(x) return gk.sparse.from_dense(x, gk.layout.topk(x, {block = 1, k = 1})) end"
+    )
+    for function, given in [
+        (lambda t: op(t)[0], x),
+        (lambda t: chosen(t).blocks, 1 - torch.eye(2)),
+    ]:
+        with pytest.raises(gk_torch.Error, match="must always give the same numbers"):
+            torch.compile(function, fullgraph=True, backend="aot_eager")(given)
+
+
+def test_numpys_numbers_pass_and_its_booleans_do_not():
+    assert lua("{...}", numpy.int32(3), numpy.float32(0.5)) == [3, 0.5]
+    with pytest.raises(TypeError, match="cannot take"):
+        lua("...", numpy.False_)
+    assert gk_torch.gmm(torch.ones(3, 2), torch.ones(2, 2, 1), numpy.array([1, 2])).sum() == 6
 
 
 def test_tracing_an_op_that_cannot_take_zeros_needs_a_fake(device):
@@ -184,7 +242,43 @@ def test_ties_frozen_parameters_and_buffers(device):
     twin = copy.deepcopy(module)
     with torch.no_grad():
         assert torch.allclose(twin(x), plain(x), atol=1e-6)
-    assert (module.written, module.assigned) == (2, 4) and twin.written > 2
+    assert (module.written, module.assigned, twin.written) == (2, 4, 3)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_pytorch_sees_what_a_layer_writes_to_its_buffers(device, backend):
+    module = gk_torch.Module(COUNTER, device=device)
+
+    def step(x):
+        before = module.written + 0.5
+        module(x)
+        return before
+
+    step = torch.compile(step, fullgraph=True, backend=backend) if backend else step
+    assert [step(torch.ones(1, 4, device=device)) for _ in range(2)] == [0.5, 1.5]
+    assert module.assigned == 4
+
+
+def test_the_first_weights_follow_pytorchs_seed(device):
+    def weight(seed):
+        torch.manual_seed(seed)
+        return gk_torch.Module("gk.nn.Linear(4, 4)", device=device).weight
+
+    assert torch.equal(weight(1), weight(1)) and not torch.equal(weight(1), weight(2))
+
+
+def test_backward_runs_in_the_mode_of_its_forward(device):
+    module = gk_torch.Module(
+        """local Gain = gk.nn.Module:extend("Gain")
+        function Gain:init() self.training = true end
+        function Gain:forward(x) return x * (self.training and 2 or 1) end
+        function Gain:backward(_, dy) return dy * (self.training and 2 or 1) end
+        return Gain()"""
+    )
+    x = torch.ones(1, device=device, requires_grad=True)
+    y = module(x)
+    assert copy.deepcopy(module).eval()(x) == 1
+    assert y == torch.autograd.grad(y, x)[0] == 2
 
 
 def test_train_and_eval_switch_dropout(device):
@@ -204,6 +298,7 @@ def test_a_layer_frees_its_memory_at_once(device, no_collector):
 
 LAYERS = {
     "Attention": ("gk.nn.Attention(32, 4, {kv_heads = 2, qk_norm = 'head'})", (2, 9, 32)),
+    "MoE with a buffer": ("gk.nn.MoE(16, 8, 4, {choice_bias = true})", (2, 9, 16)),
     "MoE": ("gk.nn.MoE(16, 8, 4)", (2, 9, 16)),
     "GroupNorm": ("gk.nn.GroupNorm(2, 8)", (2, 3, 8)),
     "Recompute": ("gk.nn.Recompute(gk.nn.SwiGLU(8, 16))", (3, 8)),

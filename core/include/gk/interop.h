@@ -6,13 +6,15 @@
 #ifndef GK_INTEROP_H
 #define GK_INTEROP_H
 
+#include "gk/options.h"
 #include "gk/tensor.h"
 
 // ---- Streams ----
 
 // Makes gk queue all its work for this GPU on a cudaStream_t of the host's, where NULL is the
 // default stream. It must live until gk is given another, or the context ends. After a change, the
-// new stream waits for what the old one holds, unless just one of them is being captured.
+// new stream waits for what the old one holds. A capture can wait only for its own streams, and
+// nothing outside it for them.
 //
 // The host may capture the stream into a graph of its own. That graph keeps what it needs of gk's
 // own memory, and the context, for as long as it lives. Whatever would wait for the GPU fails with
@@ -22,9 +24,9 @@ GK_API gk_status gk_set_stream(gk_context *cx, gk_device device, void *stream);
 // The host's stream, or else the one that gk made.
 GK_API gk_status gk_get_stream(gk_context *cx, gk_device device, void **stream);
 
-// Reports a wrong value that a kernel has met, as gk_sync does, but waits only if there is one. It
-// is for a host that waits for the stream by itself.
-GK_API gk_status gk_poll(gk_context *cx);
+// Reports a wrong value that a kernel has met on the device, as gk_sync does, but waits only if
+// there is one. It is for a host that waits for the stream by itself.
+GK_API gk_status gk_poll(gk_context *cx, gk_device device);
 
 // ---- The host's allocator ----
 
@@ -50,12 +52,13 @@ typedef struct {
 
   // An op's temporaries of fewer bytes come from gk's own cache, which may well be faster.
   size_t least_temporary;
-} gk_allocator;
+} gk_allocator_options;
 
 // From here on, the device's tensors and scratch memory come from the host, and go back as soon as
 // they are free. NULL restores gk's own allocator. That one always serves what outlives a call
 // unasked, such as a layout's tables, and the graphs of gk_capture_begin. Limits apply to both.
-GK_API gk_status gk_set_allocator(gk_context *cx, gk_device device, const gk_allocator *allocator);
+GK_WITH_OPTIONS(gk_set_allocator, (cx, device, options), gk_context *cx, gk_device device,
+                const gk_allocator_options *options);
 
 // ---- Lent memory ----
 

@@ -1,5 +1,7 @@
 // Handles: userdata that own an object of the core. A handle is freed by hand, by the scope in
 // which it was made, or by the garbage collector.
+#include <string.h>
+
 #include "bind/bind.h"
 
 // ---- Handles ----
@@ -151,6 +153,7 @@ typedef struct {
   call *c;
   visitor *visit;
   uint64_t start;
+  bool with_upvalues;  // Lua functions count as tables
   int tables;  // stack index of the tables met, as an array and as a set; nil before the first
   lua_Integer count;
 } search;
@@ -160,7 +163,8 @@ static void meet(search *s, int index) {
   lua_State *L = s->c->L;
   handle *h = to_handle(L, index, NULL);
   if (h) s->visit(s->c->module, h, s->start);
-  if (!lua_istable(L, index)) return;
+  bool is_closure = s->with_upvalues && lua_isfunction(L, index) && !lua_iscfunction(L, index);
+  if (!lua_istable(L, index) && !is_closure) return;
   index = lua_absindex(L, index);
   if (s->count == 0) {
     lua_newtable(L);
@@ -177,20 +181,33 @@ static void meet(search *s, int index) {
   lua_rawseti(L, s->tables, ++s->count);
 }
 
+// What is in the table or function on top of the stack. The globals are no function's own.
+static void meet_contents(search *s) {
+  lua_State *L = s->c->L;
+  if (lua_istable(L, -1)) {
+    for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1)) {
+      meet(s, -2);
+      meet(s, -1);
+    }
+    return;
+  }
+  const char *name;
+  for (int i = 1; (name = lua_getupvalue(L, -1, i)); i++, lua_pop(L, 1)) {
+    if (strcmp(name, "_ENV") != 0) meet(s, -1);
+  }
+}
+
 // Visits every handle among the values from `first` to the top of the stack, and among the keys and
 // values of tables to any depth.
-static void visit_handles(call *c, int first, visitor *visit, uint64_t start) {
-  lua_State *L = c->L;
+static void visit_handles(search s, int first) {
+  lua_State *L = s.c->L;
   luaL_checkstack(L, LUA_MINSTACK, NULL);
   lua_pushnil(L);
-  search s = {.c = c, .visit = visit, .start = start, .tables = lua_gettop(L)};
+  s.tables = lua_gettop(L);
   for (int index = first; index < s.tables; index++) meet(&s, index);
   for (lua_Integer i = 1; i <= s.count; i++) {
     lua_rawgeti(L, s.tables, i);
-    for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1)) {
-      meet(&s, -2);
-      meet(&s, -1);
-    }
+    meet_contents(&s);
     lua_pop(L, 1);
   }
   lua_pop(L, 1);
@@ -228,7 +245,7 @@ static int close_guard(lua_State *L) {
   return 0;
 }
 
-static int scope(call *c) {
+static void run_scope(call *c, bool with_upvalues) {
   lua_State *L = c->L;
   arg_callable(c, 1, "fn");
   guard *g = lua_newuserdatauv(L, sizeof *g, 0);
@@ -237,13 +254,17 @@ static int scope(call *c) {
   lua_insert(L, 1);
   lua_toclose(L, 1);
   lua_call(L, lua_gettop(L) - 2, LUA_MULTRET);
-  visit_handles(c, 2, spare, g->start);
+  visit_handles((search){c, spare, g->start, with_upvalues}, 2);
   end_scope(L, g);
-  return lua_gettop(L) - 1;
+}
+
+static int scope(call *c) {
+  run_scope(c, false);
+  return lua_gettop(c->L) - 1;
 }
 
 static int keep(call *c) {
-  visit_handles(c, 1, exempt, 0);
+  visit_handles((search){c, exempt}, 1);
   return lua_gettop(c->L);
 }
 
@@ -256,26 +277,35 @@ static int hold(call *c) {
   return 0;
 }
 
-// handle_count() numbers the latest handle.
-static int handle_count(call *c) {
-  lua_pushinteger(c->L, (lua_Integer)c->module->serial);
+// own(fn, ...) is a scope for a result that outlives its call, as the ctx of a host's autograd
+// does. It also spares what returned functions have captured. In place of the results it gives an
+// owner, which is the last handle of its run in the list, and holds the number that the run
+// follows.
+static void release_nothing(void *object) {}
+
+static const handle_kind OWNER_HANDLE = {"gk.Owner", "owner", release_nothing};
+
+static int own(call *c) {
+  uint64_t start = c->module->serial;
+  run_scope(c, true);
+  push_handle(c, &OWNER_HANDLE)->start = start;
   return 1;
 }
 
-// free_between(first, last) frees what is left of the handles that were made between two counts,
-// as a scope would. It is for an owner that outlives the call which made them.
-static int free_between(call *c) {
-  uint64_t first = (uint64_t)arg_integer(c, 1, "first"), last = (uint64_t)arg_integer(c, 2, "last");
-  for (handle *h = c->module->newest, *older; h && h->serial > first; h = older) {
-    older = h->older;
-    if (h->serial <= last && h->holders == 0) free_handle(c->L, c->module, h);
+// disown(owner) frees what that scope has spared.
+static int disown(call *c) {
+  handle *h = to_handle(c->L, 1, &OWNER_HANDLE);
+  if (!h || h->serial == 0) raise_argument(c, 1, "owner", "the result of own");
+  for (handle *made = h->older, *older; made && made->serial > h->start; made = older) {
+    older = made->older;
+    if (made->holders == 0) free_handle(c->L, c->module, made);
   }
+  leave_scopes(c->module, h);
   return 0;
 }
 
 void open_scope(const tables *t) {
-  static const binding for_layers[] = {
-      {"hold", hold}, {"handle_count", handle_count}, {"free_between", free_between}, {0}};
+  static const binding for_layers[] = {{"hold", hold}, {"own", own}, {"disown", disown}, {0}};
   add_functions(t->L, t->internal, for_layers);
   static const binding functions[] = {{"scope", scope}, {"keep", keep}, {0}};
   add_functions(t->L, t->module, functions);

@@ -1,5 +1,5 @@
 -- Activation checkpointing: a layer whose forward keeps only its arguments, and runs again in
--- backward. The second run sees the random numbers and the buffers that the first saw.
+-- backward. The second run sees the random numbers, the buffers and the mode that the first saw.
 local gk, internal = ...
 local calls = internal.load("nn/calls")
 local check = internal.load("check")
@@ -25,6 +25,7 @@ end
 ---@field arguments table
 ---@field reads {name: string, value: gk.Tensor, version: integer, layer: gk.Module?, key: any}[]
 ---@field buffers gk.Buffer[] with copies as their values
+---@field modes table<gk.Module, boolean> the field `training`, where a layer has it
 ---@field devices table<string, true>
 ---@field generators gk.Generators
 
@@ -53,7 +54,7 @@ end
 
 ---@return gk.Snapshot
 local function take_snapshot(layer, ...)
-  local snapshot = { arguments = table.pack(...), reads = {}, buffers = {} }
+  local snapshot = { arguments = table.pack(...), reads = {}, buffers = {}, modes = {} }
   snapshot.devices = { cpu = true, [gk.device()] = true }
   local copies = {}
   for i = 1, snapshot.arguments.n do
@@ -63,6 +64,11 @@ local function take_snapshot(layer, ...)
   for _, place in ipairs(places) do
     check.tensor(place.layer.name, tostring(place.key), place.value)
     note_read(snapshot, place)
+  end
+  for member in pairs(survey.names) do
+    if tree.is_layer(member) then
+      snapshot.modes[member] = rawget(member, "training")
+    end
   end
   for _, buffer in ipairs(tree.buffers(survey)) do
     if buffer.is_persistent and gk.type(buffer.value) == "tensor" then
@@ -85,12 +91,16 @@ local function check_unchanged(self, snapshot)
   end
 end
 
----Puts the generators and the buffers back as they were in the snapshot. Closing the result brings
----back the present ones, which the second run has then not changed.
+---Puts the generators, the buffers and the modes back as they were in the snapshot. Closing the
+---result brings back the present ones, which the second run has then not changed.
 local function go_back(snapshot)
   local generators, present = rewinding.store_generators(snapshot.devices), {}
+  local modes = {}
   local to_present = {
     __close = function()
+      for layer, mode in pairs(modes) do
+        rawset(layer, "training", mode)
+      end
       for buffer, value in pairs(present) do
         tree.set_buffer(buffer.layer, buffer.key, value)
       end
@@ -105,6 +115,10 @@ local function go_back(snapshot)
   for i, buffer in ipairs(snapshot.buffers) do
     present[buffer] = tree.field(buffer.layer, buffer.key)
     tree.set_buffer(buffer.layer, buffer.key, copies[i])
+  end
+  for layer, mode in pairs(snapshot.modes) do
+    modes[layer] = layer.training
+    rawset(layer, "training", mode)
   end
   return setmetatable({}, to_present)
 end

@@ -333,9 +333,10 @@ static void a_new_stream_waits_for_the_old_one(void **state) {
   mock.waiting = NULL;
   mock.captured = HOST_STREAM(0);
   OK(gk_set_stream(cx, GPU(0), HOST_STREAM(0)));
-  OK(gk_set_stream(cx, GPU(0), HOST_STREAM(1)));
   assert_null(mock.waiting);
   mock.captured = NULL;
+  OK(gk_sync(cx));
+  assert_ptr_equal(mock.waiting, HOST_STREAM(0));  // once the capture is over
   gk_context_release(cx);
 }
 

@@ -151,6 +151,14 @@ support.on_each_device("Recompute", function()
     assert.same(run(same), run(nn.Recompute))
   end)
 
+  it("runs again in the mode of its forward", function()
+    local dropout = nn.Dropout()
+    local layer = nn.Recompute(nn.Sequential(dropout))
+    local y, ctx = layer:forward(gk.ones({ 32 }))
+    assert.same(y:totable(), layer:eval():backward(ctx, gk.ones({ 32 })):totable())
+    assert.is_false(dropout.training)
+  end)
+
   it("refuses to go back through what has changed", function()
     local layer = nn.Recompute(nn.Linear(2, 2))
     for complaint, change in pairs({

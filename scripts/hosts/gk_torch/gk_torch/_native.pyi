@@ -25,6 +25,7 @@ def start_eager(
     tensor_template: object,
     unflatten: Callable[..., Any],
     is_grad_enabled: Callable[[], bool],
+    is_plain_class: Callable[[Any], bool],
     apply: Callable[..., Any],
     /,
 ) -> None:
@@ -43,3 +44,7 @@ def saving(
 
 def addresses(tensors: tuple[Tensor, ...], /) -> int:
     """A hash of where they lie, as a forward pass notes it."""
+
+def lock() -> None: ...
+def unlock() -> None: ...
+def unlock_child() -> None: ...

@@ -13,6 +13,13 @@ rawset(_G, "arguments", nil)
 rawset(_G, "deliver", nil)
 
 local calls = {}
+local pairing
+
+---Takes what pairing.lua returns.
+function calls.start()
+  pairing = arguments()
+  package.loaded["gk_torch.pairing"] = pairing
+end
 
 -- ---- Scripts ----
 
@@ -58,128 +65,6 @@ function calls.as_op(op)
   return getmetatable(op) and op or gk.op({ forward = op.forward, backward = op.backward })
 end
 
--- ---- Pairing gradients with arguments ----
-
----@class gk_torch.Input a tensor or a sparse tensor among the arguments
----@field value any
----@field position integer of the argument that it is, or lies in
----@field option string? its key, if it lies in a table of options
----@field is_listed boolean it lies in an array
----@field is_wanted boolean
----@field grad any
-
-local IS_FLOAT = { f64 = true, f32 = true, f16 = true, bf16 = true }
-local IS_TENSOR = { tensor = true, sparse = true }
-
----Calls visit(tensor, key) in the order of `flatten` in values.py, and of gk.gradcheck.
-local function each_tensor(value, key, visit)
-  if type(value) == "table" and not getmetatable(value) then
-    for _, inner in ipairs(check.sorted_keys(value)) do
-      each_tensor(value[inner], inner, visit)
-    end
-  elseif type(value) == "userdata" and IS_TENSOR[gk.type(value)] then
-    visit(value, key)
-  end
-end
-
----@param given {n: integer}
----@param wanted boolean[]
----@return gk_torch.Input[]
-local function inputs_in(given, wanted)
-  local inputs, position = {}, 0
-  local function add(value, key)
-    local option = type(key) == "string" and key or nil
-    inputs[#inputs + 1] = {
-      value = value,
-      position = position,
-      option = option,
-      is_listed = key ~= nil and not option,
-      is_wanted = wanted[#inputs + 1],
-    }
-  end
-  for i = 1, given.n do
-    position = i
-    each_tensor(given[i], nil, add)
-  end
-  return inputs
-end
-
-local function form_of(t)
-  return gk.type(t) .. check.shape_text(t:shape())
-end
-
----Gives each float input the first gradient that is left and has its shape.
----@param inputs gk_torch.Input[]
----@param ... any what a backward pass has returned
-local function pair_in_order(inputs, ...)
-  local grads = {}
-  each_tensor({ ... }, nil, function(grad)
-    grads[#grads + 1] = grad
-  end)
-  for _, input in ipairs(inputs) do
-    for i, grad in ipairs(IS_FLOAT[input.value:dtype()] and grads or {}) do
-      if form_of(grad) == form_of(input.value) then
-        input.grad = table.remove(grads, i)
-        break
-      end
-    end
-  end
-  for _, input in ipairs(inputs) do
-    if input.is_wanted and not input.grad then
-      local format = "%s requires a gradient, but there is none of its shape %s"
-      check.fail(
-        "backward",
-        format,
-        input.option or ("argument " .. input.position),
-        check.shape_text(input.value:shape())
-      )
-    end
-  end
-end
-
----A built-in op names its gradients, and can skip those that are not wanted.
----@param names (string|false)[]
----@param inputs gk_torch.Input[]
----@return table<integer, gk_torch.Input>? owners by the position of the gradient
-local function find_owners(names, inputs)
-  local options, positional, owners = {}, {}, {}
-  for _, input in ipairs(inputs) do
-    if input.is_listed then
-      return nil
-    elseif input.option then
-      options[input.option] = input
-    elseif IS_FLOAT[input.value:dtype()] then
-      positional[#positional + 1] = input
-    end
-  end
-  for i, name in ipairs(names) do
-    owners[i] = name and (options[name] or table.remove(positional, 1)) or nil
-  end
-  return owners
-end
-
----@param inputs gk_torch.Input[]
-local function find_gradients(op, ctx, dy, inputs)
-  if op.find_gradients then
-    return op.find_gradients(ctx, dy, inputs, pair_in_order)
-  end
-  local names = op.backward_into and internal.gradient_names(ctx)
-  local owners = names and find_owners(names, inputs)
-  if not owners then
-    return pair_in_order(inputs, op.backward(ctx, dy))
-  end
-  local requests = {}
-  for i = 1, #names do
-    if not (owners[i] and owners[i].is_wanted) then
-      requests[i] = false
-    end
-  end
-  local grads = { op.backward_into(ctx, dy, table.unpack(requests, 1, #names)) }
-  for i, input in pairs(owners) do
-    input.grad = grads[i]
-  end
-end
-
 -- ---- Calls ----
 
 local function call_with(op, ...)
@@ -199,27 +84,16 @@ end
 ---@field ctx any
 ---@field given {n: integer} the arguments
 ---@field addresses integer a hash of theirs
----@field first integer the count of handles before the pass
----@field last integer and after it
+---@field owner userdata of the tensors that the pass has made
 
 ---@type table<integer, gk_torch.Record>
 local records = {}
-
----What a function has captured, which a scope would not look for.
-local function upvalues_of(fn)
-  local values = {}
-  for i = 1, debug.getinfo(fn, "u").nups do
-    local name, value = debug.getupvalue(fn, i)
-    values[i] = name ~= "_ENV" and value or nil
-  end
-  return values
-end
 
 local function forward_with(record, addresses, op, ...)
   local y, ctx = op.forward(...)
   deliver(y)
   record.op, record.ctx, record.given, record.addresses = op, ctx, table.pack(...), addresses
-  return ctx, type(ctx) == "function" and upvalues_of(ctx), ...
+  return ctx, ...
 end
 
 local function forward(record)
@@ -228,10 +102,9 @@ end
 
 ---@param key integer
 function calls.forward(key)
-  local first = internal.handle_count()
-  local record = { op = nil, ctx = nil, given = nil, addresses = 0, first = first, last = 0 }
-  gk.scope(forward, record)
-  records[key], record.last = record, internal.handle_count()
+  local record = { op = nil, ctx = nil, given = nil, addresses = nil, owner = nil }
+  record.owner = internal.own(forward, record)
+  records[key] = record
 end
 
 ---@param key integer
@@ -239,7 +112,7 @@ function calls.release(key)
   local record = records[key]
   records[key] = nil
   if record then
-    internal.free_between(record.first, record.last)
+    internal.disown(record.owner)
   end
 end
 
@@ -251,13 +124,7 @@ local function backward()
   if not record or record.addresses ~= addresses then
     return
   end
-  local inputs, grads = inputs_in(record.given, wanted), {}
-  find_gradients(record.op, record.ctx, dy, inputs)
-  for i, input in ipairs(inputs) do
-    local grad = input.is_wanted and input.grad
-    grads[i] = gk.type(grad) == "sparse" and input.grad:blocks() or grad or false
-  end
-  deliver(grads)
+  deliver(pairing.gradients(record.op, record.ctx, dy, record.given, wanted))
 end
 
 function calls.backward()

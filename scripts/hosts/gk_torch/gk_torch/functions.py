@@ -23,6 +23,8 @@ def gmm(
     a: Tensor, b: Tensor, batch_sizes: Tensor | Sequence[int], trans_b: bool = False, **options: Any
 ) -> Tensor:
     """Multiplies each group's rows of a [rows, K] by its matrix in b [G, K, N], or [G, N, K]."""
+    if not isinstance(batch_sizes, Tensor):
+        batch_sizes = torch.tensor(batch_sizes, device="cpu")
     if trans_b:
         options["trans_b"] = True
     call = (_gmm.op, cast(a), cast(b), batch_sizes)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from . import _native
-from .values import TENSOR, Buffer, Error, Layout, LuaValue, Sparse, Template, unflatten
+from .values import TENSOR, Error, Layout, LuaValue, Sparse, Template, unflatten
 
 Source = str | os.PathLike[str]
 Device: TypeAlias = torch.device | str | int | None
@@ -39,7 +39,7 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 _functions = _native.start(
     (FOLDER / "calls.lua").read_bytes(),
     torch.Tensor.__dlpack_c_exchange_api__,
-    *(torch.Tensor, torch.nn.Parameter, LuaValue, Layout, Sparse, Buffer, Error),
+    *(torch.Tensor, torch.nn.Parameter, LuaValue, Layout, Sparse, Error),
     DTYPES,
     _allocator,
 )
@@ -89,6 +89,20 @@ def synchronize() -> None:
     """Waits for gk's work, and raises an Error if a kernel has met a wrong value."""
     lua("gk.sync()")
 
+
+_EQUAL = lua("function(a, b) return a == b end")
+
+
+def are_equal(a: LuaValue, b: LuaValue) -> bool:
+    return bool(_native.call(CALL, (_EQUAL, a, b), -1, None))
+
+
+_native.call(_functions["start"].capsule, (lua(FOLDER / "pairing.lua"),), -1, None)
+
+# A child gets the interpreter as it is between two calls.
+os.register_at_fork(
+    before=_native.lock, after_in_parent=_native.unlock, after_in_child=_native.unlock_child
+)
 
 # ---- Passes. The template is that of the op and its arguments. ----
 

@@ -6,7 +6,7 @@ import torch
 
 from .interpreter import FOLDER, Device, Source, lua, run_script
 from .op import Fake, apply, cast
-from .values import Buffer, LuaValue
+from .values import LuaValue
 
 _take_apart = lua(FOLDER / "layer.lua")
 
@@ -15,19 +15,26 @@ class Module(torch.nn.Module):
     """The layer that `source` gives, which is run as by `gk_torch.lua`.
 
     Its parameters and buffers become this module's, under the names of gk's `state()`. Under
-    autocast its float inputs are cast. `fake` is as for Op.
+    autocast its float inputs are cast. `random` and `fake` are as for Op, but in training mode it
+    may always draw.
     """
 
     def __init__(
-        self, source: Source, *arguments: Any, device: Device = None, fake: Fake | None = None
+        self,
+        source: Source,
+        *arguments: Any,
+        device: Device = None,
+        random: bool = False,
+        fake: Fake | None = None,
     ) -> None:
         super().__init__()
         device = torch.get_default_device() if device is None else device
+        lua("gk.seed(...)", int(torch.randint(1 << 62, (), device="cpu")))
         parts = run_script(source, arguments, device, _take_apart)
         lua("collectgarbage()")  # or Lua would keep the parameters' first memory after a move
         self._description: str = parts["description"]
         self._op: LuaValue = parts["op"]
-        self._fake = fake
+        self._random, self._fake = random, fake
         self._slots = [self._add(**tensor) for tensor in parts["tensors"]]
 
     def _add(self, name: str, kind: str, value: torch.Tensor) -> tuple[list[str], bool]:
@@ -43,19 +50,34 @@ class Module(torch.nn.Module):
             owner.register_parameter(path[-1], torch.nn.Parameter(value, kind == "parameter"))
         return path, is_buffer
 
-    def _tensor(self, path: list[str], is_buffer: bool) -> Any:
+    def _tensor(self, path: list[str]) -> torch.Tensor:
         found: Any = self
         for key in path:
             found = getattr(found, key)
-        return Buffer(found) if is_buffer else found
+        return found
 
     def _expect(self, tensors: Any, training: bool, *arguments: Any) -> Any:
-        return None if self._fake is None else self._fake(*arguments)
+        if self._fake is None:
+            return None
+        y, unchanged = self._fake(*arguments), [False for _, is_buffer in self._slots if is_buffer]
+        return [y, *unchanged] if unchanged else y
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        tensors = [self._tensor(path, is_buffer) for path, is_buffer in self._slots]
+        """The op gets copies of the buffers, since it saves its inputs and they change after it."""
+        tensors, buffers = [], []
+        for path, is_buffer in self._slots:
+            tensor = self._tensor(path)
+            tensors.append(tensor.clone() if is_buffer else tensor)
+            buffers += [tensor] if is_buffer else []
         call = (self._op, tensors, self.training, *[cast(x) for x in arguments])
-        return apply((*call, options) if options else call, True, self._expect)
+        is_random = self._random or self.training
+        result = apply((*call, options) if options else call, is_random, self._expect)
+        if not buffers:
+            return result
+        for buffer, value in zip(buffers, result[1:], strict=True):
+            if isinstance(value, torch.Tensor):
+                buffer.copy_(value.detach())
+        return result[0]
 
     def __repr__(self) -> str:
         return f"gk_torch.Module({self._description})"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from . import eager, interpreter, traced
@@ -15,6 +16,8 @@ Fake = Callable[..., Any]
 _is_compiling = torch.compiler.is_compiling
 _is_autocasting = torch._C._is_any_autocast_enabled
 _count_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def cast(x: Any) -> Any:
@@ -41,6 +44,8 @@ def apply(call: tuple[Any, ...], is_random: bool, fake: Fake | None) -> Any:
     """
     seed: Seed = is_random and torch.randint(1 << 60, (2,), device=_device(call))
     if not _is_compiling() and not (_count_modes() and get_proxy_mode()):
+        if _is_jit_tracing() or _is_transformed() or forward_ad._current_level >= 0:
+            raise NotImplementedError("gk has no torch.func, forward-mode AD or torch.jit.trace")
         result = eager.apply(call, seed)
         if result is not NotImplemented:
             return result

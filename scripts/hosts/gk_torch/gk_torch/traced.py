@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import interpreter
 from .interpreter import Seed
-from .values import Error, LuaValue, Template, flatten, keys_in, tensors_in, unflatten
+from .values import Error, LuaValue, Template, flatten, keys_in, unflatten
 
 Tensors = list[torch.Tensor]
 Form = tuple[tuple[str, int], ...]  # of each result: its dtype and its number of axes
@@ -63,8 +63,19 @@ def _laid_out(t: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     return t.new_empty_strided(t.shape, strides).copy_(t)
 
 
+def _is_alike(got: Template, promised: Template) -> bool:
+    if not (isinstance(got, tuple) and isinstance(promised, list)):
+        return bool(got == promised)
+    if got[0] == promised[0] == "layout":
+        return interpreter.are_equal(LuaValue(got[1]), LuaValue(promised[1]))
+    return len(got) == len(promised) and all(map(_is_alike, got, promised))
+
+
 def _as_promised(call: str, geometry: Sequence[int], result: Any) -> Tensors:
-    results, promises = tensors_in(result), _promises(call, geometry)
+    results: Tensors = []
+    if not _is_alike(flatten(result, results), _parse(call)[2]):
+        raise Error("a traced op must always give the same numbers, strings and layouts")
+    promises = _promises(call, geometry)
     got, promised = [(t.dtype, tuple(t.shape)) for t in results], [p[:2] for p in promises]
     if got != promised:
         raise Error(f"the op gave {got}, but was traced as giving {promised}")

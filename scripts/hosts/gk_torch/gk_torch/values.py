@@ -69,12 +69,6 @@ class Sparse(NamedTuple):
     layout: Layout
 
 
-class Buffer(NamedTuple):
-    """Marks a tensor that Lua may write to."""
-
-    tensor: torch.Tensor
-
-
 # ---- Templates ----
 #
 # A template is a value with its tensors taken out. Each tuple in it starts with a tag. Those that
@@ -95,7 +89,7 @@ def flatten(value: Any, tensors: list[torch.Tensor]) -> Template:
     if isinstance(value, LuaValue):
         return "layout" if isinstance(value, Layout) else "lua", value.key
     if isinstance(value, (tuple, list)):
-        tag = "sparse" if type(value) is Sparse else "buffer" if type(value) is Buffer else "list"
+        tag = "sparse" if type(value) is Sparse else "list"
         return (tag, *[flatten(item, tensors) for item in value])
     if isinstance(value, dict):
         return ("dict", *[(key, flatten(value[key], tensors)) for key in sorted(value)])
@@ -121,7 +115,7 @@ def unflatten(template: Template, tensors: Iterator[Any]) -> Any:
     if tag == "dict":
         return {key: unflatten(item, tensors) for key, item in template[1:]}
     items = [unflatten(item, tensors) for item in template[1:]]
-    return Sparse(*items) if tag == "sparse" else Buffer(*items) if tag == "buffer" else items
+    return Sparse(*items) if tag == "sparse" else items
 
 
 def keys_in(template: Template) -> Iterator[str]:

@@ -4,14 +4,15 @@
 
 static struct {
   const gk_value *call, *forward;  // of calls.lua
-  PyObject *tensor_template, *unflatten, *is_grad_enabled;
+  PyObject *tensor_template, *unflatten, *is_grad_enabled, *is_plain_class;
   PyObject *apply;  // of the autograd function, whose forward is the one below
 } eager;
 
 PyObject *start_eager(PyObject *module, PyObject *given) {
   PyObject *call, *saving_call;
-  if (!PyArg_ParseTuple(given, "OOOOOO", &call, &saving_call, &eager.tensor_template,
-                        &eager.unflatten, &eager.is_grad_enabled, &eager.apply) ||
+  if (!PyArg_ParseTuple(given, "OOOOOOO", &call, &saving_call, &eager.tensor_template,
+                        &eager.unflatten, &eager.is_grad_enabled, &eager.is_plain_class,
+                        &eager.apply) ||
       !(eager.call = capsule_value(call)) || !(eager.forward = capsule_value(saving_call))) {
     return NULL;
   }
@@ -60,9 +61,7 @@ static PyObject *flatten(PyObject *value, PyObject *tensors, int depth) {
   if (!is_dict && !PyTuple_Check(value) && !PyList_Check(value)) return Py_NewRef(value);
   if (!check_depth(depth)) return NULL;
   if (is_dict) return flatten_items(names.dict, sorted_keys(value), value, tensors, depth);
-  PyObject *tag = is_a(value, host.sparse_class)   ? names.sparse
-                  : is_a(value, host.buffer_class) ? names.buffer
-                                                   : names.list;
+  PyObject *tag = is_a(value, host.sparse_class) ? names.sparse : names.list;
   return flatten_items(tag, PySequence_Tuple(value), NULL, tensors, depth);
 }
 
@@ -176,14 +175,19 @@ static bool is_true(PyObject *flag) {
   return flag == Py_True;
 }
 
+// Whether a tensor has memory of its own, unlike a fake tensor or another that handles its ops.
+static bool is_plain(PyObject *t) {
+  PyObject *class = (PyObject *)Py_TYPE(t);
+  bool is_usual = class == host.tensor_class || class == host.parameter_class ||
+                  is_true(PyObject_CallFunctionObjArgs(eager.is_plain_class, class, NULL));
+  return is_usual && !is_true(PyObject_GetAttr(t, names.is_meta));
+}
+
 static PyObject *dispatch(PyObject *call, PyObject *template, PyObject *seed, PyObject *tensors) {
   bool requires_grad = false, is_held;
   for (Py_ssize_t i = 0; i < PyList_Size(tensors); i++) {
-    PyObject *t = PyList_GetItem(tensors, i), *class = (PyObject *)Py_TYPE(t);
-    if ((class != host.tensor_class && class != host.parameter_class) ||
-        is_true(PyObject_GetAttr(t, names.is_meta))) {
-      Py_RETURN_NOTIMPLEMENTED;
-    }
+    PyObject *t = PyList_GetItem(tensors, i);
+    if (!is_plain(t)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
     requires_grad = requires_grad || is_true(PyObject_GetAttr(t, names.requires_grad));
     if (PyErr_Occurred()) return NULL;
   }

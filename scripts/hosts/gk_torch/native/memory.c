@@ -103,7 +103,7 @@ void use_torch_memory(void) {
   static int gpus[1 + MAX_GPUS];
   for (int gpu = -1; gpu < MAX_GPUS; gpu++) {
     gpus[1 + gpu] = gpu;
-    gk_allocator allocator = {allocate, release, &gpus[1 + gpu], LEAST_TEMPORARY};
+    gk_allocator_options allocator = {allocate, release, &gpus[1 + gpu], LEAST_TEMPORARY};
     gk_set_allocator(host.cx, device_of(gpu), &allocator);
   }
 }

@@ -73,6 +73,21 @@ static void give_lock(void) {
   pthread_mutex_unlock(&lock);
 }
 
+static PyObject *lock_for_fork(PyObject *module, PyObject *unused) {
+  return take_lock() ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *unlock_parent(PyObject *module, PyObject *unused) {
+  give_lock();
+  Py_RETURN_NONE;
+}
+
+// The child's thread is not the one that the lock knows as its owner.
+static PyObject *unlock_child(PyObject *module, PyObject *unused) {
+  lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+  Py_RETURN_NONE;
+}
+
 static void bury(token *t) {
   t->next = dead_tokens;
   dead_tokens = t;
@@ -128,7 +143,7 @@ static bool run(const gk_value *function, PyObject *given, int gpu, PyObject *se
                 const token *t) {
   bool is_seeded = is_a(seed, host.tensor_class);
   if ((gpu >= 0 && !follow_stream(gpu)) || !value_from_python(given, &arguments, &gpu, 0) ||
-      (is_seeded && !seed_generator(seed, &gpu)) || !succeeded(gk_poll(host.cx)) ||
+      (is_seeded && !seed_generator(seed, &gpu)) || !succeeded(gk_poll(host.cx, device_of(gpu))) ||
       !succeeded(gk_set_default_device(host.cx, device_of(gpu)))) {
     return false;
   }
@@ -196,10 +211,9 @@ static PyObject *start(PyObject *module, PyObject *given) {
   PyObject *exchange;
   const char *source;
   Py_ssize_t length;
-  if (!PyArg_ParseTuple(given, "y#OOOOOOOOOO", &source, &length, &exchange, &host.tensor_class,
+  if (!PyArg_ParseTuple(given, "y#OOOOOOOOO", &source, &length, &exchange, &host.tensor_class,
                         &host.parameter_class, &host.value_class, &host.layout_class,
-                        &host.sparse_class, &host.buffer_class, &host.error_class, &host.dtypes,
-                        &host.allocator)) {
+                        &host.sparse_class, &host.error_class, &host.dtypes, &host.allocator)) {
     return NULL;
   }
   Py_INCREF(given);
@@ -220,6 +234,9 @@ PyMODINIT_FUNC PyInit__native(void) {
                                     {"forward", forward, METH_VARARGS},
                                     {"saving", saving, METH_VARARGS},
                                     {"addresses", addresses, METH_O},
+                                    {"lock", lock_for_fork, METH_NOARGS},
+                                    {"unlock", unlock_parent, METH_NOARGS},
+                                    {"unlock_child", unlock_child, METH_NOARGS},
                                     {0}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "gk_torch._native", NULL, -1, functions};
 #define MAKE_NAME(name) \

@@ -23,7 +23,7 @@ typedef struct {
 // What `start` is given or makes. The classes are PyTorch's, and those of values.py.
 typedef struct {
   PyObject *parameter_class;
-  PyObject *tensor_class, *value_class, *layout_class, *sparse_class, *buffer_class, *error_class;
+  PyObject *tensor_class, *value_class, *layout_class, *sparse_class, *error_class;
   PyObject *dtypes;     // a dict of PyTorch's, by gk's names
   PyObject *allocator;  // for a GPU's index or -1, and a dtype's name, gives a function of a shape
   const dlpack_exchange *exchange;
@@ -36,7 +36,7 @@ extern host_state host;
 // Strings that the module makes once.
 // clang-format off
 #define NAMES(X) \
-  X(buffer) X(capsule) X(detach) X(dict) X(is_meta) X(list) X(request) X(requires_grad) \
+  X(capsule) X(detach) X(dict) X(is_meta) X(list) X(request) X(requires_grad) \
   X(sparse) X(to_save)
 // clang-format on
 #define NAME_FIELD(name) PyObject *name;

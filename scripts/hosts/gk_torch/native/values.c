@@ -9,10 +9,10 @@ const gk_value *capsule_value(PyObject *capsule) {
 
 // ---- To gk ----
 
-static bool lend(PyObject *tensor, bool read_only, gk_value *out, int *gpu) {
+static bool lend(PyObject *tensor, gk_value *out, int *gpu) {
   struct DLManagedTensorVersioned *managed;
   if (host.exchange->lend(tensor, &managed) != 0) return false;
-  if (read_only) managed->flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
+  managed->flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
   DLDevice device = managed->dl_tensor.device;
   if (*gpu < 0 && device.device_type == kDLCUDA && !follow_stream(*gpu = device.device_id)) {
     managed->deleter(managed);
@@ -44,7 +44,7 @@ static bool from_sparse(PyObject *pair, gk_value *out, int *gpu) {
   }
   gk_value lent = {0}, on = {0};
   gk_sparse *s = NULL;
-  bool is_made = from_lua_value(layout, &on) && lend(blocks, true, &lent, gpu) &&
+  bool is_made = from_lua_value(layout, &on) && lend(blocks, &lent, gpu) &&
                  succeeded(gk_sparse_new(host.cx, lent.tensor, on.layout, &s, NULL));
   free_value(lent);
   if (is_made) *out = gk_sparse_value(s);
@@ -101,22 +101,32 @@ static bool from_string(PyObject *string, gk_value *out) {
   return text;
 }
 
-// NumPy's scalars are numbers too.
+// NumPy's integers and floats are numbers too. Its booleans are not, as Lua would take 0 for true.
+static bool is_real(PyObject *object) {
+  if (PyFloat_Check(object)) return true;
+  PyObject *numbers = PyImport_ImportModule("numbers");
+  PyObject *real = numbers ? PyObject_GetAttrString(numbers, "Real") : NULL;
+  bool is_one = real && PyObject_IsInstance(object, real) == 1;
+  Py_XDECREF(numbers);
+  Py_XDECREF(real);
+  return is_one;
+}
+
 static bool from_number(PyObject *number, gk_value *out) {
   if (PyIndex_Check(number)) {
     *out = gk_integer_value(PyLong_AsLongLong(number));
-  } else {
+  } else if (is_real(number)) {
     *out = gk_real_value(PyFloat_AsDouble(number));
   }
-  if (!PyErr_Occurred()) return true;
+  if (out->kind == GK_VALUE_NUMBER && !PyErr_Occurred()) return true;
   PyErr_Clear();
   PyErr_Format(PyExc_TypeError, "gk cannot take %.80R, a %R", number, Py_TYPE(number));
   return false;
 }
 
 bool check_depth(int depth) {
-  if (depth < GK_MAX_DEPTH) return true;
-  PyErr_Format(PyExc_ValueError, "an argument is nested more than %d deep", GK_MAX_DEPTH);
+  if (depth < GK_MAX_VALUE_DEPTH) return true;
+  PyErr_Format(PyExc_ValueError, "an argument is nested more than %d deep", GK_MAX_VALUE_DEPTH);
   return false;
 }
 
@@ -127,12 +137,11 @@ bool value_from_python(PyObject *object, gk_value *out, int *gpu, int depth) {
     *out = gk_boolean_value(object == Py_True);
     return true;
   }
-  if (is_a(object, host.tensor_class)) return lend(object, true, out, gpu);
+  if (is_a(object, host.tensor_class)) return lend(object, out, gpu);
   if (is_a(object, host.value_class)) return from_lua_value(object, out);
   if (PyUnicode_Check(object) || PyBytes_Check(object)) return from_string(object, out);
   if (!check_depth(depth)) return false;
   if (is_a(object, host.sparse_class)) return from_sparse(object, out, gpu);
-  if (is_a(object, host.buffer_class)) return lend(PyTuple_GetItem(object, 0), false, out, gpu);
   if (PyTuple_Check(object)) return from_tuple(object, out, gpu, depth);
   if (PyList_Check(object)) return from_list(object, out, gpu, depth);
   if (PyDict_Check(object)) return from_dict(object, out, gpu, depth);
