@@ -248,3 +248,13 @@ def test_graphs_may_be_dropped_in_any_order(device, no_collector):
     for i in torch.randperm(50).tolist():
         assert_near(torch.autograd.grad(ys.pop(i).sum(), x), [i * (x * i).exp()])
     assert held_bytes(device) == before
+
+
+def test_a_gpu_that_is_not_the_current_one(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is no second GPU")
+    case = CASES["moe"]
+    inputs = make_inputs(case, "cuda:1")
+    got = results_and_gradients(case.ours, inputs)
+    assert_near(got, results_and_gradients(case.plain, inputs))
+    assert torch.cuda.current_device() == 0

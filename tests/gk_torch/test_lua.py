@@ -80,6 +80,13 @@ def test_wrong_sources_and_values_are_named():
     assert lua("false") is False
 
 
+def test_a_source_makes_tensors_on_its_device_and_a_gpu_must_be_named(cuda):
+    assert lua("gk.ones{2}", device=cuda).is_cuda and lua("gk.ones{2}").is_cpu
+    refusal = pytest.raises(gk_torch.Error, match="no argument is there")
+    with torch.cuda.stream(torch.cuda.Stream()), refusal:
+        lua("gk.ones({2}, {device = 'cuda'})")
+
+
 def test_a_file_may_be_saved_on_windows_and_require_its_neighbour(tmp_path):
     (tmp_path / "gain_of_file.lua").write_text("return 3")
     text = '\ufeff#!/usr/bin/env gk\r\nlocal gain = require "gain_of_file"\r\nreturn gain * ...\r\n'

@@ -6,7 +6,7 @@ from torch import Tensor
 from .values import LuaValue
 
 def start(
-    source: bytes, exchange: object, /, *classes_and_allocator: object
+    source: bytes, exchange: object, /, *classes_and_allocators: object
 ) -> dict[str, LuaValue]:
     """Makes the interpreter, and gives the functions of `source`, which is calls.lua."""
 

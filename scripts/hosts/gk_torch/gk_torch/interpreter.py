@@ -1,7 +1,7 @@
 """The one Lua interpreter of the process, and the passes of an op on real tensors."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,11 +26,8 @@ DTYPES = {
 }
 
 
-def _allocator(gpu: int, dtype: str) -> Callable[..., torch.Tensor]:
-    device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-    new_empty: Callable[..., torch.Tensor]
-    new_empty = torch.empty(0, dtype=DTYPES[dtype], device=device).new_empty
-    return new_empty
+def _empty_on_gpu(gpu: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=torch.device("cuda", gpu))
 
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
@@ -41,7 +38,11 @@ _functions = _native.start(
     torch.Tensor.__dlpack_c_exchange_api__,
     *(torch.Tensor, torch.nn.Parameter, LuaValue, Layout, Sparse, Error),
     DTYPES,
-    _allocator,
+    # torch.compile's own code allocates with these two, in a third of the time of torch.empty.
+    torch._C._dynamo.guards._empty_strided_cpu,
+    torch._C._dynamo.guards._empty_strided_cuda,
+    torch._C._cuda_getDevice if torch.version.cuda else None,
+    _empty_on_gpu,
 )
 CALL, FORWARD, _BACKWARD = (_functions[name].capsule for name in ("call", "forward", "backward"))
 _EVALUATE, AS_OP = _functions["evaluate"].capsule, _functions["as_op"]
@@ -64,7 +65,8 @@ def run_script(
         raise ValueError(f"device must be the CPU or a CUDA device, got {place}")
     gpu = -1
     if place.type == "cuda":
-        gpu = torch.cuda.current_device() if place.index is None else place.index
+        current = torch.cuda.current_device()  # which also starts PyTorch's allocator
+        gpu = current if place.index is None else place.index
     return _native.call(_EVALUATE, (finish, name, text, *arguments), gpu, None)
 
 

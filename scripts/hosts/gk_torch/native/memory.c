@@ -19,7 +19,6 @@ typedef struct block {
 
 // The GIL guards these.
 static block *listed;  // the blocks of the call in progress
-static PyObject *allocators[1 + MAX_GPUS][DTYPES];
 static struct { PyObject *type, *value, *traceback; } failure;
 
 // PyTorch's memory is safe only on the stream that was current when it was allocated.
@@ -42,14 +41,31 @@ static PyObject *integers(const int64_t *values, int count) {
   return tuple;
 }
 
+static PyObject *torch_dtype(gk_dtype dtype) {
+  static PyObject *known[DTYPES];
+  if (!known[dtype]) known[dtype] = PyDict_GetItemString(host.dtypes, gk_dtype_name(dtype));
+  return known[dtype];
+}
+
+static bool is_current_gpu(int gpu) {
+  PyObject *current = PyObject_CallNoArgs(host.current_gpu);
+  bool is_it = current && PyLong_AsLong(current) == gpu;
+  Py_XDECREF(current);
+  return is_it;
+}
+
 static PyObject *new_empty(int gpu, gk_dtype dtype, const gk_shape *shape) {
-  PyObject **allocator = &allocators[1 + gpu][dtype];
-  if (!*allocator) {
-    *allocator = PyObject_CallFunction(host.allocator, "is", gpu, gk_dtype_name(dtype));
+  int64_t steps[GK_MAX_AXES], step = 1;
+  for (int axis = shape->rank - 1; axis >= 0; step *= shape->size[axis--]) steps[axis] = step;
+  PyObject *sizes = integers(shape->size, shape->rank), *strides = integers(steps, shape->rank);
+  PyObject *tensor = NULL, *type = torch_dtype(dtype);
+  if (sizes && strides && (gpu < 0 || is_current_gpu(gpu))) {
+    tensor = PyObject_CallFunctionObjArgs(host.empty[gpu >= 0], sizes, strides, type, NULL);
+  } else if (!PyErr_Occurred()) {
+    tensor = PyObject_CallFunction(host.empty_on_gpu, "iOO", gpu, sizes, type);
   }
-  PyObject *sizes = *allocator ? integers(shape->size, shape->rank) : NULL;
-  PyObject *tensor = sizes ? PyObject_CallFunctionObjArgs(*allocator, sizes, NULL) : NULL;
   Py_XDECREF(sizes);
+  Py_XDECREF(strides);
   return tensor;
 }
 
@@ -160,11 +176,9 @@ static bool has_form_of(const DLTensor *described, const gk_tensor *t) {
 static PyObject *restrided(const block *b, const gk_tensor *t) {
   gk_dtype dtype = gk_tensor_dtype(t);
   const gk_shape *shape = gk_tensor_shape(t);
-  PyObject *typed =
-      dtype == b->dtype
-          ? Py_NewRef(b->tensor)
-          : PyObject_CallMethod(b->tensor, "view", "O",
-                                PyDict_GetItemString(host.dtypes, gk_dtype_name(dtype)));
+  PyObject *typed = dtype == b->dtype
+                        ? Py_NewRef(b->tensor)
+                        : PyObject_CallMethod(b->tensor, "view", "O", torch_dtype(dtype));
   if (!typed) return NULL;
   size_t offset = (size_t)((const char *)gk_tensor_data(t) - b->data) / gk_dtype_size(dtype);
   PyObject *result =

@@ -211,9 +211,10 @@ static PyObject *start(PyObject *module, PyObject *given) {
   PyObject *exchange;
   const char *source;
   Py_ssize_t length;
-  if (!PyArg_ParseTuple(given, "y#OOOOOOOOO", &source, &length, &exchange, &host.tensor_class,
+  if (!PyArg_ParseTuple(given, "y#OOOOOOOOOOOO", &source, &length, &exchange, &host.tensor_class,
                         &host.parameter_class, &host.value_class, &host.layout_class,
-                        &host.sparse_class, &host.error_class, &host.dtypes, &host.allocator)) {
+                        &host.sparse_class, &host.error_class, &host.dtypes, &host.empty[0],
+                        &host.empty[1], &host.current_gpu, &host.empty_on_gpu)) {
     return NULL;
   }
   Py_INCREF(given);

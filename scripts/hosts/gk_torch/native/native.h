@@ -24,8 +24,9 @@ typedef struct {
 typedef struct {
   PyObject *parameter_class;
   PyObject *tensor_class, *value_class, *layout_class, *sparse_class, *error_class;
-  PyObject *dtypes;     // a dict of PyTorch's, by gk's names
-  PyObject *allocator;  // for a GPU's index or -1, and a dtype's name, gives a function of a shape
+  PyObject *dtypes;    // a dict of PyTorch's, by gk's names
+  PyObject *empty[2];  // of sizes, strides and a dtype: on the CPU, and on the current GPU
+  PyObject *current_gpu, *empty_on_gpu;
   const dlpack_exchange *exchange;
   gk_context *cx;
   gk_interpreter *lua;
