@@ -116,8 +116,10 @@ local function find_gradients(self, whole_ctx, dy, inputs)
       gradients.by_value[input.value] = input.grad
     end
   end
-  dy = has_buffers and dy[1] or dy
-  pairing.assign(others, refuse_changes(self, in_state(self, state, layer.backward, layer, ctx, dy)))
+  local function backward()
+    return layer:backward(ctx, has_buffers and dy[1] or dy)
+  end
+  pairing.assign(others, refuse_changes(self, in_state(self, state, backward)))
 end
 
 ---@param layer gk.Module
