@@ -65,10 +65,10 @@ static inline gk_device device_of(int gpu) {
 
 // ---- Calls (module.c) ----
 
-// Calls a function of calls.lua, as `call` in _native.pyi describes. With a `token`, the function
+// Calls a function of calls.lua, as `call` in _native.pyi describes. With `token_out`, the function
 // saves a record, which that then owns, and `is_held` tells whether it holds the result's memory.
-PyObject *call_lua(const gk_value *function, PyObject *arguments, int gpu, PyObject *seed,
-                   PyObject **token, bool *is_held);
+PyObject *call_lua(const gk_value *function, PyObject *given, int gpu, PyObject *seed,
+                   PyObject **token_out, bool *is_held);
 
 // ---- Eager calls (eager.c): see _native.pyi ----
 

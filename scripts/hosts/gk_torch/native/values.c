@@ -61,7 +61,7 @@ static bool from_tuple(PyObject *tuple, gk_value *out, int *gpu, int depth) {
   size_t count = (size_t)PyTuple_Size(tuple);
   gk_value *items = new_values(count);
   if (!items) return false;
-  *out = gk_array_value(items, count);
+  *out = (gk_value){GK_VALUE_ARRAY, .object.items = items, .length = count};
   for (size_t i = 0; i < count; i++) {
     if (!value_from_python(PyTuple_GetItem(tuple, (Py_ssize_t)i), &items[i], gpu, depth + 1)) {
       return false;
@@ -81,7 +81,7 @@ static bool from_dict(PyObject *dict, gk_value *out, int *gpu, int depth) {
   size_t count = (size_t)PyDict_Size(dict);
   gk_field *fields = new_values(2 * count);
   if (!fields) return false;
-  *out = gk_table_value(fields, count);
+  *out = (gk_value){GK_VALUE_TABLE, .object.fields = fields, .length = count};
   PyObject *key, *value;
   Py_ssize_t position = 0;
   for (size_t i = 0; i < count && PyDict_Next(dict, &position, &key, &value); i++) {
