@@ -34,7 +34,7 @@ def _is_plain_class(kind: Any) -> bool:
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-# Function.apply adds only support for torch.func, and takes 3 us for it.
+# Function.apply adds only support for torch.func, and would be much of a small call's time.
 _native.start_eager(
     *(interpreter.CALL, interpreter.FORWARD, TENSOR, unflatten),
     *(torch.is_grad_enabled, _is_plain_class, super(torch.autograd.Function, GkOp).apply),

@@ -38,7 +38,7 @@ _functions = _native.start(
     torch.Tensor.__dlpack_c_exchange_api__,
     *(torch.Tensor, torch.nn.Parameter, LuaValue, Layout, Sparse, Error),
     DTYPES,
-    # torch.compile's own code allocates with these two, in a third of the time of torch.empty.
+    # torch.compile's own code allocates with these two, which go past the dispatcher.
     torch._C._dynamo.guards._empty_strided_cpu,
     torch._C._dynamo.guards._empty_strided_cuda,
     torch._C._cuda_getDevice if torch.version.cuda else None,

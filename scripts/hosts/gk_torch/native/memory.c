@@ -5,7 +5,7 @@
 #define MAX_GPUS 16
 #define DTYPES (GK_BOOL + 1)
 
-// A tensor costs PyTorch about 2 us, and the ops' small tables of indices would add up.
+// An op may have many small tables of indices, and gk's own cache gives those far sooner.
 #define LEAST_TEMPORARY (32 << 10)
 
 typedef struct block {
