@@ -50,4 +50,6 @@ check from_a_wheel
 check from_a_git_url
 report
 cd "$scratch"
-wheel/bin/python -m pytest -q -p no:cacheprovider "$root/tests/gk_torch"
+# The given Python runs them: in a virtual environment, conda's PyTorch cannot find its own headers.
+PYTHONPATH=$(wheel/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))') \
+  "$python" -m pytest -q --tb=short --show-capture=no --disable-warnings -p no:cacheprovider "$root/tests/gk_torch"
