@@ -9,9 +9,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import peers
 import torch
 import twin
+from peer_cases.models import TRANSFORMER, transformer_peers
+from peer_cases.timing import Bench
 
 SCRIPTS = Path(__file__).resolve().parent
 
@@ -27,7 +28,7 @@ def time_gk(program: str, samples: int) -> float | None:
             print(f"gk failed: {error}", flush=True)
             return None
         times: dict[str, float] = json.loads(out.read_text())
-    return times.get(peers.TRANSFORMER)
+    return times.get(TRANSFORMER)
 
 
 def main() -> None:
@@ -43,10 +44,10 @@ def main() -> None:
 
     ours = time_gk(arguments.gk, arguments.samples)
     print(f"PyTorch {torch.__version__}", flush=True)
-    bench, config = peers.Bench({}, arguments.samples), twin.Config()
+    bench, config = Bench({}, arguments.samples), twin.Config()
     torch.manual_seed(0)
-    for peer in peers.transformer_peers(bench):
-        micros = bench.times[peers.TRANSFORMER][peer]
+    for peer in transformer_peers(bench):
+        micros = bench.times[TRANSFORMER][peer]
         speed_up = f"; gk is {micros / ours:.2f}x as fast" if ours else ""
         rate = config.batch * config.length / micros * 1e6
         print(f"{peer}: {rate:.0f} tokens/s{speed_up}", flush=True)
