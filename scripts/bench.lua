@@ -24,6 +24,7 @@ local FAMILIES = {
   "moe",
   "moe_decode",
   "moe_quantized",
+  "scaling",
   "selected_attention",
   "sparse",
   "sparse_linear",
@@ -99,7 +100,7 @@ local LEAD_SECONDS, SLOW_SAMPLES = 1.7e-3, 3
 ---What a family's file is called with.
 ---@class bench.Bench
 ---@field wants fun(...: string): boolean whether any of these cases will be timed
----@field time fun(case: string, work: function, amount: bench.Amount)
+---@field time fun(case: string, work: function, amount: bench.Amount): number? seconds, if timed
 
 local settings = read_flags(arg)
 local entries = {}
@@ -146,6 +147,7 @@ function bench.time(case, work, amount)
     or ""
   print(("%-44s%10.1f us %s"):format(case, seconds * 1e6, rate))
   entries[#entries + 1] = (' "%s": %.1f'):format(case, seconds * 1e6)
+  return seconds
 end
 
 ---gk.save knows other formats' endings: a name is free if both of its own formats may take it.
