@@ -1,12 +1,51 @@
-"""Prints a Markdown table for each family: gk's times against those of the fastest peers."""
+"""Prints a Markdown table for each kind of work: gk's times against those of the fastest peers."""
 
 import argparse
 import json
+import re
 import statistics
 from pathlib import Path
 from typing import Any
 
 Times = dict[str, float]
+
+# A case is of the first kind whose pattern its name starts with, or else of its family's own. Cases
+# that set a peer another task have a kind to themselves, so that they cannot flatter a mean.
+KINDS = {
+    "attention/": "fused attention",
+    "attention_decode/": "attention, decoding",
+    "attention_dynamic/.*kept": "attention, kept layouts",
+    "attention_dynamic/": "attention, fresh layouts",
+    "attention_shapes/": "attention, other shapes",
+    "dense/": "dense ops",
+    "gather_lse/.*-(labels|sets)": "gather_lse, few labels",
+    "gmm/.*add-f32": "grouped GEMM, adding to f32",
+    "gmm/": "grouped GEMM",
+    "gmm_f32/.*tf32": "grouped GEMM in TF32",
+    "gmm_f32/": "grouped GEMM in f32",
+    "gmm_fp8/": "grouped GEMM in FP8",
+    "group_gemm/.*odd": "lists of unaligned GEMMs",
+    "group_gemm/": "lists of GEMMs",
+    "group_norm/.*f32": "GroupNorm of vectors",
+    "group_norm/": "GroupNorm",
+    "moe/(mixtral|gpt-oss)": "expert layer, wide experts",
+    "moe/": "expert layer",
+    "moe_decode/": "expert layer, decoding",
+    "sparse_linear/.*bwd": "pruned layer, backward",
+    "sparse_linear/": "pruned layer",
+    "sparse_matmul/.*bwd": "sparse with dense, backward",
+    "sparse_matmul/": "sparse with dense",
+    "sparse_softmax/": "sparse softmax",
+    "sparse_sparse/.*bwd": "sparse with sparse, backward",
+    "sparse_sparse/": "sparse with sparse",
+    "sparse_split/": "sparse split",
+    "sparse_transpose/": "sparse transpose",
+}
+
+
+def kind_of(case: str) -> str:
+    kinds = (kind for pattern, kind in KINDS.items() if re.match(pattern, case))
+    return next(kinds, case.partition("/")[0])
 
 
 def read_times(path: str, kind: type | tuple[type, ...], writer: str) -> dict[str, Any]:
@@ -20,15 +59,15 @@ def read_times(path: str, kind: type | tuple[type, ...], writer: str) -> dict[st
 
 
 def read_arguments(description: str | None) -> tuple[dict[str, Times], dict[str, Times]]:
-    """From the files on the command line: gk's times by family, and the peers' times by case."""
+    """From the files on the command line: gk's times by kind, and the peers' times by case."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("ours", metavar="GK.json", help="from scripts/bench.lua --json")
     parser.add_argument("peers", metavar="PEERS.json", help="from scripts/peers.py, on that GPU")
     arguments = parser.parse_args()
-    families: dict[str, Times] = {}
+    kinds: dict[str, Times] = {}
     for case, micros in read_times(arguments.ours, (int, float), "scripts/bench.lua").items():
-        families.setdefault(case.partition("/")[0], {})[case] = micros
-    return families, read_times(arguments.peers, dict, "scripts/peers.py")
+        kinds.setdefault(kind_of(case), {})[case] = micros
+    return kinds, read_times(arguments.peers, dict, "scripts/peers.py")
 
 
 def fastest_peer(times: Times) -> tuple[float, str] | None:
@@ -62,9 +101,9 @@ def table(ours: Times, peers: dict[str, Times]) -> list[str]:
 
 
 def main() -> None:
-    families, peers = read_arguments(__doc__)
-    for family, times in families.items():
-        print(f"### {family}", "", *table(times, peers), "", sep="\n")
+    kinds, peers = read_arguments(__doc__)
+    for kind, times in kinds.items():
+        print(f"### {kind}", "", *table(times, peers), "", sep="\n")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,24 @@ describe("the reports of the benchmark", function()
     assert.not_matches("expert layer", svg)
   end)
 
+  it("keeps other work out of a mean, and whole models off the chart", function()
+    local ours = [[{"moe/qwen3/fwd": 1, "moe/mixtral/fwd": 1, "model/a": 1}]]
+    local peers = [[{"moe/qwen3/fwd": {"x": 3}, "moe/mixtral/fwd": {"x": 5}, "model/a": {"x": 7}}]]
+    local svg = run("chart", ours, peers)
+    assert.matches(">expert layer, wide experts<.*>5%.00x<.*>expert layer<.*>3%.00x<", svg)
+    assert.not_matches("7%.00x", svg)
+    assert.matches("### model\n.*7%.00x", (run("compare", ours, peers)))
+  end)
+
+  it("marks a row only if a stored time is the fastest", function()
+    local function chart(stored)
+      return (run("chart", OURS, ([[{"gmm/a": {"x": 5, "y (stored)": %d}}]]):format(stored)))
+    end
+    assert.matches(">grouped GEMM%*<.*", chart(4))
+    assert.matches(">%* against a stored time", chart(4))
+    assert.not_matches("%*", chart(6))
+  end)
+
   it("refuses files that are swapped, or have no case in common", function()
     local swapped = path("gk.json") .. " is not what scripts/bench.lua writes\n"
     assert.same({ swapped, 1 }, { run("chart", PEERS, OURS) })
