@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(gk VERSION 0.1.0 LANGUAGES C
+project(gk VERSION 0.2.0 LANGUAGES C
         DESCRIPTION "Grouped and block-sparse tensor operations on NVIDIA GPUs and on the CPU")
 
 option(GK_CUDA "Build the CUDA back end, if there is an nvcc" ON)

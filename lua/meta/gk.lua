@@ -26,7 +26,7 @@
 ---@field why_no_gpu? string
 
 ---@class gk
----@field version string such as "0.1.0"
+---@field version string such as "0.2.0"
 ---@field time fun(fn: function, options?: gk.TimeOptions): number
 ---@field profile fun(fn: function): gk.Profile, ...
 ---@field progress fun(total?: integer, options?: gk.ProgressOptions): gk.Progress, nil, nil, gk.Progress
