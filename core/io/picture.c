@@ -197,7 +197,7 @@ static bool check_options(op_frame *op, const gk_picture_options *o) {
                     o->max);
 }
 
-gk_status gk_save_png(gk_context *cx, const char *path, const gk_tensor *t, const gk_sparse *s,
+gk_status gk_png_save(gk_context *cx, const char *path, const gk_tensor *t, const gk_sparse *s,
                       const gk_picture_options *o, double range[2]) {
   op_frame op = op_begin(cx, "png.save");
   if (!check_path(&op, path) || !check_ending(&op, path, GK_FORMAT_PNG) || !check_options(&op, o) ||

@@ -166,9 +166,9 @@ gk_status gk_layout_topk(gk_context *cx, const gk_tensor *scores, int64_t k, gk_
 
 // ---- From lengths ----
 
-gk_status gk_layout_packed_documents(gk_context *cx, const gk_tensor *lengths, bool causal,
-                                     gk_layout_shape shape, const gk_layout *within,
-                                     gk_layout **out) {
+gk_status gk_layout_documents_from_tensor(gk_context *cx, const gk_tensor *lengths, bool causal,
+                                          gk_layout_shape shape, const gk_layout *within,
+                                          gk_layout **out) {
   op_frame op = op_begin(cx, "layout.documents");
   int64_t batch = source_batch(&op, "lengths", lengths, INDEX_TYPES, 1, shape);
   if (batch < 0 || !check_within(&op, &within, shape)) return op_end(&op);

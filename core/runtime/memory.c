@@ -68,7 +68,7 @@ gk_status gk_set_allocator_sized(gk_context *cx, gk_device id, const gk_allocato
 // The host's allocator knows nothing of a graph that gk records.
 static block *take(device *dev, gk_allocation request, memory_use use, bool *is_misaligned) {
   const gk_allocator_options *host = &dev->cx->host_allocators[device_slot(dev->id)];
-  bool is_small = use == FOR_TEMPORARY && request.bytes < host->least_temporary;
+  bool is_small = use == FOR_TEMPORARY && request.bytes < host->min_temporary_bytes;
   if (!host->allocate || use == FOR_CACHE || is_small || dev->cx->recording) {
     return allocator_take(&dev->allocator, request.bytes);
   }

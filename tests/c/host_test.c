@@ -77,7 +77,7 @@ static void any_allocation_may_fail_and_no_table_stays_with_the_host(void **stat
 
   p.budget = p.taken + 1;  // for the result
   OK(gk_set_allocator(cx, CPU,
-                      &(gk_allocator_options){take, give, &p, .least_temporary = SIZE_MAX}));
+                      &(gk_allocator_options){take, give, &p, .min_temporary_bytes = SIZE_MAX}));
   OK(attend(cx, x, layout, &other));
   assert_int_equal(p.live, 2);
   RELEASE(x, y, other);

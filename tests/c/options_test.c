@@ -10,33 +10,33 @@
 #define LATER_VERSION "does not have it: the program needs a later version"
 
 // Where each struct's last field ended in its first release.
-#define OPTIONS(X)                               \
-  X(gk_adamw_options, clip, 32)                  \
-  X(gk_allocator_options, least_temporary, 32)   \
-  X(gk_attention_options, per, 28)               \
-  X(gk_cross_entropy_options, ignore_index, 16)  \
-  X(gk_decode_options, skip_special, 8)          \
-  X(gk_encode_options, added, 8)                 \
-  X(gk_experts_options, swiglu_shift, 40)        \
-  X(gk_fused_linear_options, residual_scale, 48) \
-  X(gk_gather_lse_options, label_sets, 8)        \
-  X(gk_gmm_options, act, 20)                     \
-  X(gk_group_gemm_options, concat, 5)            \
-  X(gk_group_norm_options, algo, 12)             \
-  X(gk_interpreter_options, print_data, 32)      \
-  X(gk_matmul_options, bias, 16)                 \
-  X(gk_moe_options, parallel, 20)                \
-  X(gk_npz_options, compress, 8)                 \
-  X(gk_read_options, float_dtype, 8)             \
-  X(gk_reduce_options, keepdim, 9)               \
-  X(gk_paged_attention_options, block, 168)      \
-  X(gk_rotary_options, positions, 40)            \
-  X(gk_route_options, scale, 40)                 \
-  X(gk_sample_options, positions, 32)            \
-  X(gk_save_options, shard_bytes, 24)            \
-  X(gk_selected_attention_options, scale, 32)    \
-  X(gk_sgd_options, clip, 24)                    \
-  X(gk_sparse_matmul_options, trans_b, 10)       \
+#define OPTIONS(X)                                 \
+  X(gk_adamw_options, clip, 32)                    \
+  X(gk_allocator_options, min_temporary_bytes, 32) \
+  X(gk_attention_options, per, 28)                 \
+  X(gk_cross_entropy_options, ignore_index, 16)    \
+  X(gk_decode_options, skip_special, 8)            \
+  X(gk_encode_options, added, 8)                   \
+  X(gk_experts_options, swiglu_shift, 40)          \
+  X(gk_fused_linear_options, residual_scale, 48)   \
+  X(gk_gather_lse_options, label_sets, 8)          \
+  X(gk_gmm_options, act, 20)                       \
+  X(gk_group_gemm_options, concat, 5)              \
+  X(gk_group_norm_options, algo, 12)               \
+  X(gk_interpreter_options, print_data, 32)        \
+  X(gk_matmul_options, bias, 16)                   \
+  X(gk_moe_options, parallel, 20)                  \
+  X(gk_npz_options, compress, 8)                   \
+  X(gk_read_options, float_dtype, 8)               \
+  X(gk_reduce_options, keepdim, 9)                 \
+  X(gk_paged_attention_options, block, 168)        \
+  X(gk_rotary_options, positions, 40)              \
+  X(gk_route_options, scale, 40)                   \
+  X(gk_sample_options, positions, 32)              \
+  X(gk_save_options, shard_bytes, 24)              \
+  X(gk_selected_attention_options, scale, 32)      \
+  X(gk_sgd_options, clip, 24)                      \
+  X(gk_sparse_matmul_options, trans_b, 10)         \
   X(gk_swiglu_options, shift, 24)
 
 #define FIRST_SIZE(type, last, size) type##_first_size = size,

@@ -247,7 +247,7 @@ typedef struct {
 } gk_picture_options;
 
 // Draws `s` or, if that is NULL, `t`. `range` gets the values at the two ends of the colours.
-GK_API gk_status gk_save_png(gk_context *cx, const char *path, const gk_tensor *t,
+GK_API gk_status gk_png_save(gk_context *cx, const char *path, const gk_tensor *t,
                              const gk_sparse *s, const gk_picture_options *options,
                              double range[2]);
 

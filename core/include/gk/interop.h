@@ -51,7 +51,7 @@ typedef struct {
   void *data;
 
   // An op's temporaries of fewer bytes come from gk's own cache, which may well be faster.
-  size_t least_temporary;
+  size_t min_temporary_bytes;
 } gk_allocator_options;
 
 // From here on, the device's tensors and scratch memory come from the host, and go back as soon as

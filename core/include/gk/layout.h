@@ -119,9 +119,9 @@ GK_API gk_status gk_layout_topk(gk_context *cx, const gk_tensor *scores, int64_t
                                 gk_layout **out);
 
 // As gk_layout_documents, for `lengths` in i32 or i64 [batch, n]. With `causal`, also col <= row.
-GK_API gk_status gk_layout_packed_documents(gk_context *cx, const gk_tensor *lengths, bool causal,
-                                            gk_layout_shape shape, const gk_layout *within,
-                                            gk_layout **out);
+GK_API gk_status gk_layout_documents_from_tensor(gk_context *cx, const gk_tensor *lengths,
+                                                 bool causal, gk_layout_shape shape,
+                                                 const gk_layout *within, gk_layout **out);
 
 // An equal layout on the host, which no replay changes: `layout` itself unless it lies on a GPU.
 // Then the first call waits, and so does the first after each replay.

@@ -70,7 +70,7 @@ static int of_indices(call *c) {
   return 1;
 }
 
-enum { SELECT, TOPK_PER_ENTRY, TOPK_PER_ROW, PACKED_DOCUMENTS };
+enum { SELECT, TOPK_PER_ENTRY, TOPK_PER_ROW, DOCUMENTS };
 
 // (tensor, shape, within, k or causal), from lua/gk/layout/chosen.lua.
 static int choose(call *c) {
@@ -82,8 +82,8 @@ static int choose(call *c) {
   gk_layout_shape s = arg_layout_shape(c, arg_fields(c, 2, NAMES(SHAPE_KEYS)));
   gk_layout **out = push_layout(c);
   CORE(c, c->variant == SELECT ? gk_layout_select(c->cx, t, s, within, out)
-          : c->variant == PACKED_DOCUMENTS
-              ? gk_layout_packed_documents(c->cx, t, causal, s, within, out)
+          : c->variant == DOCUMENTS
+              ? gk_layout_documents_from_tensor(c->cx, t, causal, s, within, out)
               : gk_layout_topk(c->cx, t, k, per, s, within, out));
   return 1;
 }
@@ -389,12 +389,12 @@ void open_layout_builders(const tables *t) {
       [SELECT] = {"layout.select", choose, SELECT},
       [TOPK_PER_ENTRY] = {"layout.topk", choose, TOPK_PER_ENTRY},
       [TOPK_PER_ROW] = {"layout.topk", choose, TOPK_PER_ROW},
-      [PACKED_DOCUMENTS] = {"layout.documents", choose, PACKED_DOCUMENTS},
+      [DOCUMENTS] = {"layout.documents", choose, DOCUMENTS},
   };
   set_binding(t->L, t->internal, "select_blocks", &chosen[SELECT]);
   set_binding(t->L, t->internal, "topk_per_entry", &chosen[TOPK_PER_ENTRY]);
   set_binding(t->L, t->internal, "topk_per_row", &chosen[TOPK_PER_ROW]);
-  set_binding(t->L, t->internal, "packed_documents", &chosen[PACKED_DOCUMENTS]);
+  set_binding(t->L, t->internal, "documents_from_tensor", &chosen[DOCUMENTS]);
   lua_newtable(t->L);
   add_functions(t->L, -1, builders);
   add_functions(t->L, -1, CALLBACK_BUILDERS);

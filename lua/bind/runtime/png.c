@@ -36,7 +36,7 @@ static int save(call *c) {
     if (o.size <= 0) raise_argument(c, options + SIZE, "size", "positive");
   }
   double range[2];
-  CORE(c, gk_save_png(c->cx, path, t, s, &o, range));
+  CORE(c, gk_png_save(c->cx, path, t, s, &o, range));
   lua_pushnumber(c->L, range[0]);
   lua_pushnumber(c->L, range[1]);
   return 2;

@@ -129,7 +129,7 @@ function chosen.documents(options, ...)
   end
   local stays = is_tensor and (o.causal ~= nil or o.within) and lengths:dtype():find("^i[36]")
   if is_batch or stays and shape.rows then
-    return internal.packed_documents(lengths, shape, o.within, o.causal)
+    return internal.documents_from_tensor(lengths, shape, o.within, o.causal)
   end
   local layout = documents_on_host({
     lengths = lengths,
