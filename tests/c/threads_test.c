@@ -252,6 +252,25 @@ static void cancelling_leaves_no_layer_running(void **state) {
   gk_interpreter_close(lua);
 }
 
+static void cancelling_a_recomputation_returns_to_the_present(void **state) {
+  static const char *const stops[] = {"go()", "coroutine.wrap(go)()"};
+  gk_interpreter *lua = start(*state, (gk_interpreter_options){.cancellable = true});
+  SUCCEEDS(gk_interpreter_register(lua, "cancel", cancel_now, lua));
+  RUNS(
+      "inner = gk.nn.Module:extend('Stop')() inner:add_buffer('count', gk.zeros{})\n"
+      "function inner:forward(x) if ctx then cancel() end self.count:add_(1) return -x end\n"
+      "inner.training = true layer = gk.nn.Recompute(inner)\n"
+      "y, ctx = layer:forward(gk.ones{1}) layer:eval()\n"
+      "gk.rand{9} position = gk.rng_state():totable()[2]\n"
+      "function go() layer:backward(ctx, y) end");
+  for (size_t i = 0; i < sizeof stops / sizeof *stops; i++) {
+    RAISES(run(lua, stops[i]), GK_ERROR_CANCELLED, "cancelled");
+    RUNS("assert(inner.count:item() == 1 and inner.training == false)");
+    RUNS("assert(gk.rng_state():totable()[2] == position)");
+  }
+  gk_interpreter_close(lua);
+}
+
 static void cancellable_coroutines_work_as_usual(void **state) {
   gk_interpreter *lua;
   gk_interpreter_options options = {.cancellable = true};
@@ -276,6 +295,7 @@ int main(void) {
       CONTEXT_TEST(threads_share_one_value_while_its_owner_works),
       CONTEXT_TEST(cancelling_stops_every_loop),
       CONTEXT_TEST(cancelling_leaves_no_layer_running),
+      CONTEXT_TEST(cancelling_a_recomputation_returns_to_the_present),
       CONTEXT_TEST(cancellable_coroutines_work_as_usual),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

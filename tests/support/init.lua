@@ -63,6 +63,19 @@ function support.refuses(text, fn, ...)
   end, text)
 end
 
+-- Calls `work`, and raises an error after so many instructions, from a hook as Ctrl-C does. Returns
+-- whether that, or another error, has cut it short.
+function support.is_interrupted(instructions, work)
+  return not pcall(function()
+    debug.sethook(function()
+      debug.sethook()
+      error("interrupted")
+    end, "", instructions)
+    work()
+    debug.sethook()
+  end)
+end
+
 -- The live bytes of the default device, once the garbage is gone.
 function support.live_bytes()
   gk.trim_memory()

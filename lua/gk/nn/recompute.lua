@@ -91,37 +91,71 @@ local function check_unchanged(self, snapshot)
   end
 end
 
----Puts the generators, the buffers and the modes back as they were in the snapshot. Closing the
----result brings back the present ones, which the second run has then not changed.
-local function go_back(snapshot)
-  local generators, present = rewinding.store_generators(snapshot.devices), {}
-  local modes = {}
-  local to_present = {
-    __close = function()
-      for layer, mode in pairs(modes) do
-        rawset(layer, "training", mode)
-      end
-      for buffer, value in pairs(present) do
-        tree.set_buffer(buffer.layer, buffer.key, value)
-      end
-      rewinding.restore_generators(generators)
-    end,
-  }
-  local copies = {}
-  for i, buffer in ipairs(snapshot.buffers) do
-    copies[i] = buffer.value:clone()
+-- ---- Going back, and returning ----
+
+---What a second run must leave as it was.
+---@class gk.Present
+---@field generators gk.Generators
+---@field buffers table<gk.Buffer, any> the values of the snapshot's
+---@field modes table<gk.Module, boolean>
+---@field thread thread
+---@field is_recording boolean
+
+---@type gk.Present[] of the second runs under way, the latest last
+local away = {}
+
+---@return gk.Present
+local function note_present(snapshot)
+  local present = { buffers = {}, modes = {}, thread = (coroutine.running()) }
+  present.generators = rewinding.store_generators(snapshot.devices)
+  present.is_recording = internal.is_recording()
+  for _, buffer in ipairs(snapshot.buffers) do
+    present.buffers[buffer] = tree.field(buffer.layer, buffer.key)
   end
+  for layer in pairs(snapshot.modes) do
+    present.modes[layer] = layer.training
+  end
+  return present
+end
+
+local function go_back(snapshot)
   rewinding.restore_generators(snapshot.generators)
-  for i, buffer in ipairs(snapshot.buffers) do
-    present[buffer] = tree.field(buffer.layer, buffer.key)
-    tree.set_buffer(buffer.layer, buffer.key, copies[i])
+  for _, buffer in ipairs(snapshot.buffers) do
+    tree.set_buffer(buffer.layer, buffer.key, buffer.value:clone())
   end
   for layer, mode in pairs(snapshot.modes) do
-    modes[layer] = layer.training
     rawset(layer, "training", mode)
   end
-  return setmetatable({}, to_present)
 end
+
+---It can start again if it is interrupted, and does nothing once it has finished.
+---@param present gk.Present
+local function return_to(present)
+  for i = #away, 1, -1 do
+    if away[i] == present then
+      for layer, mode in pairs(present.modes) do
+        rawset(layer, "training", mode)
+      end
+      for buffer, value in pairs(present.buffers) do
+        tree.set_buffer(buffer.layer, buffer.key, value)
+      end
+      rewinding.restore_generators(present.generators)
+      table.remove(away, i)
+    end
+  end
+end
+
+internal.load("cancelled").on(function()
+  for i = #away, 1, -1 do
+    local present = away[i]
+    if present.is_recording then -- so the device has run nothing, and has stored no state
+      present.generators = { lua = present.generators.lua }
+    end
+    if coroutine.status(present.thread) ~= "suspended" then
+      return_to(present)
+    end
+  end
+end)
 
 -- ---- The two passes ----
 
@@ -160,9 +194,14 @@ function Recompute:forward(...)
 end
 
 local function run_again(layer, snapshot)
-  local _ <close> = go_back(snapshot)
-  local arguments = snapshot.arguments
-  return (select(2, layer:forward(table.unpack(arguments, 1, arguments.n))))
+  local present, arguments = note_present(snapshot), snapshot.arguments
+  return calls.finally(function()
+    return_to(present)
+  end, function()
+    table.insert(away, present)
+    go_back(snapshot)
+    return (select(2, layer:forward(table.unpack(arguments, 1, arguments.n))))
+  end)
 end
 
 local function both_passes(layer, snapshot, ...)

@@ -456,13 +456,8 @@ support.on_each_device("generate's batch", function(device)
       local want, before = model:generate(PROMPTS, options), support.live_bytes()
       local is_interrupted, instructions = true, 100
       while is_interrupted do
-        is_interrupted = not pcall(function()
-          debug.sethook(function()
-            debug.sethook()
-            error("interrupted")
-          end, "", instructions)
+        is_interrupted = support.is_interrupted(instructions, function()
           model:generate(PROMPTS, options)
-          debug.sethook()
         end)
         instructions = instructions + math.random(8000)
       end

@@ -456,14 +456,7 @@ support.on_each_device("a model on a paged cache", function()
         return model:decode_paged(ids:narrow(2, done + 1, 6), cache), done
       end
       step()
-      is_interrupted = not pcall(function()
-        debug.sethook(function()
-          debug.sethook()
-          error("interrupted")
-        end, "", instructions)
-        step()
-        debug.sethook()
-      end)
+      is_interrupted = support.is_interrupted(instructions, step)
       local logits, done = step()
       assert_near(want:narrow(2, done + 1, 6), logits)
       instructions = instructions + 61

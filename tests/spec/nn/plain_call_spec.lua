@@ -449,14 +449,7 @@ describe("an interrupt at any instruction", function()
     work()
     repeat
       instructions = instructions + 1
-      local is_done = pcall(function()
-        debug.sethook(function()
-          debug.sethook()
-          error("interrupted")
-        end, "", instructions)
-        work()
-        debug.sethook()
-      end)
+      local is_done = not support.is_interrupted(instructions, work)
       verify("after instruction " .. instructions)
     until is_done
     assert.is_true(instructions > 50)

@@ -190,4 +190,34 @@ support.on_each_device("Recompute", function()
     assert.is_false(pcall(layer.backward, layer, ctx, y))
     assert.same({ generator, { 0.25, 0.25 } }, { gk.rng_state():totable(), layer.shift:totable() })
   end)
+
+  it("puts them and the mode back after Ctrl-C at any instruction", function()
+    local Small = nn.Module:extend("Small")
+    function Small:forward(x)
+      self.count:add_(1)
+      return x * math.random() + gk.rand({ 1 })
+    end
+    function Small.backward(_, _, dy)
+      return dy
+    end
+    local inner = Small()
+    inner:add_buffer("count", gk.zeros({}))
+    inner.training = true
+    local layer = nn.Recompute(inner)
+    local y, ctx = layer:forward(gk.ones({ 1 }))
+    layer:eval()
+    gk.rand({ 9 })
+    math.randomseed(5)
+    local generator, drawn, instructions = gk.rng_state():totable(), math.random(), 0
+    repeat
+      instructions = instructions + 1
+      math.randomseed(5)
+      local is_done = not support.is_interrupted(instructions, function()
+        layer:backward(ctx, y)
+      end)
+      local left = { gk.rng_state():totable(), math.random(), inner.count:item(), inner.training }
+      assert.same({ generator, drawn, 1, false }, left, "after instruction " .. instructions)
+    until is_done
+    assert.is_true(instructions > 200)
+  end)
 end)
