@@ -87,7 +87,7 @@ void set_binding(lua_State *L, int table, const char *key, const binding *b);
 // clang-format off
 #define RUNTIME_PARTS(X) \
   X(protocol) X(arity) X(device) X(scope) X(capture) X(tensor) X(layout) X(sparse) X(dist) \
-  X(files) X(csv) X(json) X(png) X(tokenizer) X(warnings) X(profile) X(terminal)
+  X(load) X(save) X(csv) X(json) X(png) X(tokenizer) X(warnings) X(profile) X(terminal)
 // clang-format on
 #define DECLARE_OPEN(name) void open_##name(const tables *t);
 RUNTIME_PARTS(DECLARE_OPEN)
@@ -212,6 +212,9 @@ gk_shape arg_shape(call *c, int index, const char *name);
 // Lua's axis (from 1, or negative) as the core's (from 0).
 int arg_axis(call *c, int index, const gk_tensor *t);
 
+// The same, for an axis that is to be added to those of `t`.
+int arg_new_axis(call *c, int index, const gk_tensor *t);
+
 // Fills the places of absent arguments with nil, so that nothing pushed is taken for one.
 void pad_arguments(call *c, int count);
 
@@ -254,7 +257,13 @@ void arg_end(call *c, int count);
 // The same after one argument. Lua gives an operator, such as unary minus, its operand twice.
 void arg_end_of_unary(call *c, bool is_operator);
 
-// Sets a field of the table on top of the stack.
+// These set a field of the table on top of the stack.
+
+static inline void set_integer(lua_State *L, const char *key, lua_Integer value) {
+  lua_pushinteger(L, value);
+  lua_setfield(L, -2, key);
+}
+
 static inline void set_string(lua_State *L, const char *key, const char *value) {
   lua_pushstring(L, value);
   lua_setfield(L, -2, key);

@@ -257,14 +257,21 @@ gk_shape arg_shape(call *c, int index, const char *name) {
   return shape;
 }
 
-int arg_axis(call *c, int index, const gk_tensor *t) {
+static int axis_among(call *c, int index, int rank, const char *owner) {
   lua_Integer axis = arg_integer(c, index, "axis");
-  int rank = gk_tensor_shape(t)->rank;
   if (axis == 0 || axis > rank || axis < -rank) {
-    raise_error(c, "there is no axis %I in a tensor with %d %s (axes count from 1)", axis, rank,
+    raise_error(c, "there is no axis %I in a %s with %d %s (axes count from 1)", axis, owner, rank,
                 rank == 1 ? "axis" : "axes");
   }
   return (int)(axis > 0 ? axis - 1 : axis + rank);
+}
+
+int arg_axis(call *c, int index, const gk_tensor *t) {
+  return axis_among(c, index, gk_tensor_shape(t)->rank, "tensor");
+}
+
+int arg_new_axis(call *c, int index, const gk_tensor *t) {
+  return axis_among(c, index, gk_tensor_shape(t)->rank + 1, "result");
 }
 
 void pad_arguments(call *c, int count) {

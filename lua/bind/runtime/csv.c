@@ -80,8 +80,7 @@ static const handle_kind CSV_HANDLE = {"gk.Csv", "CSV table", release_csv};
 static void push_column(lua_State *L, const gk_csv_column *column) {
   lua_createtable(L, 0, 3);
   set_string(L, "name", column->name);
-  lua_pushinteger(L, column->position);
-  lua_setfield(L, -2, "position");
+  set_integer(L, "position", column->position);
   if (!column->labels) return;
   lua_createtable(L, (int)column->label_count, 0);
   for (size_t i = 0; i < column->label_count; i++) {

@@ -8,11 +8,6 @@ static gk_device arg_optional_device(call *c, int index) {
   return OR_DEFAULT(arg_device, c, index, "device", default_device(c));
 }
 
-static void set_integer(lua_State *L, const char *key, lua_Integer value) {
-  lua_pushinteger(L, value);
-  lua_setfield(L, -2, key);
-}
-
 // ---- Devices ----
 
 static int set_device(call *c) {

@@ -14,11 +14,6 @@ static const handle_kind PROFILE_HANDLE = {"gk.ProfileData", "profile", release_
 // It holds the context while the profiler runs, so that an error stops the profiler.
 static const handle_kind RUNNING_HANDLE = {"gk.Profiler", "profiler", abandon_profile};
 
-static void set_integer(lua_State *L, const char *key, lua_Integer value) {
-  lua_pushinteger(L, value);
-  lua_setfield(L, -2, key);
-}
-
 static void set_number(lua_State *L, const char *key, double value) {
   lua_pushnumber(L, value);
   lua_setfield(L, -2, key);

@@ -34,9 +34,6 @@ int arg_ranges(call *c, int index, const gk_tensor *t, gk_range ranges[GK_MAX_AX
 // An axis, or an array of distinct ones, as a set.
 int64_t arg_axes(call *c, int index, const gk_tensor *t);
 
-// arg_axis, for an axis that is to be added to those of `t`.
-int arg_new_axis(call *c, int index, const gk_tensor *t);
-
 // ---- device.c ----
 
 // Pushes a function that forwards to the one called `name` in lua/gk/text.lua.

@@ -82,16 +82,6 @@ int64_t arg_axes(call *c, int index, const gk_tensor *t) {
   return axes;
 }
 
-int arg_new_axis(call *c, int index, const gk_tensor *t) {
-  lua_Integer axis = arg_integer(c, index, "axis");
-  int rank = gk_tensor_shape(t)->rank + 1;
-  if (axis == 0 || axis > rank || axis < -rank) {
-    raise_error(c, "there is no axis %I in a result with %d %s (axes count from 1)", axis, rank,
-                rank == 1 ? "axis" : "axes");
-  }
-  return (int)from_zero(axis, rank);
-}
-
 static int narrow(call *c) {
   const gk_tensor *t = arg_tensor(c, 1, "self");
   int axis = arg_axis(c, 2, t);
