@@ -1,11 +1,13 @@
 -- Runs the Lua examples of the README and docs/. A page's examples are one script, in order. What
--- they say that they print, after `-->` or in a text block that follows, must be printed.
+-- they say that they print, after `-->` or in a text block that follows, must be printed. It also
+-- checks that each link leads to a file, and to a heading in it.
 local gk = require("gk")
 local launch = require("support.launch")
 local lfs = require("lfs")
 local models = require("support.models")
 local scratch = require("support.scratch")
 local support = require("support")
+local tokenizer = require("support.tokenizer")
 
 local function pages(folder, found)
   for _, name in ipairs(scratch.list(folder)) do
@@ -67,6 +69,31 @@ local function assert_printed(result, claims)
   end
 end
 
+local function prose_of(page)
+  return (page:gsub("```.-```", ""))
+end
+
+-- The anchors that GitHub gives a page's headings.
+local function anchors_of(page)
+  local anchors = {}
+  for heading in ("\n" .. prose_of(page)):gmatch("\n#+ ([^\n]*)") do
+    anchors[heading:lower():gsub("[^%w_ -]", ""):gsub(" ", "-")] = true
+  end
+  return anchors
+end
+
+local function broken_links(name)
+  local broken = {}
+  for link in prose_of(scratch.read(name)):gsub("`[^`\n]*`", ""):gmatch("%]%(([^):]*)%)") do
+    local file, anchor = link:match("^([^#]*)#?(.*)")
+    file = file == "" and name or name:gsub("[^/]*$", "") .. file
+    if not (lfs.attributes(file) and (anchor == "" or anchors_of(scratch.read(file))[anchor])) then
+      broken[#broken + 1] = link
+    end
+  end
+  return broken
+end
+
 -- Otherwise a name that the page never defines would pass as an argument that is left out.
 local STRICT = [[setmetatable(_G, {__index = function(_, k) error(k .. " is not defined", 2) end})]]
 
@@ -85,7 +112,10 @@ local function write_files(path)
     gk.save(path(folder .. "/model.safetensors"), tensors)
     scratch.write(path(folder .. "/config.json"), '{"model_type": "qwen3_moe"}')
   end
-  models.write(path("SmolLM2-135M-Instruct"), "llama", { vocab_size = 300 }, { device = "cpu" })
+  for _, folder in ipairs({ "smol", "SmolLM2-135M-Instruct" }) do
+    models.write(path(folder), "llama", { vocab_size = 300 }, { device = "cpu" })
+    tokenizer.write(path(folder))
+  end
   gk.save(path("model.safetensors"), tensors)
   scratch.write(path("config.json"), "{}") -- so a save that transformers would refuse warns
   gk.save(path("x.npy"), tensors[prefix .. "gate.weight"])
@@ -142,6 +172,17 @@ describe("the manual", function()
     end
     assert.is_true(#answers > 0)
     assert_printed(scratch.run_gk({ "--device", "cpu", "-i" }, nil, entries), answers)
+  end)
+
+  for _, name in ipairs(pages("docs", { "README.md", "docs/performance.md" })) do
+    it("has no broken link in " .. name, function()
+      assert.same({}, broken_links(name))
+    end)
+  end
+
+  it("would find a broken link", function()
+    local page = "# A `b`, c\n[1](#a-b-c) [2](#d) [3](a.md#a-b-c) [4](b.md) [5](https://e.f)"
+    assert.same({ "#d", "b.md" }, broken_links(scratch.write(path("a.md"), page)))
   end)
 
   it("would fail on a wrong example", function()
