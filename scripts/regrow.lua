@@ -1,6 +1,9 @@
 -- Dynamic sparse training: as it learns, a SparseLinear prunes weak blocks and regrows others.
 local gk = require("gk")
-local flags = dofile((arg[0]:match("^(.*)/") or ".") .. "/lib/flags.lua")
+local here = arg[0]:match("^(.*)/") or "."
+local console = dofile(here .. "/lib/console.lua")
+local flags = dofile(here .. "/lib/flags.lua")
+local fail = console.fail
 
 local USAGE = [[
 usage: gk [--device NAME] scripts/regrow.lua [flags]
@@ -20,13 +23,6 @@ and draws its layout.
   -h, --help       print this]]
 
 local BATCH, LEARNING_RATE = 256, 5e-3
-
----Raises an error with no position. The end of this file prints it.
----@param format string
----@param ... any
-local function fail(format, ...)
-  error(format:format(...):gsub("%c", "?"), 0)
-end
 
 -- ---- Flags ----
 
@@ -214,6 +210,5 @@ local ok, message = pcall(function()
   end
 end)
 if not ok then
-  io.stderr:write("regrow: ", (tostring(message):gsub("^[^:]*%.lua:%d+: ", "")), "\n")
-  os.exit(1, true)
+  console.quit("regrow", console.cause(message))
 end

@@ -64,6 +64,13 @@ function check.shape_text(shape)
   return "[" .. table.concat(shape, ", ") .. "]"
 end
 
+---Whether it is a table with no metatable, and so not a layer, an op or another object.
+---@param value any
+---@return boolean
+function check.is_plain_table(value)
+  return type(value) == "table" and getmetatable(value) == nil
+end
+
 ---The keys of a table: its numbers, then the rest, each in rising order.
 ---@param map table
 ---@return any[]
@@ -124,13 +131,21 @@ local function type_reader(expected, kind)
   end)
 end
 
-local function integer_reader(least)
-  local read = check.number_reader("an integer of at least " .. least, function(value)
-    return math.tointeger(value) ~= nil and value >= least
+local function integer_reader(expected, least, most)
+  local read = check.number_reader(expected, function(value)
+    return math.tointeger(value) ~= nil and value >= least and value <= most
   end)
   return function(who, name, value)
     return math.tointeger(read(who, name, value))
   end
+end
+
+---Makes a reader of the integers in a range. It takes 2.0, and gives 2.
+---@param least integer
+---@param most integer
+---@return gk.Reader
+function check.integer_from(least, most)
+  return integer_reader(("an integer from %d to %d"):format(least, most), least, most)
 end
 
 check.boolean = type_reader("true or false", "boolean")
@@ -150,8 +165,9 @@ end
 check.optional_layout = check.reader("a layout or nil", function(value)
   return value == nil or gk.type(value) == "layout"
 end)
-check.size = integer_reader(0)
-check.count = integer_reader(1)
+check.integer = check.number_reader("an integer", math.tointeger)
+check.size = integer_reader("an integer of at least 0", 0, math.huge)
+check.count = integer_reader("an integer of at least 1", 1, math.huge)
 check.float_type = check.choice("f32", "f16", "bf16")
 check.positive = check.number_reader("a number above 0", function(value)
   return value > 0

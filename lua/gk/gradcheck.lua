@@ -35,10 +35,6 @@ local function in_kind_of(like, t)
   return gk.type(like) == "sparse" and gk.sparse.new(t, like:layout()) or t
 end
 
-local function is_plain_table(value)
-  return type(value) == "table" and getmetatable(value) == nil
-end
-
 ---Returns the result of `fn`, with the tensors put back as they were, even if it fails.
 local function restoring(tensors, fn)
   local originals = {}
@@ -63,7 +59,7 @@ end
 local function map_floats(whole, name, fn)
   local tables = 0
   local function map(value, path, depth)
-    if not is_plain_table(value) then
+    if not check.is_plain_table(value) then
       return is_float(value) and fn(value, path) or value
     end
     tables = tables + 1

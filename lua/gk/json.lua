@@ -181,9 +181,7 @@ function value_text(writer, depth, value)
   return tostring(value)
 end
 
-local indent_width = check.number_reader("an integer from 0 to " .. WIDEST_INDENT, function(value)
-  return math.tointeger(value) ~= nil and value >= 0 and value <= WIDEST_INDENT
-end)
+local indent_width = check.integer_from(0, WIDEST_INDENT)
 
 ---@param ending string
 ---@return string

@@ -7,7 +7,6 @@ local check = internal.load("check")
 local layout = internal.layout
 local patterns = {}
 
-local integer = check.number_reader("an integer", math.tointeger)
 local shift = check.number_reader("an integer between -2^32 and 2^32", function(value)
   return math.tointeger(value) ~= nil and -2 ^ 32 < value and value < 2 ^ 32
 end)
@@ -17,9 +16,7 @@ local block_size = internal.load("layout/block_size")
 ---@return integer[]
 local function integers_within(who, name, value, least, most)
   local list = gk.type(value) == "tensor" and value:totable() or value
-  local read = check.number_reader(("an integer from %d to %d"):format(least, most), function(n)
-    return math.tointeger(n) ~= nil and n >= least and n <= most
-  end)
+  local read = check.integer_from(least, most)
   for i, item in ipairs(check.array(who, name, list)) do
     read(who, ("%s[%d]"):format(name, i), item)
   end
@@ -208,7 +205,7 @@ function patterns.bigbird(options, ...)
     radius = { check.size, 1 },
     global = { check.size, 2 },
     random = { check.size, 3 },
-    seed = { integer, false },
+    seed = { check.integer, false },
   })
   local seed = o.seed or gk.randint(math.maxinteger, {}, { device = "cpu" }):item()
   local draw, ranges = generator(math.tointeger(seed) --[[@as integer]]), nil

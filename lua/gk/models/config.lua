@@ -61,15 +61,14 @@ local function array_of(reader)
   end
 end
 
-local an_integer = check.number_reader("an integer", math.tointeger)
-local integers = array_of(an_integer)
+local integers = array_of(check.integer)
 
 ---Reads one id or several. Some files give -1 for none.
 ---@type gk.Reader
 function configs.tokens(who, name, value)
   local given = type(value) == "table" and integers(who, name, value)
   local ids = {}
-  for _, id in ipairs(given or { an_integer(who, name, value) }) do
+  for _, id in ipairs(given or { check.integer(who, name, value) }) do
     ids[#ids + 1] = id >= 0 and math.tointeger(id) or nil
   end
   return ids
@@ -110,7 +109,7 @@ local FIELDS = {
   layer_types = { array_of(check.choice("full_attention", "sliding_attention")) },
   logits_scaling = { positive, 1 },
   max_position_embeddings = { check.count },
-  max_window_layers = { an_integer },
+  max_window_layers = { check.integer },
   mlp_bias = { boolean, false },
   mlp_only_layers = { integers, {} },
   moe_intermediate_size = { count },
@@ -125,7 +124,7 @@ local FIELDS = {
   num_key_value_heads = { count, nullable = true },
   num_nextn_predict_layers = { size, 1, aliases = { "num_mtp_layers" } },
   original_max_position_embeddings = { count },
-  pad_token_id = { an_integer, nullable = true },
+  pad_token_id = { check.integer, nullable = true },
   partial_rotary_factor = { positive, nullable = true },
   q_lora_rank = { count, nullable = true },
   qk_nope_head_dim = { count },

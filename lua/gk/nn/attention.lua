@@ -64,8 +64,6 @@ local Attention = common.layer("Attention", { inputs = 3 })
 
 local MOST_HEAD_SIZE = 256 -- as gk.attention has it
 
-local an_integer = check.number_reader("an integer", math.tointeger)
-
 local switch_or_table = check.reader("true, false or a table", function(value)
   return type(value) == "boolean" or type(value) == "table"
 end)
@@ -92,7 +90,7 @@ local function read_options(self, width, heads, options)
     softcap = { check.finite_positive },
     sinks = { check.boolean, false },
     relative_bias = { check.count },
-    relative_first = { an_integer },
+    relative_first = { check.integer },
   }
   for name, option in pairs(methods.of(self).options) do
     known[name] = option

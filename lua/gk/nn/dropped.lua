@@ -2,6 +2,7 @@
 -- is replaced by a stand-in, which reports any use of it. Numbers, scalars and by-products such as
 -- a router's counts stay, since a forward may well read those.
 local gk, internal = ...
+local is_plain_table = internal.load("check").is_plain_table
 
 local dropped = {}
 
@@ -92,10 +93,6 @@ function dropped.of_built_in(ctx)
 end
 
 -- ---- The ctx of a script's forward ----
-
-local function is_plain_table(value)
-  return type(value) == "table" and getmetatable(value) == nil
-end
 
 ---A stand-in for an op's ctx or an activation; else the value itself.
 local function replace_handle(value)

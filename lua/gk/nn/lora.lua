@@ -29,11 +29,7 @@ protocol.built_in[LoRA] = true
 
 local OPTIONS = {
   rank = { check.count, 8 },
-  alpha = {
-    check.number_reader("a finite number above 0", function(value)
-      return value > 0 and value < math.huge
-    end),
-  },
+  alpha = { check.finite_positive },
   dtype = { check.float_type, "f32" },
   targets = { quantizing.targets },
 }

@@ -42,7 +42,7 @@ local function own_copy(snapshot, value, name, copies)
   elseif gk.type(value) == "tensor" then
     copies[value] = value:to(value:dtype())
     note_read(snapshot, { name = name, value = copies[value] })
-  elseif type(value) == "table" and getmetatable(value) == nil then
+  elseif check.is_plain_table(value) then
     local copy = {}
     copies[value] = copy
     for key, item in next, value do

@@ -52,19 +52,6 @@ local any_plot = check.reader("a plot", function(value)
   return figures[value]
 end)
 
----@param least integer
----@param most integer
----@return gk.Reader
-local function integer_from(least, most)
-  local expected = ("an integer from %d to %d"):format(least, most)
-  local read = check.number_reader(expected, function(value)
-    return value % 1 == 0 and value >= least and value <= most
-  end)
-  return function(who, name, value)
-    return math.tointeger(read(who, name, value))
-  end
-end
-
 -- ---- Drawing ----
 
 local LEAST_COLUMNS, MOST_COLUMNS = 30, 100
@@ -78,8 +65,8 @@ function Plot:picture(options, ...)
   local figure = figures[any_plot(who, "self", self)]
   local columns = math.max(math.min(internal.terminal_size() or 80, MOST_COLUMNS), LEAST_COLUMNS)
   local o = check.options(who, options, {
-    width = { integer_from(LEAST_COLUMNS, 1000), columns },
-    height = { integer_from(3, 1000), 16 },
+    width = { check.integer_from(LEAST_COLUMNS, 1000), columns },
+    height = { check.integer_from(3, 1000), 16 },
     ascii = { check.boolean, false },
   })
   return internal.load("plot/text")(figure, o.width, o.height, o.ascii)
@@ -90,8 +77,8 @@ function Plot:__tostring()
 end
 
 local SVG_OPTIONS = {
-  width = { integer_from(240, 10000), 720 },
-  height = { integer_from(160, 10000), 420 },
+  width = { check.integer_from(240, 10000), 720 },
+  height = { check.integer_from(160, 10000), 420 },
 }
 
 local function svg_of(who, plot, options)
