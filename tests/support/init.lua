@@ -94,6 +94,27 @@ function support.noise(shape, dtype)
   return gk.tensor(values, { dtype = dtype }):reshape(shape)
 end
 
+-- One of the arguments, by Lua's generator.
+function support.pick(...)
+  return (select(math.random(select("#", ...)), ...))
+end
+
+-- Adds noise to a layer's parameters, so that none keeps a first value such as 0 or 1.
+function support.disturbed(layer)
+  for _, parameter in ipairs(layer:parameters()) do
+    parameter.value:add_(support.noise(parameter.value:shape(), parameter.value:dtype()) / 4)
+  end
+  return layer
+end
+
+function support.parameter_names(layer, options)
+  local names = {}
+  for i, parameter in ipairs(layer:parameters(options)) do
+    names[i] = parameter.name
+  end
+  return names
+end
+
 ---@param count integer
 ---@param fn fun(i: integer): any
 ---@return any[] values fn(1) to fn(count)

@@ -1,4 +1,5 @@
 -- Scratch folders, raw files and runs of the real gk program, for the specs.
+local assert = require("luassert")
 local busted = require("busted")
 local lfs = require("lfs")
 
@@ -69,6 +70,16 @@ function scratch.run_gk(arguments, before, input)
   os.remove(errors)
   os.remove(feed)
   return result
+end
+
+-- Makes an assertion that a run has failed with one line, which starts with the script's name and
+-- contains a text. `script` is a pattern.
+function scratch.refusal_by(script)
+  return function(result, text)
+    assert.equal(1, result.status)
+    assert.matches("^" .. script .. ": [^\n]*\n$", result.err)
+    assert.matches(text, result.err, 1, true)
+  end
 end
 
 -- Shell text for run_gk, under which no file grows past so many blocks of 512 bytes or more. The

@@ -4,6 +4,7 @@ local gk = require("gk")
 local support = require("support")
 
 local L, nn = gk.layout, gk.nn
+local disturbed, pick = support.disturbed, support.pick
 local close, noise, refuses = support.close, support.noise, support.refuses
 
 local WIDTH, HEADS = 8, 4
@@ -65,14 +66,6 @@ local function settings_of(options)
     settings[key] = value
   end
   return settings
-end
-
--- Weights of 1 or 0 would hide a parameter that is misplaced.
-local function disturbed(layer)
-  for _, parameter in ipairs(layer:parameters()) do
-    parameter.value:add_(noise(parameter.value:shape(), parameter.value:dtype()) / 4)
-  end
-  return layer
 end
 
 local function new_layer(options)
@@ -203,10 +196,6 @@ local function works(options)
   close(layer(x, layout), reference(layer:state(), options, x, { layout }))
   decodes(layer, x, layout)
   gradcheck(layer, noise({ 2, 4, WIDTH }) * 2, window(4), { offset = 3 })
-end
-
-local function pick(...)
-  return (select(math.random(select("#", ...)), ...))
 end
 
 support.on_each_device("nn.Attention", function(device)

@@ -2,14 +2,7 @@ local gk = require("gk")
 local support = require("support")
 
 local nn, noise, refuses = gk.nn, support.noise, support.refuses
-
-local function names(layer, options)
-  local list = {}
-  for i, p in ipairs(layer:parameters(options)) do
-    list[i] = p.name
-  end
-  return list
-end
+local names = support.parameter_names
 
 local function backward_of(layer, ...)
   local y, ctx = layer:forward(...)

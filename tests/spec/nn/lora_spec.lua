@@ -2,14 +2,7 @@ local gk = require("gk")
 local support = require("support")
 
 local nn, close, noise, refuses = gk.nn, support.close, support.noise, support.refuses
-
-local function names(layer)
-  local list = {}
-  for i, p in ipairs(layer:parameters()) do
-    list[i] = p.name
-  end
-  return list
-end
+local names = support.parameter_names
 
 -- As after some training.
 local function disturbed(layer)

@@ -2,6 +2,7 @@ local gk = require("gk")
 local support = require("support")
 
 local nn, close, refuses, noise = gk.nn, support.close, support.refuses, support.noise
+local names = support.parameter_names
 
 -- A user's layer: x + scale * linear(norm(x)).
 local Block = nn.Module:extend("Block")
@@ -22,14 +23,6 @@ end
 function Block:backward(ctx, dy)
   local dbranch = gk.mul.backward_into(ctx.product, dy, nil, self:grad("scale"))
   return dy + self.norm:backward(ctx.norm, self.branches[1]:backward(ctx.linear, dbranch))
-end
-
-local function names(layer)
-  local list = {}
-  for i, p in ipairs(layer:parameters()) do
-    list[i] = p.name
-  end
-  return list
 end
 
 support.on_each_device("layers", function(device)

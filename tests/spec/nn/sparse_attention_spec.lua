@@ -5,6 +5,7 @@ local reference = require("support.dense_choosing")
 local support = require("support")
 
 local nn = gk.nn
+local disturbed, pick = support.disturbed, support.pick
 local close, noise, refuses = support.close, support.noise, support.refuses
 
 local WIDTH, HEADS = 8, 4
@@ -28,21 +29,9 @@ local SMALL = {
   NSA = merged(COMMON, { top_k = 2, pool = 8, stride = 4, window = 5 }),
 }
 
--- Weights of 1 or 0 would hide a parameter that is misplaced.
-local function disturbed(layer)
-  for _, parameter in ipairs(layer:parameters()) do
-    parameter.value:add_(noise(parameter.value:shape()) / 4)
-  end
-  return layer
-end
-
 local function new_layer(name, options)
   options = merged(SMALL[name], options or {})
   return disturbed(nn[name](WIDTH, HEADS, options)), options
-end
-
-local function pick(...)
-  return (select(math.random(select("#", ...)), ...))
 end
 
 local function random_options(name)

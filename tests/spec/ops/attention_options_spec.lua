@@ -6,6 +6,7 @@ local reference = require("support.dense_attention")
 local support = require("support")
 
 local attention, case, layouts = gk.attention, gemm.case, gk.layout
+local pick = support.pick
 local problem, random_layout = problems.new, problems.random_layout
 
 local function verify(p)
@@ -107,20 +108,17 @@ support.on_each_device("attention agrees with dense ops", function()
 
   for round = 1, 40 do
     case("on random options " .. round, function()
-      local function any(...)
-        return (select(math.random(select("#", ...)), ...))
-      end
-      local c = { dtype = any("f32", "f16", "bf16"), dim = any(20, 32, 64, 96, 128, 192) }
-      c.value_dim, c.batch, c.kv_heads = any(nil, nil, 16, 128), any(1, 2), any(1, 2)
-      c.heads, c.per = c.kv_heads * any(1, 2, 3), any("head", "batch", "kv_head")
-      c.softcap, c.scale, c.dlse = any(nil, 1, 30), any(nil, nil, 0.05, -0.1), any(false, true)
-      c.bias, c.sinks = any(nil, nil, c.dtype, "f32"), any(nil, "f32", "bf16")
-      c.relative_bias, c.view = any(nil, nil, "f32", "f16"), any(nil, problems.as_tokens)
-      c.relative_shape = { any(1, c.heads), math.random(3, 70) }
-      c.relative_first = c.relative_bias and any(nil, math.random(-80, 10))
-      c.rows, c.cols = any(1, math.random(300), math.random(300)), math.random(40, 300)
+      local c = { dtype = pick("f32", "f16", "bf16"), dim = pick(20, 32, 64, 96, 128, 192) }
+      c.value_dim, c.batch, c.kv_heads = pick(nil, nil, 16, 128), pick(1, 2), pick(1, 2)
+      c.heads, c.per = c.kv_heads * pick(1, 2, 3), pick("head", "batch", "kv_head")
+      c.softcap, c.scale, c.dlse = pick(nil, 1, 30), pick(nil, nil, 0.05, -0.1), pick(false, true)
+      c.bias, c.sinks = pick(nil, nil, c.dtype, "f32"), pick(nil, "f32", "bf16")
+      c.relative_bias, c.view = pick(nil, nil, "f32", "f16"), pick(nil, problems.as_tokens)
+      c.relative_shape = { pick(1, c.heads), math.random(3, 70) }
+      c.relative_first = c.relative_bias and pick(nil, math.random(-80, 10))
+      c.rows, c.cols = pick(1, math.random(300), math.random(300)), math.random(40, 300)
       local width = c.per == "kv_head" and c.kv_heads or c.heads
-      local entries = any(1, c.batch * width, c.per == "batch" and c.batch or width)
+      local entries = pick(1, c.batch * width, c.per == "batch" and c.batch or width)
       c.layout = round % 5 > 0 and random_layout(entries, c.rows, c.cols, 4 << round % 6, 0.8)
         or nil
       verify(problem(c))

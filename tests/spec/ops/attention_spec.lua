@@ -5,6 +5,7 @@ local reference = require("support.attention")
 local support = require("support")
 
 local agree, case, fails = gemm.agree, gemm.case, support.fails
+local pick = support.pick
 local attention, layouts, sparse = gk.attention, gk.layout, gk.sparse
 local problem, run, NAMES = problems.new, problems.run, problems.NAMES
 local as_tokens, normal, random_layout = problems.as_tokens, problems.normal, problems.random_layout
@@ -35,16 +36,13 @@ support.on_each_device("attention agrees with the sparse ops", function()
 
   for round = 1, 24 do
     case("on random layout " .. round, function()
-      local function any(...)
-        return (select(math.random(select("#", ...)), ...))
-      end
-      local c = { dtype = any("f32", "f16", "bf16", "bf16"), dim = any(16, 64, 64, 128) }
-      c.batch, c.kv_heads, c.per = any(1, 2), any(1, 2), any("head", "batch")
-      c.heads, c.bias = c.kv_heads * any(1, 1, 2, 3), any(nil, nil, c.dtype, "f32")
-      c.scale, c.view = any(nil, nil, 0.05, -0.1), any(nil, as_tokens)
-      local entries = any(1, c.batch * c.heads, c.per == "head" and c.heads or c.batch)
-      local rows, cols = any(1, math.random(200), math.random(200)), math.random(20, 300)
-      c.layout = random_layout(entries, rows, cols, 1 << round % 8, any(0.3, 0.6, 1))
+      local c = { dtype = pick("f32", "f16", "bf16", "bf16"), dim = pick(16, 64, 64, 128) }
+      c.batch, c.kv_heads, c.per = pick(1, 2), pick(1, 2), pick("head", "batch")
+      c.heads, c.bias = c.kv_heads * pick(1, 1, 2, 3), pick(nil, nil, c.dtype, "f32")
+      c.scale, c.view = pick(nil, nil, 0.05, -0.1), pick(nil, as_tokens)
+      local entries = pick(1, c.batch * c.heads, c.per == "head" and c.heads or c.batch)
+      local rows, cols = pick(1, math.random(200), math.random(200)), math.random(20, 300)
+      c.layout = random_layout(entries, rows, cols, 1 << round % 8, pick(0.3, 0.6, 1))
       verify(problem(c))
     end)
   end

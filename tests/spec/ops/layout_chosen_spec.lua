@@ -8,10 +8,7 @@ local mock = require("support.mock")
 local support = require("support")
 
 local L, array, case, refuses = gk.layout, support.array, gemm.case, support.refuses
-
-local function pick(...)
-  return (select(math.random(select("#", ...)), ...))
-end
+local pick = support.pick
 
 local function blocks_in(size, block)
   return (size + block - 1) // block

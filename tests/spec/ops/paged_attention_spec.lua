@@ -7,14 +7,11 @@ local paged = require("support.paged")
 local support = require("support")
 
 local case, close, refuses = gemm.case, support.close, support.refuses
+local pick = support.pick
 local attend, verify = gk.paged_attention, paged.verify
 
 local EDGES = { 0, 1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129 }
 local RAGGED = { 3, 2100, 0, 513, 64 }
-
-local function pick(...)
-  return (select(math.random(select("#", ...)), ...))
-end
 
 local with = support.merged
 

@@ -2,6 +2,7 @@ local gk = require("gk")
 local support = require("support")
 
 local close, noise, refuses = support.close, support.noise, support.refuses
+local pick = support.pick
 
 -- A few units in the last place of f32, for a difference of two terms of size 1.
 local LAST_BITS = { element = 5e-7, l2 = 5e-7, floor = 1 }
@@ -44,10 +45,6 @@ local function agrees(x, options)
   local inverted = { inverse = not options.inverse, scale = 1 / (options.scale or 1) }
   setmetatable(inverted, { __index = options })
   close(gk.rotary.backward(ctx, dy), reference(dy:totable(), inverted))
-end
-
-local function pick(...)
-  return (select(math.random(select("#", ...)), ...))
 end
 
 local function random_positions(length)

@@ -6,10 +6,7 @@ local reference = require("support.dense_attention")
 local support = require("support")
 
 local case, refuses, selected = gemm.case, support.refuses, gk.selected_attention
-
-local function pick(...)
-  return (select(math.random(select("#", ...)), ...))
-end
+local pick = support.pick
 
 -- With -1, repeats, tokens that have nothing, and one block that most tokens have.
 local function random_indices(c)

@@ -2,6 +2,8 @@ local gk = require("gk")
 local scratch = require("support.scratch")
 local support = require("support")
 
+local refuses = scratch.refusal_by("learn_hash")
+
 local function learn(device, path, ...)
   local script = "scripts/learn_hash.lua"
   return scratch.run_gk({ "--device", device, script, "--out", path("codes.npy"), ... })
@@ -39,12 +41,6 @@ describe("scripts/learn_hash.lua on files", function()
     gk.save(path("x.npy"), features)
     gk.save(path("y.npy"), labels)
     return learn("cpu", path, path("x.npy"), path("y.npy"), "--steps=0", ...)
-  end
-
-  local function refuses(result, text)
-    assert.equal(1, result.status)
-    assert.matches("^learn_hash: [^\n]*\n$", result.err)
-    assert.matches(text, result.err, 1, true)
   end
 
   it("scores 1 where the features are the labels, and chance where they say nothing", function()

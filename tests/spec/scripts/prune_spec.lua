@@ -2,18 +2,14 @@ local gk = require("gk")
 local scratch = require("support.scratch")
 local support = require("support")
 
+local refuses = scratch.refusal_by("prune")
+
 support.on_each_device("scripts/prune.lua", function(device)
   local path = scratch.folder_per_test()
 
   local function prune(tensors, ...)
     gk.save(path("w.safetensors"), tensors)
     return scratch.run_gk({ "--device", device, "scripts/prune.lua", path("w.safetensors"), ... })
-  end
-
-  local function refuses(result, text)
-    assert.equal(1, result.status)
-    assert.matches("^prune: [^\n]*\n$", result.err)
-    assert.matches(text, result.err, 1, true)
   end
 
   -- Blocks of 16 with the values 1, 2, 2 and 4, so that their squares add up to 25.

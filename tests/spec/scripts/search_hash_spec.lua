@@ -3,6 +3,8 @@ local gk = require("gk")
 local scratch = require("support.scratch")
 local support = require("support")
 
+local refuses = scratch.refusal_by("%a+_hash")
+
 local FIXTURE = "tests/fixtures/hash_index_v1.safetensors"
 local KINDS = { "ant", "bee", "cat" }
 
@@ -13,12 +15,6 @@ end
 local function output(result)
   assert.same({ 0, "" }, { result.status, result.err })
   return result.out
-end
-
-local function refuses(result, text)
-  assert.equal(1, result.status)
-  assert.matches("^%a+_hash: [^\n]*\n$", result.err)
-  assert.matches(text, result.err, 1, true)
 end
 
 local function score(out, name)
