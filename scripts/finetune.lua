@@ -126,6 +126,30 @@ local function new_settings(given, folder)
   return settings
 end
 
+---Whether a flag, or the clock, could have given this value.
+local function is_valid_setting(name, value)
+  local flag = FLAGS[name] or flags.text
+  if name == "date" then
+    return type(value) == "string" and value:find("^%d%d%d%d%-%d%d%-%d%d$") ~= nil
+  elseif flag.is_switch then
+    return value == true
+  end
+  local read = flag.read(tostring(value))
+  return read ~= nil and type(read) == type(value)
+end
+
+---@param saved table<string, any> the checkpoint's settings
+---@param folder text.Folder
+local function check_undamaged(path, saved, folder)
+  for _, names in ipairs({ saved, new_settings({ lora = saved.lora, steps = 1 }, folder) }) do
+    for name in pairs(names) do
+      if not is_valid_setting(name, saved[name]) then
+        fail("%s has damaged settings: %s is %s", path, name, saved[name] or "missing")
+      end
+    end
+  end
+end
+
 ---@param saved table<string, any> the checkpoint's settings
 local function check_unchanged(given, saved)
   for name in pairs(SETTINGS) do
@@ -255,6 +279,9 @@ local function main(given, source, data_path)
   check_out(out, source, path, given.resume)
   local saved = given.resume and checkpoint.describe(path)
   local settings = saved and saved.settings or new_settings(given, folder)
+  if saved then
+    check_undamaged(path, settings, folder)
+  end
   check_unchanged(given, settings)
   check_trainable(settings, folder)
   settings["held-out-file"] = given["held-out-file"] or settings["held-out-file"]
@@ -262,7 +289,7 @@ local function main(given, source, data_path)
   check_identity(data.identity, saved)
   choose_steps(given, settings, saved, #data.train)
   shell.make_folder("--out", out)
-  console.check_writable("--out", out .. "/config.json")
+  gk.save(path, {}, { dry_run = true }) -- before the wait for the weights
 
   local model, weights = folder:load(command.model_options(settings))
   data.identity["source model"] = gk.scope(checkpoint.fingerprint, model)

@@ -49,6 +49,11 @@ target_link_options(mock_gpu PRIVATE LINKER:-soname,$<TARGET_SONAME_FILE_NAME:gk
 set_target_properties(mock_gpu PROPERTIES
   LINKER_LANGUAGE C LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
+# The specs preload it, to kill a save at a chosen point.
+add_library(mock_killer MODULE mock/killer.c)
+target_link_libraries(mock_killer PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(mock_killer PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
 # It runs on a stand-in for OpenBLAS, which is in a folder where nothing else finds it.
 add_library(mock_blas SHARED c/mock_blas.c)
 set_target_properties(mock_blas PROPERTIES OUTPUT_NAME openblas SOVERSION 0

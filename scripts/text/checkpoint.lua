@@ -101,7 +101,7 @@ function checkpoint.describe(path)
     local ok, value = pcall(gk.json.decode, metadata[key])
     saved[key] = ok and type(value) == "table" and value or fail("%s has damaged %s", path, key)
   end
-  return saved.step and saved or fail("%s has no step", path)
+  return saved.step and saved.step > 0 and saved or fail("%s has no step", path)
 end
 
 local function part_of(path, prefix)
@@ -124,8 +124,12 @@ function checkpoint.resume(path, run)
   run.model:load_state(trained, { partial = true })
   run.optimizer:load_state(part_of(path, "optimizer."))
   local rest = gk.load(path, { only = { "rng", "losses" }, device = "cpu" })
+  local step, shape = checkpoint.describe(path).step, rest.losses:shape()
+  if #shape ~= 1 or shape[1] ~= step then
+    fail("%s is at step %d, but its losses have shape [%s]", path, step, table.concat(shape, ", "))
+  end
   gk.set_rng_state(rest.rng)
-  run.step, run.losses = checkpoint.describe(path).step, rest.losses:totable()
+  run.step, run.losses = step, rest.losses:totable()
 end
 
 return checkpoint

@@ -5,6 +5,7 @@ local build = internal.load("models/build")
 local check = internal.load("check")
 local configs = internal.load("models/config")
 local mapping = internal.load("models/mapping")
+local metadata = internal.load("models/metadata")
 local open_checkpoint = internal.load("models/checkpoint")
 local quantization = internal.load("models/quantization")
 local quantizing = internal.load("nn/quantizing")
@@ -69,6 +70,7 @@ end
 ---@param options gk.ModelLoadOptions
 ---@return gk.Model
 function load.model(c, options)
+  metadata.warn_if_unfinished(c)
   local checkpoint <close> = open_checkpoint(c)
   local is_tied = c.tie_word_embeddings
   local has_both = checkpoint:has(EMBEDDING) and checkpoint:has(HEAD)
@@ -122,6 +124,7 @@ end
 ---The sizes are the tensors' own, so config.json need not give them.
 local function load_experts(folder, layer, options)
   local c = configs.load("MoE.load", folder, architectures_with_experts())
+  metadata.warn_if_unfinished(c)
   local checkpoint <close> = open_checkpoint(c)
   local naming, router, down = checkpoint:find_naming(layer, c.architecture.experts.namings)
   local count, width = table.unpack(checkpoint:describe(router, 2).shape)

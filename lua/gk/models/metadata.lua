@@ -20,6 +20,10 @@ local COPIED = {
   "vocab.json",
 }
 
+-- Two files cannot be replaced at once. While the weights may not be those of config.json, this
+-- file holds the configuration that is on its way.
+local PENDING = "/config.json.new"
+
 local TORCH_DTYPES = { f32 = "float32", f16 = "float16", bf16 = "bfloat16" }
 
 ---transformers 4 does not know rope_parameters, and would silently take its defaults.
@@ -80,6 +84,34 @@ local function write_stop_tokens(model, folder, fields)
   end
 end
 
+---@return string?
+local function contents(path)
+  local file <close> = io.open(path, "rb")
+  return file and file:read("a")
+end
+
+---Call it before the weights are written.
+---@param folder string
+---@param fields table
+function metadata.begin(folder, fields)
+  local old = contents(folder .. "/config.json")
+  if old and old ~= gk.json.encode(fields, { indent = 2 }) .. "\n" then
+    configs.relay(WHO, gk.json.save, folder .. PENDING, fields, { indent = 2 })
+  elseif old then -- only to remove what a kill during that has left
+    configs.relay(WHO, gk.save, folder .. PENDING, {}, { dry_run = true })
+  end
+end
+
+---@param c gk.ModelConfig of a folder
+function metadata.warn_if_unfinished(c)
+  local pending = contents(c.folder .. PENDING)
+  if pending and pending ~= contents(c.path) then
+    local format = "a save did not finish, so the weights may belong to %s and not to config.json;"
+      .. " save again, or keep only the right one, as config.json"
+    check.warn(c.who, format, c.folder .. PENDING)
+  end
+end
+
 ---config.json goes last, so a new folder that has it is whole.
 ---@param model gk.Model
 ---@param folder string
@@ -90,6 +122,7 @@ function metadata.write(model, folder, fields)
   end
   write_stop_tokens(model, folder, fields)
   configs.relay(WHO, gk.json.save, folder .. "/config.json", fields, { indent = 2 })
+  os.remove(folder .. PENDING)
 end
 
 return metadata

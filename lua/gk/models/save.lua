@@ -201,6 +201,9 @@ end
 local function write(model, folder, fields, tensors, options)
   configs.relay(WHO, internal.make_folder, folder)
   metadata.check(model)
+  if not options.dry_run then
+    metadata.begin(folder, fields)
+  end
   write_weights(folder, tensors, options)
   if not options.dry_run then
     metadata.write(model, folder, fields)

@@ -215,6 +215,18 @@ support.on_each_device("finetune.lua", function(device)
     refuses("the source model is not what the run began with", "n", "story")
 
     local tensors, metadata = gk.load(path("finetuned/finetune.ckpt"))
+    local function save_with(field, old, new)
+      local usual = metadata[field]
+      metadata[field] = usual:gsub(old, new)
+      gk.save(path("finetuned/finetune.ckpt"), tensors, { metadata = metadata })
+      metadata[field] = usual
+    end
+    save_with("settings", '"batch": ?%d+', '"batch": 0')
+    refuses("finetune.ckpt has damaged settings: batch is 0", "m", "story")
+    save_with("settings", '"warmup"', '"warmip"')
+    refuses("finetune.ckpt has damaged settings: warm", "m", "story")
+    save_with("step", "2", "1")
+    refuses("finetune.ckpt is at step 1, but its losses have shape [2]", "m", "story")
     metadata.version = "2"
     gk.save(path("finetuned/finetune.ckpt"), tensors, { metadata = metadata })
     refuses('of version "2", and this script knows only version 1', "m", "story")
