@@ -45,6 +45,14 @@ local function read_template(path, settings)
   return type(template) == "string" and template or nil
 end
 
+---A configuration may give -1 for none, or an id that the tokenizer lacks.
+---@param tokenizer gk.Tokenizer
+---@param id integer?
+---@return string?
+local function token_of(tokenizer, id)
+  return id and id >= 0 and id < #tokenizer and tokenizer:token(id) or nil
+end
+
 local function check_is_model(path)
   if not files.exists(path) then
     fail("there is no folder %s; gk downloads nothing, so fetch the model first", path)
@@ -79,8 +87,8 @@ function Folder.open(path)
     path = path,
     tokenizer = tokenizer,
     start = start,
-    bos = bos or bos_id and tokenizer:token(bos_id),
-    eos = eos or stop_tokens[1] and tokenizer:token(stop_tokens[1]),
+    bos = bos or token_of(tokenizer, bos_id),
+    eos = eos or token_of(tokenizer, stop_tokens[1]),
     stop_tokens = stop_tokens,
     max_length = outline.max_length,
     is_quantized = (outline.config.quantization_config or gk.json.null) ~= gk.json.null,

@@ -41,6 +41,14 @@ support.on_each_device("generate.lua", function(device)
     assert.are_not.equal(texts[1], texts[2])
   end)
 
+  it("takes a configuration whose start and end tokens the tokenizer lacks", function()
+    local config = { bos_token_id = -1, eos_token_id = 271 }
+    text.write_model(path("m"), { config = config, tokenizer = {} })
+    local new = gk.models.load(path("m")):generate({ { 97 } }, { max_tokens = 1, temperature = 0 })
+    local want = gk.tokenizer.load(path("m")):decode(new[1]) .. "\n"
+    assert.equal(want, generate({ "m", "a", "--dtype=f32", "--max-tokens=1" }))
+  end)
+
   it("quantises a model on request, and keeps a quantised one so", function()
     text.write_model(path("m"), { config = { hidden_size = 32, intermediate_size = 32 } })
     local model = gk.models.load(path("m"), { quantize = "mxfp4" })
