@@ -1,19 +1,6 @@
 -- Applies mutations to a valid call, makes the call, and classifies the outcome.
 local gk = require("gk")
-
--- Parts of Lua's own error messages. One of them means that gk used a value without checking it.
-local UNCLEAR = {
-  "attempt to ",
-  "bad argument",
-  "stack overflow",
-  "too many results",
-  "no integer representation",
-  "not enough memory",
-  "block too big",
-  "'for' ",
-  "invalid value",
-  "index is nil",
-}
+local is_unclear = require("misuse.is_unclear")
 
 -- Keeps mutated paths inside the scratch folder.
 local function confine(arguments, is_path, folder)
@@ -28,8 +15,8 @@ end
 -- If a call is accepted, its result must print and its backward pass must run.
 local function use(entry, arguments, y, ctx)
   tostring(y)
-  local owner = entry.name:match("^(gk%..*)%.forward$")
-  if owner and owner:find("^gk%.nn") then
+  local owner = entry.name:match("^(.*)%.forward$")
+  if owner and (owner:find("^gk%.nn") or owner:find("^%u")) then
     arguments[1]:backward(ctx, y)
   elseif owner then
     local op = gk.sparse[owner:match("^gk%.sparse%.(.*)")] or gk[owner:sub(4)]
@@ -63,10 +50,8 @@ return function(entry, sample, mutations, folder)
   pcall(gk.sync)
   local key = entry.name:match("[^.]*$")
   local is_hook = key:find("^__") or key == "init" or key == "settings"
-  for _, text in ipairs(is_hook and {} or UNCLEAR) do
-    if type(message) ~= "string" or message:find(text, 1, true) then
-      return "unclear", tostring(message)
-    end
+  if not is_hook and is_unclear(message) then
+    return "unclear", tostring(message)
   end
   return "refused"
 end
