@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t MAX_SELECT_K = 8;
 constexpr int PER_THREAD = 8, LARGEST_TILE = PER_THREAD * LARGEST_TEAM;
 constexpr int LARGEST_FILTERED_K = LARGEST_TEAM / 2;
+constexpr int LONGEST_STRETCH = 8;
 
 // Padding, which every element outranks.
 __device__ candidate sentinel() {
@@ -168,24 +169,41 @@ TEAM_KERNEL void topk_sort_tile(const __grid_constant__ topk_args given, sorted_
   for (int i = threadIdx.x; i < kept; i += blockDim.x) out.store(args, row, run, i, tile[i].index);
 }
 
-// A thread takes one entry. Its index in the merged run is its index in its own, plus the number of
-// entries of the other run that outrank it, which a binary search finds.
-__global__ void topk_merge(const __grid_constant__ topk_args args, sorted_runs in,
-                           sorted_runs out) {
-  GRID_LOOP(i, args.rows.count * in.count * in.kept) {
-    int64_t place = i % in.kept, run = i / in.kept % in.count, row = i / in.kept / in.count;
-    if (place >= in.length(args, run)) continue;
-    candidate own = candidate_at(&args, row, in.indices[i]);
-    int64_t ahead = 0, end = in.length(args, run ^ 1);
-    while (ahead < end) {
-      int64_t middle = (ahead + end) / 2;
-      if (outranks(candidate_at(&args, row, in.of(row, run ^ 1)[middle]), own)) {
-        ahead = middle + 1;
+// Merge path: a thread makes `stretch` consecutive entries of a run of `out`. A binary search finds
+// how many of the entries before them come from the first of the two runs, and it merges from
+// there.
+__global__ void topk_merge(const __grid_constant__ topk_args args, sorted_runs in, sorted_runs out,
+                           int stretch) {
+  const int64_t stretches = ceil_div(out.kept, stretch);
+  GRID_LOOP(i, args.rows.count * out.count * stretches) {
+    const int64_t run = i / stretches % out.count, row = i / stretches / out.count;
+    const int64_t start = i % stretches * stretch;
+    const int64_t end = min64(start + stretch, out.length(args, run));
+    if (start >= end) continue;
+    const int64_t lengths[2] = {in.length(args, 2 * run), max64(in.length(args, 2 * run + 1), 0)};
+    const auto entry = [&](int side, int64_t place) {
+      if (place >= (side ? lengths[1] : lengths[0])) return sentinel();
+      return candidate_at(&args, row, in.of(row, 2 * run + side)[place]);
+    };
+    int64_t taken = max64(start - lengths[1], 0), most = min64(start, lengths[0]);
+    while (taken < most) {
+      const int64_t middle = (taken + most) / 2;
+      if (outranks(entry(0, middle), entry(1, start - 1 - middle))) {
+        taken = middle + 1;
       } else {
-        end = middle;
+        most = middle;
       }
     }
-    if (place + ahead < out.kept) out.store(args, row, run / 2, place + ahead, own.index);
+    candidate first = entry(0, taken), second = entry(1, start - taken);
+    for (int64_t place = start; place < end; place++) {
+      const bool from_first = outranks(first, second);
+      out.store(args, row, run, place, from_first ? first.index : second.index);
+      if (place + 1 == end) break;
+      taken += from_first;
+      const candidate next = entry(!from_first, from_first ? taken : place + 1 - taken);
+      first = from_first ? next : first;
+      second = from_first ? second : next;
+    }
   }
 }
 
@@ -205,7 +223,11 @@ sorted_runs next_runs(const queue *q, const topk_args &args, const sorted_runs &
 
 gk_status run_pass(queue *q, const topk_args &args, const sorted_runs &in, const sorted_runs &out) {
   if (in.indices && args.k > LARGEST_FILTERED_K) {
-    return launch(q, topk_merge, grid_for(q, args.rows.count * in.count * in.kept), args, in, out);
+    // A longer stretch shares one search among more entries, but leaves fewer threads.
+    const int64_t runs = args.rows.count * out.count;
+    const int stretch = int(min64(ceil_div(runs * out.kept, q->sm_count * 2048), LONGEST_STRETCH));
+    const launch_shape shape = grid_for(q, runs * ceil_div(out.kept, stretch));
+    return launch(q, topk_merge, shape, args, in, out, stretch);
   }
   int span = int(out.width / in.width * in.kept), tile = 2 * WARP;
   while (tile < span) tile *= 2;

@@ -83,3 +83,19 @@ support.on_each_device("sorting and nonzero", function()
     assert.same({ 0, 2 }, gk.zeros({ 2, 2 }):nonzero():shape())
   end)
 end)
+
+support.on_gpu("sorting long rows", function()
+  it("gives the CPU's order, with many ties and with few", function()
+    gk.seed(3)
+    for _, shape in ipairs({ { 1, 20001 }, { 3, 300007 }, { 70, 41000 }, { 5, 1000003 } }) do
+      for _, levels in ipairs({ 3, 1000000 }) do
+        local x = gk.randint(levels, shape):to(levels == 3 and "i64" or "f32")
+        local _, want = x:to("cpu"):sort({ descending = true })
+        for _, k in ipairs({ 777, 12345, shape[2] }) do
+          local _, got = x:topk(k)
+          assert.is_true(got:to("cpu"):eq(want:narrow(2, 1, k)):all():item())
+        end
+      end
+    end
+  end)
+end)
