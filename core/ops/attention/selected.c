@@ -34,12 +34,14 @@ static bool has_pairs(const attention_args *a, const token_selection *s) {
 
 // A section has about as many pairs as lists or more, so that memory stays linear in the length.
 static pair_lists sort_pairs(op_frame *op, const attention_args *a, const token_selection *s,
-                             int32_t tile, int64_t section_rows) {
+                             selected_plan plan) {
   if (!op_ok(op)) return (pair_lists){0};
+  const int32_t tile = plan.tile;
   const int64_t count = s->indices->shape.size[DIM], heads = (int64_t)a->batch * a->kv_heads;
   const int64_t slots = count * max64(s->block / tile, 1), tiles = ceil_div(a->cols, tile);
-  const int64_t sections = ceil_div(a->rows, max64(section_rows, ceil_div(tiles, slots)));
-  section_rows = ceil_div(a->rows, sections);
+  const int64_t list_pairs = max64(plan.list_queries / gqa_group(a), 1);
+  const int64_t least_rows = max64(plan.section_rows, ceil_div(tiles * list_pairs, slots));
+  const int64_t section_rows = ceil_div(a->rows, ceil_div(a->rows, least_rows));
   pair_lists p = {tile, (int32_t)tiles, (int32_t)slots, (int32_t)section_rows,
                   (int32_t)ceil_div(a->rows, section_rows)};
   if (!OP_REQUIRE(
@@ -69,9 +71,10 @@ static selected_attention_args dispatch(op_frame *op, const attention_args *a,
   OP_RUN(op, plan_selected_attention, a, &plan);
   selected_attention_args args = {*a, plan.hopper};
   const bool by_section = !a->dout.data || a->dq.data, by_head = a->dk.data || a->dv.data;
-  if (by_section) args.by_section = sort_pairs(op, a, s, plan.tile, plan.section_rows);
-  args.by_head = by_head && args.by_section.sections != 1 ? sort_pairs(op, a, s, plan.tile, a->rows)
-                                                          : args.by_section;
+  if (by_section) args.by_section = sort_pairs(op, a, s, plan);
+  plan.section_rows = a->rows;
+  args.by_head =
+      by_head && args.by_section.sections != 1 ? sort_pairs(op, a, s, plan) : args.by_section;
   return args;
 }
 

@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
   int32_t tile, section_rows;
   bool hopper;
+  int32_t list_queries;  // a section grows until its average list has at least this many
 } selected_plan;
 
 // Of `problem`, the kernels use the tensors, the sizes, the scale, `lse`, `dlse` and `totals`. It

@@ -197,15 +197,17 @@ gk_status cuda_find_pairs(queue *q, const find_pairs_args *args) {
                 queue_faults(q, "indices"));
 }
 
-// A section's queries, and their dout, should stay in L2.
+// A section's queries, and their dout, should stay in L2. But in a long sequence such a section has
+// few queries for each tile, so it grows until its lists fill several steps.
 gk_status cuda_plan_selected_attention(queue *q, const plan_selected_attention_args *args) {
   constexpr int64_t CACHED_BYTES = 8 << 20;
+  constexpr int32_t LIST_QUERIES = 512;
   const attention_args &a = *args->problem;
   const bool hopper = cuda_of(q)->hopper && dtype_is_half(a.dtype);
   const int64_t token_bytes =
       int64_t(gqa_group(&a)) * max(a.dim, a.value_dim) * dtype_size(a.dtype);
   *args->plan = {hopper ? 64 : portable_selected_tile(a),
-                 int32_t(ceil_div(CACHED_BYTES, max64(token_bytes, 256))), hopper};
+                 int32_t(ceil_div(CACHED_BYTES, max64(token_bytes, 256))), hopper, LIST_QUERIES};
   return GK_OK;
 }
 
