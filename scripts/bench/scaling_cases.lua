@@ -11,7 +11,7 @@ local function random(...)
   return gk.randn({ ... }, BF16)
 end
 
----@param op function
+---@param op any a function, or an op
 ---@param ... any its arguments
 ---@return function
 local function call(op, ...)
@@ -56,8 +56,8 @@ local function paged_attention(batch, length)
 end
 
 ---@param rows integer
----@param x_format gk.Format?
----@param w_format gk.Format
+---@param x_format gk.QuantizedDtype?
+---@param w_format gk.QuantizedDtype
 ---@return function
 local function quantized_gmm(rows, x_format, w_format)
   local x, w = random(rows, 2048), gk.quantize(random(64, 2048, 2048), w_format)
