@@ -28,6 +28,11 @@ def test_group_sorts_as_pytorch_does(device, shape):
         gk_torch.group(x.unsqueeze(0), ids, 5)
     with pytest.raises(ValueError, match=f"info has {ids.numel()} rows"):
         gk_torch.ungroup(torch.ones(2, 6), info)
+    with pytest.raises(TypeError, match="ids must be a Tensor, got list"):
+        gk_torch.group(x, ids.tolist(), 5)
+    for takes_info in (gk_torch.ungroup, gk_torch.GroupedLinear(6, 6, 5)):
+        with pytest.raises(TypeError, match="info must be a GroupInfo, got Tensor"):
+            takes_info(x, info.batch_sizes)
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -59,6 +59,16 @@ def test_tensors_make_the_round_trip(device, dtype, shape):
     assert y.dtype == dtype and y.device == x.device and torch.equal(x, y)
 
 
+def test_a_view_that_is_negated_by_a_flag_keeps_its_sign(device):
+    z = torch.tensor([1j, -2j], device=device, requires_grad=True)
+    x = z.conj().imag
+    assert x.is_neg()
+    y = gk_torch.Op("gk.mul")(x, x.detach().abs())
+    assert y.tolist() == [-1, 4]
+    square = gk_torch.Op("gk.mul")(x, x)
+    assert torch.autograd.grad(square.sum(), x)[0].tolist() == [-2, 4]
+
+
 def test_wrong_sources_and_values_are_named():
     endless = []
     endless.append(endless)

@@ -9,6 +9,13 @@ from torch import Tensor
 from .op import Op, apply, cast
 from .values import Layout
 
+
+def require(name: str, value: Any, kind: type) -> None:
+    """For an argument that Python uses before gk has checked it."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
 # ---- Grouped GEMM ----
 
 
@@ -92,6 +99,8 @@ class PermuteRows(torch.autograd.Function):
 
 def group(x: Tensor, ids: Tensor, n_groups: int) -> tuple[Tensor, GroupInfo]:
     """Sorts the rows of x [..., K] by their ids [...], and keeps equal ones in order."""
+    require("x", x, Tensor)
+    require("ids", ids, Tensor)
     if x.shape[: ids.dim()] != ids.shape:
         raise ValueError(
             f"x has shape {list(x.shape)}, which does not start with that of ids, {list(ids.shape)}"
@@ -103,6 +112,8 @@ def group(x: Tensor, ids: Tensor, n_groups: int) -> tuple[Tensor, GroupInfo]:
 
 def ungroup(x: Tensor, info: GroupInfo) -> Tensor:
     """Undoes `group`: [rows, N] to [..., N]."""
+    require("x", x, Tensor)
+    require("info", info, GroupInfo)
     if x.shape[:1] != info.inverse.shape:
         raise ValueError(f"x has shape {list(x.shape)}, but info has {len(info.inverse)} rows")
     rows: Tensor = PermuteRows.apply(x, info.inverse, info.ids_indices)
@@ -165,6 +176,7 @@ def group_norm(
     act: str = "",
 ) -> Tensor:
     """For x [N, C, ...]. The result is channels-last if x is, and has its dtype."""
+    require("x", x, Tensor)
     if x.dim() > 2 and not x.is_contiguous():
         pixels = x.movedim(1, -1)
         if pixels.is_contiguous():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .functions import GroupInfo, gmm, group_norm
+from .functions import GroupInfo, gmm, group_norm, require
 
 
 class GroupedLinear(torch.nn.Module):
@@ -36,6 +36,7 @@ class GroupedLinear(torch.nn.Module):
             torch.nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor, info: GroupInfo) -> Tensor:
+        require("info", info, GroupInfo)
         return gmm(x, self.weight, info.batch_sizes, trans_b=True, bias=self.bias)
 
     def extra_repr(self) -> str:

@@ -37,8 +37,8 @@ extern host_state host;
 // Strings that the module makes once.
 // clang-format off
 #define NAMES(X) \
-  X(capsule) X(detach) X(dict) X(is_meta) X(list) X(request) X(requires_grad) \
-  X(sparse) X(to_save)
+  X(capsule) X(detach) X(dict) X(is_meta) X(is_neg) X(list) X(request) X(requires_grad) \
+  X(resolve_neg) X(sparse) X(to_save)
 // clang-format on
 #define NAME_FIELD(name) PyObject *name;
 typedef struct {

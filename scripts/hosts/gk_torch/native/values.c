@@ -9,9 +9,21 @@ const gk_value *capsule_value(PyObject *capsule) {
 
 // ---- To gk ----
 
-static bool lend(PyObject *tensor, gk_value *out, int *gpu) {
+// PyTorch may negate a view by a flag, as for the imaginary part of a conjugate. DLPack drops that.
+static PyObject *with_its_sign(PyObject *tensor) {
+  PyObject *is_negated = PyObject_CallMethodObjArgs(tensor, names.is_neg, NULL);
+  if (!is_negated) return NULL;
+  bool is_plain = is_negated == Py_False;
+  Py_DECREF(is_negated);
+  return is_plain ? Py_NewRef(tensor) : PyObject_CallMethodObjArgs(tensor, names.resolve_neg, NULL);
+}
+
+static bool lend(PyObject *given, gk_value *out, int *gpu) {
   struct DLManagedTensorVersioned *managed;
-  if (host.exchange->lend(tensor, &managed) != 0) return false;
+  PyObject *tensor = with_its_sign(given);
+  bool is_lent = tensor && host.exchange->lend(tensor, &managed) == 0;
+  Py_XDECREF(tensor);
+  if (!is_lent) return false;
   managed->flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
   DLDevice device = managed->dl_tensor.device;
   if (*gpu < 0 && device.device_type == kDLCUDA && !follow_stream(*gpu = device.device_id)) {
