@@ -34,7 +34,7 @@ get_target_property(libraries_of_gk gk LINK_LIBRARIES)
 set_property(TARGET allocation_test PROPERTY LINK_LIBRARIES
   ${libraries_of_gk} PkgConfig::CMOCKA PkgConfig::GK_LUA)
 target_sources(allocation_test PRIVATE
-  $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings> ../kernels/cuda/absent.c)
+  $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings> $<TARGET_OBJECTS:gk_lua> ../kernels/cuda/absent.c)
 target_include_directories(allocation_test PRIVATE ../core/include ../lua/include)
 target_link_options(allocation_test PRIVATE
   LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=posix_memalign,--wrap=free)

@@ -2,6 +2,7 @@
 // This program has its own copy of gk, whose calls of malloc and its kin the linker redirects here.
 #include <errno.h>
 #include <lauxlib.h>
+#include <limits.h>
 #include <lualib.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -97,10 +98,84 @@ static void every_allocation_may_fail(void **state) {
   assert_int_equal(outstanding, 0);
 }
 
+static void refuse_from(long long first) {
+  asked = 0;
+  first_refused = first;
+  refusals = LLONG_MAX;
+}
+
+static gk_status echo(gk_host_call *call, const gk_value *arguments, int count, void *data) {
+  return gk_host_return(call, arguments[0]);
+}
+
+// Passes a table with each kind of value through a script and a host's function, and shares the
+// result with another context.
+static gk_status pass_values(gk_interpreter *lua, gk_context *other, double *sum) {
+  static const char SCRIPT[] =
+      "function(t) return echo({t, {x = gk.ones{3} * t.scale, name = t.name .. '!'}}) end";
+  static const char OBJECTS[] =
+      "{print, gk.layout.full{rows = 4, block = 4}, gk.nn.Linear(2, 2), ('x'):rep(99)}";
+  const gk_field fields[] = {{gk_string_value("scale"), gk_real_value(2.5)},
+                             {gk_string_value("name"), gk_string_value("a")}};
+  gk_value table = gk_table_value(fields, 2), result, shared = {0};
+  gk_status status = gk_interpreter_register(lua, "echo", echo, NULL);
+  if (!status) status = gk_interpreter_eval(lua, "test", OBJECTS, strlen(OBJECTS), &result);
+  if (!status) status = gk_interpreter_eval(lua, "test", SCRIPT, strlen(SCRIPT), &result);
+  if (!status) status = gk_interpreter_invoke(lua, result, NULL, &table, 1, &result, 1);
+  if (status) {
+    assert_non_null(strstr(gk_interpreter_error(lua), "memory"));
+    return status;
+  }
+  status = gk_value_share(other, result, &shared);
+  if (status) {
+    assert_non_null(strstr(gk_last_error(other), "memory"));
+    return status;
+  }
+  assert_string_equal(gk_value_field(shared.object.items[1], "name").string, "a!");
+  const float *x = gk_tensor_data(gk_value_field(shared.object.items[1], "x").tensor);
+  *sum = x[0] + x[1] + x[2];
+  gk_value_release(&shared);
+  return GK_OK;
+}
+
+// Here Lua's allocations fail too. Those of an interpreter's start are many, so it takes some.
+static void a_host_goes_on_after_any_allocation_fails(void **state) {
+  gk_context *cx, *other;
+  gk_interpreter *lua;
+  double sum;
+  assert_int_equal(gk_context_create(&cx), GK_OK);
+  for (long long first = 1;; first += 1 + first / 16) {
+    other = NULL;
+    refuse_from(first);
+    gk_status status = gk_context_spawn(cx, &other);
+    if (!status) status = gk_interpreter_create(cx, NULL, &lua);
+    refusals = 0;
+    if (!status) break;
+    assert_int_equal(status, GK_ERROR_MEMORY);
+    gk_context_release(other);
+  }
+  assert_int_equal(pass_values(lua, other, &sum), GK_OK);
+  for (long long first = 1;; first++) {
+    refuse_from(first);
+    gk_status status = pass_values(lua, other, &sum);
+    refusals = 0;
+    sum = 0;
+    assert_int_equal(pass_values(lua, other, &sum), GK_OK);
+    assert_true(sum == 7.5);
+    if (!status) break;
+  }
+  assert_true(first_refused > 100);
+  gk_interpreter_close(lua);
+  gk_context_release(other);
+  gk_context_release(cx);
+  assert_int_equal(outstanding, 0);
+}
+
 int main(void) {
   setenv("GK_MEMORY_CHECK", "exact", 1);  // no cache, so that every tensor is an allocation
   setenv("GK_DEVICE", "cpu", 1);
   setenv("LUA_PATH_5_4", "?.lua;?/init.lua", 1);
-  const struct CMUnitTest tests[] = {cmocka_unit_test(every_allocation_may_fail)};
+  const struct CMUnitTest tests[] = {cmocka_unit_test(a_host_goes_on_after_any_allocation_fails),
+                                     cmocka_unit_test(every_allocation_may_fail)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,8 +5,6 @@ local functions = require("misuse.functions")
 local gk = require("gk")
 local samples_of = require("misuse.samples")
 
-local TAKES_A_PATH =
-  { load = true, save = true, inspect = true, lines = true, save_svg = true, save_trace = true }
 local NONDETERMINISTIC = {
   ["gk.empty"] = true,
   ["gk.empty_like"] = true,
@@ -15,12 +13,28 @@ local NONDETERMINISTIC = {
   ["gk.profile"] = true,
   ["gk.progress"] = true,
   ["profile.__tostring"] = true,
+  ["profile.save_trace"] = true,
 }
 local ALL = math.maxinteger
 
 -- The allocator asks twice. If it still has nothing, a binding collects garbage and calls the core
 -- again, so two refusals in a row often end in success.
 local REFUSALS = { 2, ALL }
+
+-- A whole model has hundreds of allocations, which are those of its layers and files over again.
+local MODEL_STRIDE = 23
+
+local folder = assert(io.popen("mktemp -d")):read("l")
+
+local function is_of_a_model(name)
+  return name:find("^%u") or name == "gk.models.load"
+end
+
+-- A backward pass that has failed has added some gradients, a block has filled its cache, and a
+-- model has taken back its step. None can just be called again.
+local function can_repeat(name)
+  return not (name:find("backward") or name == "Block.decode" or name == "Decoder.decode_paged")
+end
 
 local function by_text(a, b)
   return tostring(a) < tostring(b)
@@ -71,32 +85,41 @@ local function digest(...)
 end
 
 -- Returns whether the call got as far as the first refusal; then whether it succeeded, and the
--- digest of its arguments and results, or else its message.
-local function run(fn, sample, first, refusals)
+-- digest of its arguments and results, or else its message and the digest of a second try.
+local function run(entry, sample, first, refusals)
   gk.seed(1)
-  local arguments = table.pack(sample())
+  local fn, arguments = entry.fn, table.pack(sample(folder))
+  local generator = gk.rng_state()
   local function summarise(reached, ok, ...)
-    return reached, ok, ok and digest(arguments, ...) or ...
+    if ok then
+      return reached, true, digest(arguments, ...)
+    end
+    gk.set_rng_state(generator)
+    local repeats = refusals == ALL and can_repeat(entry.name)
+    local again = repeats and digest(arguments, fn(table.unpack(arguments, 1, arguments.n)))
+    return reached, false, (...), again
   end
   return summarise(call_failing(first, refusals, fn, table.unpack(arguments, 1, arguments.n)))
 end
 
 local function fail_each(entry, sample)
-  local _, is_valid, want = gk.scope(run, entry.fn, sample, 1, 0)
+  local _, is_valid, want = gk.scope(run, entry, sample, 1, 0)
   local function same(got)
     return got == want or NONDETERMINISTIC[entry.name]
   end
   local failures = 0
   for _, refusals in ipairs(is_valid and REFUSALS or {}) do
-    for first = 1, math.huge do
-      local reached, ok, got = gk.scope(run, entry.fn, sample, first, refusals)
+    for first = 1, math.huge, is_of_a_model(entry.name) and MODEL_STRIDE or 1 do
+      local reached, ok, got, again = gk.scope(run, entry, sample, first, refusals)
       local place = ("%s, refused %d from allocation %d,"):format(entry.name, refusals, first)
       assert(not ok or same(got), place .. " gave other numbers")
       assert(ok or got:find("out of .*memory"), place .. " said: " .. got)
+      assert(not again or same(again), place .. " gave other numbers when it was called again")
       if not reached then
         break
       end
-      assert(not ok or refusals < ALL, place .. " raised no error")
+      local may_succeed = refusals < ALL or entry.name == "gk.save" -- which tidies up if it can
+      assert(not ok or may_succeed, place .. " raised no error")
       failures = failures + 1
     end
   end
@@ -125,12 +148,12 @@ local function needing_a_copy(value, key)
 end
 
 -- An op's plain call and its method allocate no more than its forward, so they are skipped.
--- So are the functions that need a scratch folder.
+-- So are a progress bar's methods, which are all Lua, and gk.tokenizer.load, which comes last.
 local function is_skipped(name)
   local owner, key = name:match("^(.*)%.(.-)$")
   local module = ({ tensor = gk, sparse = gk.sparse, gk = gk, ["gk.sparse"] = gk.sparse })[owner]
   local op = module and module[key:gsub("^__", "")]
-  return type(op) == "table" or TAKES_A_PATH[key]
+  return type(op) == "table" or owner == "progress" or name == "gk.tokenizer.load"
 end
 
 local failures, before = 0, live_allocations()
@@ -148,7 +171,7 @@ for _, entry in ipairs(functions) do
 end
 
 -- What a tokenizer has loaded shows only in use.
-local path = os.tmpname()
+local path = folder .. "/tokenizer.json"
 gk.json.save(path, require("support.tokenizer").fallback_contents())
 local function load_and_use()
   local tokenizer <close> = gk.tokenizer.load(path)
@@ -156,6 +179,7 @@ local function load_and_use()
   return ids, { tokenizer:decode(ids):byte(1, -1) }, tokenizer:template()
 end
 assert(fail_each({ name = "gk.tokenizer.load", fn = load_and_use }, function() end) > 0)
-assert(os.remove(path) and live_allocations() == before, "gk.tokenizer.load leaks")
+assert(live_allocations() == before, "gk.tokenizer.load leaks")
 
+assert(os.execute(("rm -r '%s'"):format(folder)))
 assert(failures > #functions, "allocations are not being refused")

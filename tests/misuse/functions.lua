@@ -48,6 +48,17 @@ walk("stream", debug.getregistry()["gk.TextStream"])
 walk("info", getmetatable(gk.info("cpu")))
 walk("plot", getmetatable(gk.plot({})))
 walk("profile", getmetatable((gk.profile(os.time))))
+local Progress = getmetatable(gk.progress(1))
+seen[Progress.print] = true -- it prints any values, as `print` does
+walk("progress", Progress)
+local model = require("support.models").new("llama", { num_hidden_layers = 1 }, { device = "cpu" })
+for _, layer in ipairs({ model, model.blocks[1] }) do
+  local methods = {}
+  for key, method in pairs(getmetatable(layer)) do
+    methods[key] = key ~= "init" and not key:find("^__") and method or nil -- those are gk's to call
+  end
+  walk(layer.name, methods)
+end
 walk("op", getmetatable(gk.op({ forward = print, backward = print })))
 walk("optimizer", getmetatable(gk.optim.SGD({ { value = t, grad = t:clone() } })))
 return list

@@ -44,7 +44,8 @@ end
 ---@param is_last_only boolean? gives y at the last position alone, and a ctx that is of no use
 ---@return gk.Tensor y like x
 ---@return table ctx with the ctx of each layer under its name
-function Block:forward(x, layout, options, is_last_only)
+function Block:forward(x, layout, options, is_last_only, ...)
+  check.arity(self.name, is_last_only, ...)
   local ctx = {}
   local t
   t, ctx.attention_norm = self.attention_norm:forward(x)
@@ -66,6 +67,10 @@ end
 ---@param dy gk.Tensor
 ---@return gk.Tensor dx
 function Block:backward(ctx, dy)
+  if type(ctx) ~= "table" then
+    check.fail(self.name, "ctx must come from this layer's forward, got %s", check.describe(ctx))
+  end
+  check.tensor(self.name, "dy", dy)
   local dt = self.mlp:backward(ctx.mlp, scaled(self, dy))
   local dh = dy + self.mlp_norm:backward(ctx.mlp_norm, ctx.noise and dt * ctx.noise or dt)
   dt = self.attention:backward(ctx.attention, scaled(self, dh))
@@ -77,8 +82,9 @@ end
 ---@param capacity integer
 ---@param options? {dtype: string?}
 ---@return any
-function Block:cache(batch, capacity, options)
-  return self.attention:cache(batch, capacity, options)
+function Block:cache(batch, capacity, options, ...)
+  check.arity("cache", options, ...)
+  return internal.check_module("cache", "self", self).attention:cache(batch, capacity, options)
 end
 
 ---The result for the next positions, as an attention layer's `decode` gives it.
@@ -86,7 +92,9 @@ end
 ---@param layout gk.Layout?
 ---@param cache any
 ---@return gk.Tensor y like x
-function Block:decode(x, layout, cache)
+function Block:decode(x, layout, cache, ...)
+  check.arity("decode", cache, ...)
+  internal.check_module("decode", "self", self)
   local t = self.attention:decode(self.attention_norm(x), layout_for(self.attention, layout), cache)
   local h = plus_scaled(self, x, t)
   return plus_scaled(self, h, self.mlp(self.mlp_norm(h)))

@@ -8,7 +8,8 @@ local SAMPLES = {}
 
 local function add(names, ...)
   for name in names:gmatch("%S+") do
-    SAMPLES[name] = { ... }
+    local list = SAMPLES[name] or {}
+    SAMPLES[name] = table.move({ ... }, 1, select("#", ...), #list + 1, list)
   end
 end
 

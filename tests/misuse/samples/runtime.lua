@@ -4,7 +4,7 @@ local inputs = require("support.inputs")
 
 local call = inputs.call
 local add, given, identity = common.add, common.given, common.identity
-local x = common.x
+local add_under, x = common.add_under, common.x
 
 add("gk.device gk.sync", given())
 add("gk.set_device gk.info gk.memory gk.reset_peak gk.trim_memory gk.rng_state", given("cpu"))
@@ -14,6 +14,10 @@ add("gk.capture", given(identity))
 add("gk.time", given(identity, { samples = 1, warmup = 0 }))
 add("gk.profile", given(identity))
 add("gk.progress", given(3, { label = "work", unit = "steps", initial = 3 }))
+local bar = call("progress", 3)
+add("progress.update progress.advance", given(bar, 1, "note"))
+add("progress.set_note", given(bar, "note"))
+add_under("progress", "close __call __close __gc __tostring", given(bar))
 
 local series = { { y = { 1, 2 }, x = { 1, 3 }, label = "a" }, common.row }
 local plot, profile = call("plot", series), call("profile", identity)
