@@ -6,6 +6,11 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
+// A shell that the process starts is left alone.
+__attribute__((constructor)) static void stay_in_this_process(void) {
+  unsetenv("LD_PRELOAD");
+}
+
 static void count_call(void) {
   static long calls;
   const char *last = getenv("GK_TEST_KILL_AT");
