@@ -37,7 +37,8 @@ target_sources(allocation_test PRIVATE
   $<TARGET_OBJECTS:gk> $<TARGET_OBJECTS:gk_bindings> $<TARGET_OBJECTS:gk_lua> ../kernels/cuda/absent.c)
 target_include_directories(allocation_test PRIVATE ../core/include ../lua/include)
 target_link_options(allocation_test PRIVATE
-  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=posix_memalign,--wrap=free)
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=posix_memalign,--wrap=free
+  LINKER:--wrap=lua_gc)
 set_target_properties(allocation_test PROPERTIES LINKER_LANGUAGE C)
 set_tests_properties(allocation_test PROPERTIES WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 

@@ -29,6 +29,7 @@ void *__real_calloc(size_t count, size_t size);
 void *__real_realloc(void *memory, size_t size);
 int __real_posix_memalign(void **memory, size_t alignment, size_t size);
 void __real_free(void *memory);
+int __real_lua_gc(lua_State *L, int what, ...);
 
 void *__wrap_malloc(size_t size) {
   return refuses() ? NULL : counted(__real_malloc(size));
@@ -57,6 +58,14 @@ int __wrap_posix_memalign(void **memory, size_t alignment, size_t size) {
 void __wrap_free(void *memory) {
   outstanding -= memory != NULL;
   __real_free(memory);
+}
+
+// A binding collects all garbage after each refusal, which would take most of this test's time.
+// One in seven really does. gk passes lua_gc no further arguments.
+int __wrap_lua_gc(lua_State *L, int what, ...) {
+  static int collections;
+  if (refusals && what == LUA_GCCOLLECT && ++collections % 7) return 0;
+  return __real_lua_gc(L, what);
 }
 // NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
 
