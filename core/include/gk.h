@@ -3,6 +3,8 @@
 // Errors. A function that can fail returns a gk_status and leaves a message for gk_last_error.
 // It then has handed out nothing, and the context stays usable. On a GPU, wrong values inside a
 // tensor are found later: the next gk_sync or read of a tensor reports the first of them.
+// Two kinds of pointer are not checked, and must not be NULL unless the function says so: one that
+// receives a result, and the object that a function belongs to, such as a context or a tokenizer.
 //
 // Results. A `gk_tensor **` is both a result and its optional destination. If it points to NULL,
 // it receives a new tensor that the caller releases. If it points to a tensor, which must have the

@@ -1,5 +1,5 @@
 -- The checkpoint of finetune.lua: one safetensors file in the output folder, with all that an exact
--- resumption needs beside the source model and the data. docs/text.md specifies it.
+-- resumption needs beside the source model and the data. docs/finetuning.md specifies it.
 local gk = require("gk")
 
 local here = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
