@@ -17,13 +17,17 @@ target_link_options(cuda_device_test PRIVATE ${mocked})
 set_target_properties(cuda_device_test PROPERTIES
   LINKER_LANGUAGE C RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_test(NAME cuda_device_test COMMAND cuda_device_test)
-set_tests_properties(cuda_device_test PROPERTIES TIMEOUT 120)  # one failure is an endless wait
+
+# The mock must come before a real driver on the library path, where NVIDIA's containers put one.
+set(mock_first "LD_LIBRARY_PATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR}")
+set_tests_properties(cuda_device_test PROPERTIES ENVIRONMENT_MODIFICATION "${mock_first}"
+  TIMEOUT 120)  # one failure is an endless wait
 
 # With a driver that is too old, the program says once why it uses the CPU, unless it was told to.
 function(add_old_driver_test name device output)
   add_test(NAME ${name} COMMAND gk_program -e "gk.ones({1}) print(gk.device(), gk.info().gpus)")
   set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "^${output}cpu\t0\n$"
-    ENVIRONMENT "LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR};GK_DEVICE=${device}")
+    ENVIRONMENT "GK_DEVICE=${device}" ENVIRONMENT_MODIFICATION "${mock_first}")
 endfunction()
 add_old_driver_test(old_driver "" "gk: warning: running on the CPU[^\n]* CUDA 11.8,[^\n]*\n")
 add_old_driver_test(old_driver_and_chosen_cpu cpu "")
