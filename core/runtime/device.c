@@ -160,11 +160,12 @@ static bool has_open_gpu(const gk_context *cx) {
 }
 
 // Only opening a GPU shows that it works. That takes memory on it, so no other is opened than the
-// one that the process uses anyway.
+// one that the process uses anyway, and none by a process that has chosen the CPU.
 int gk_gpu_count(gk_context *cx) {
   int count = count_gpus(cx);
   gk_device id;
   if (count > 0 && !has_open_gpu(cx)) gk_default_device(cx, &id);
+  if (count > 0 && cx->has_default && cx->default_device.kind == GK_CPU) return count;
   device *own;
   return has_open_gpu(cx) || context_device(cx, own_gpu(count), &own) == GK_OK ? count : 0;
 }

@@ -230,6 +230,14 @@ static void a_process_on_gpu_1_leaves_gpu_0_alone(void **state) {
   assert_false(mock.primary[0].is_active);
 }
 
+static void a_process_on_the_cpu_counts_gpus_and_opens_none(void **state) {
+  setenv("GK_DEVICE", "cpu", 1);
+  gk_context *cx = new_context();
+  assert_int_equal(gk_gpu_count(cx), 2);
+  gk_context_release(cx);
+  assert_false(mock.primary[0].is_active || mock.primary[1].is_active);
+}
+
 static void the_hosts_own_context_is_put_back(void **state) {
   context own = {0, true};
   cuCtxSetCurrent(&own);
@@ -384,6 +392,7 @@ static void the_hosts_graph_keeps_gks_memory_and_the_context(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test_setup(a_process_on_gpu_1_leaves_gpu_0_alone, reset),
+      cmocka_unit_test_setup(a_process_on_the_cpu_counts_gpus_and_opens_none, reset),
       cmocka_unit_test_setup(the_hosts_own_context_is_put_back, reset),
       cmocka_unit_test_setup(the_hosts_context_on_the_same_gpu_is_used, reset),
       cmocka_unit_test_setup(only_a_write_from_pinned_memory_waits, reset),
