@@ -131,6 +131,8 @@ local function is_valid_setting(name, value)
   local flag = FLAGS[name] or flags.text
   if name == "date" then
     return type(value) == "string" and value:find("^%d%d%d%d%-%d%d%-%d%d$") ~= nil
+  elseif name == "steps" then -- --epochs can give more than --steps takes
+    return math.type(value) == "integer" and value > 0
   elseif flag.is_switch then
     return value == true
   end

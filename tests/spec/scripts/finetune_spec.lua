@@ -221,6 +221,8 @@ support.on_each_device("finetune.lua", function(device)
       gk.save(path("finetuned/finetune.ckpt"), tensors, { metadata = metadata })
       metadata[field] = usual
     end
+    save_with("settings", '"steps": ?%d+', '"steps": 3000000000') -- as from many epochs
+    refuses("the run's cosine schedule is for 3000000000 steps, not 3", "m", "story", "--steps=3")
     save_with("settings", '"batch": ?%d+', '"batch": 0')
     refuses("finetune.ckpt has damaged settings: batch is 0", "m", "story")
     save_with("settings", '"warmup"', '"warmip"')
