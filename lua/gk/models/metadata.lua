@@ -90,7 +90,7 @@ local function contents(path)
   return file and file:read("a")
 end
 
----Call it before the weights are written.
+---Call it before the weights are replaced, but late, so that an early failure leaves no doubt.
 ---@param folder string
 ---@param fields table
 function metadata.begin(folder, fields)

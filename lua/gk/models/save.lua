@@ -166,7 +166,9 @@ local function serve_first_rank(tensors)
 end
 
 ---@param tensors gk.StoredTensors
-local function write_weights(folder, tensors, options)
+---@param before_last function is called before the last tensor is written, and so before any old
+---weight is replaced
+local function write_weights(folder, tensors, options, before_last)
   local shapes, numbers, bytes = {}, {}, 0
   for i, t in ipairs(tensors) do
     shapes[t.name] = gk.empty({}, { dtype = t.dtype, device = "cpu" }):expand(t.shape)
@@ -180,9 +182,13 @@ local function write_weights(folder, tensors, options)
   end
   local label = { label = "saving", unit = "bytes" }
   local bar <close> = options.progress and gk.progress(bytes, label) or nil
-  local latest
+  local left, latest = #tensors, nil
   local function values_of(name)
     local t = tensors[numbers[name]]
+    left = left - 1
+    if left == 0 then
+      before_last()
+    end
     if latest then
       latest:free()
     end
@@ -201,10 +207,9 @@ end
 local function write(model, folder, fields, tensors, options)
   configs.relay(WHO, internal.make_folder, folder)
   metadata.check(model)
-  if not options.dry_run then
+  write_weights(folder, tensors, options, function()
     metadata.begin(folder, fields)
-  end
-  write_weights(folder, tensors, options)
+  end)
   if not options.dry_run then
     metadata.write(model, folder, fields)
   end
