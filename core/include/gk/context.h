@@ -50,7 +50,8 @@ GK_API const char *gk_device_name(gk_device device);
 GK_API gk_status gk_default_device(gk_context *cx, gk_device *out);
 GK_API gk_status gk_set_default_device(gk_context *cx, gk_device device);
 
-// The number of GPUs. If it is 0, gk_last_error says why.
+// The number of GPUs. If it is 0, gk_last_error says why. It opens one GPU to check that it works,
+// unless the CPU was chosen as the default device: then it counts all that the driver reports.
 GK_API int gk_gpu_count(gk_context *cx);
 
 // The strings live as long as the context.
