@@ -1,6 +1,9 @@
 -- How time and memory grow with size. Each case runs at a usual size, as NAME/x1, and with ten
 -- times the work, as NAME/x10. A line then gives the growth of the time, and of the memory that a
 -- call takes beside its inputs. Neither should grow much more than ten times.
+--
+-- Memory is not trimmed between cases. For some milliseconds after a large trim, kernels that
+-- memory bounds run up to a fifth slower, which would make their growth look smaller.
 local gk = require("gk")
 
 local CASES = dofile((arg[0]:match("(.*)/") or ".") .. "/bench/scaling_cases.lua")
@@ -29,7 +32,6 @@ return function(bench)
       local more_time, more_bytes = gk.scope(measure, bench, name .. "/x10", case[2], 10)
       local format = "%s grows %.1f times in time, and from %d to %d bytes"
       print(format:format(name, more_time / time, bytes, more_bytes))
-      gk.trim_memory()
     end
   end
 end
