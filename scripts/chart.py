@@ -15,8 +15,8 @@ LEFT_OUT = {
     "model",
     "model_decode",
     "transformer",
-    "sparse with dense, backward",
-    "sparse with sparse, backward",
+    "sparse-dense, backward",
+    "sparse-sparse, backward",
 }
 
 # Middle tones on no background, which stand out as well from a dark page as from a light one.
